@@ -1,0 +1,27 @@
+VENV ?= .venv
+BIN := $(VENV)/bin
+# vLLM and its kernels' compilers look for their tools on the path.
+export PATH := $(abspath $(BIN)):$(PATH)
+# Without cached bytecode, each engine takes half a minute longer to start.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo lint test test-all
+
+demo: $(VENV)/.installed
+	$(BIN)/vllm-loop demo $(if $(MODEL),"$(MODEL)")
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest -n 2 -m "not full"
+
+test-all: lint
+	$(BIN)/pytest -n 2
+
+$(VENV)/.installed: pyproject.toml scripts/install.sh
+	@echo "Installing vLLM and the plugin into $(VENV) (about 6 GB)..."
+	bash scripts/install.sh $(VENV)
+	touch $@
