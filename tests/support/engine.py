@@ -1,0 +1,124 @@
+"""Runs a real engine in a process of its own, so that each starts as a user's would."""
+
+import importlib.util
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tests.support import HAS_GPU, ROOT
+from tests.support.requests import LogProbs, sample_image
+
+SMALL_ENGINE = {
+    "max_model_len": 1024,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 1024,
+    "kv_cache_memory_bytes": 1 << 29,
+    "gpu_memory_utilization": 0.05,
+    # On a GPU the tests keep vLLM's default compilation and CUDA graphs.
+    "enforce_eager": not HAS_GPU,
+}
+if HAS_GPU and importlib.util.find_spec("flashinfer") is None:
+    SMALL_ENGINE["gdn_prefill_backend"] = "triton"
+CHUNKS_OF_64 = {"long_prefill_token_threshold": 64}
+
+
+class Run(NamedTuple):
+    answers: list[LogProbs]
+    log: str
+    weight_bytes: int | None  # None with several ranks
+    num_caches: int | None
+
+
+def engine_environment(args):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    if not HAS_GPU:
+        environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+    if args["enforce_eager"]:  # or the sampler spends half a minute compiling
+        environment["TORCH_COMPILE_DISABLE"] = "1"
+    return environment
+
+
+def run_engine(model, requests, *, environment=None, **engine_args):
+    """Answer the requests as one batch. A failed start raises RuntimeError with the log."""
+    args = SMALL_ENGINE | engine_args
+    if args.get("tensor_parallel_size", 1) == 1:
+        args["distributed_executor_backend"] = "uni"
+    with tempfile.TemporaryDirectory() as folder:
+        job = Path(folder, "job")
+        job.write_bytes(pickle.dumps((str(model), requests, args)))
+        process = subprocess.run(
+            [sys.executable, "-m", __name__, job],
+            cwd=ROOT,
+            env=engine_environment(args) | (environment or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=1200,
+        )
+        if process.returncode:
+            raise RuntimeError(process.stdout[-8000:])
+        answers, *facts = pickle.loads(job.read_bytes())
+    return Run(answers, process.stdout, *facts)
+
+
+def _as_matrix(steps, vocabulary):
+    return torch.tensor([[step[token].logprob for token in range(vocabulary)] for step in steps])
+
+
+def _answer(llm, requests):
+    from vllm import SamplingParams
+
+    vocabulary = llm.model_config.get_vocab_size()
+    prompts = [
+        {"prompt": request.prompt, "multi_modal_data": {"image": sample_image()}}
+        if request.has_image
+        else {"prompt_token_ids": request.prompt}
+        for request in requests
+    ]
+    params = [
+        SamplingParams(
+            max_tokens=request.steps,
+            ignore_eos=True,
+            detokenize=False,
+            allowed_token_ids=[request.forced_token],  # applied after the log-probabilities
+            logprobs=vocabulary,
+            prompt_logprobs=None if request.has_image else vocabulary,
+        )
+        for request in requests
+    ]
+    return [
+        LogProbs(
+            _as_matrix(output.prompt_logprobs[1:], vocabulary) if output.prompt_logprobs else None,
+            _as_matrix(output.outputs[0].logprobs, vocabulary),
+        )
+        for output in llm.generate(prompts, params, use_tqdm=False)
+    ]
+
+
+def _weights_and_caches(model):
+    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+    storages = {p.untyped_storage().data_ptr(): p.untyped_storage() for p in model.parameters()}
+    caches = sum(isinstance(module, AttentionLayerBase) for module in model.modules())
+    return sum(storage.nbytes() for storage in storages.values()), caches
+
+
+def _main(job):
+    from vllm import LLM
+
+    model, requests, args = pickle.loads(job.read_bytes())
+    llm = LLM(model, max_logprobs=-1, **args)
+    is_local = args.get("distributed_executor_backend") == "uni"
+    facts = llm.apply_model(_weights_and_caches)[0] if is_local else (None, None)
+    job.write_bytes(pickle.dumps((_answer(llm, requests), *facts)))
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

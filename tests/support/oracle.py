@@ -1,0 +1,134 @@
+"""The oracle: transformers in FP32, with a plan's layers copied out. It uses no plugin code."""
+
+import copy
+import json
+import re
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+
+from tests.support.requests import LogProbs, sample_image
+
+
+def visits_of(settings, num_layers):
+    if "slices" in settings:
+        return [layer for start, end in settings["slices"] for layer in range(start, end)]
+    layers, start, end = list(range(num_layers)), settings["start"], settings["end"]
+    return layers[:start] + layers[start:end] * settings["eval_count"] + layers[end:]
+
+
+def copy_out_config(config, visits):
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    text.num_hidden_layers = len(visits)
+    if getattr(text, "layer_types", None):
+        text.layer_types = [text.layer_types[layer] for layer in visits]
+    return config
+
+
+def copy_out_tensors(tensors, visits):
+    copied = {}
+    for name, tensor in tensors.items():
+        match = re.fullmatch(r"(.*(?:model)\.layers\.)(\d+)(\..*)", name)
+        if match is None:
+            copied[name] = tensor
+            continue
+        for visit, layer in enumerate(visits):
+            if layer == int(match[2]):
+                copied[f"{match[1]}{visit}{match[3]}"] = tensor.clone()
+    return copied
+
+
+def copy_out(model, settings):
+    """What merging a model with itself gives."""
+    visits = visits_of(settings, model.config.get_text_config().num_hidden_layers)
+    twin = type(model)(copy_out_config(model.config, visits))
+    twin.load_state_dict(copy_out_tensors(model.state_dict(), visits))
+    return twin.float().eval()
+
+
+class _RoutedVisit(nn.Module):
+    """The routed residual, straight from its formulas."""
+
+    def __init__(self, layer, routers, mhc, collapses):
+        super().__init__()
+        self.layer, self.routers, self.mhc, self.collapses = layer, routers, mhc, collapses
+
+    def forward(self, state, position_embeddings, attention_mask=None, **_):
+        def mixer(x):
+            if hasattr(self.layer, "linear_attn"):
+                return self.layer.linear_attn(x)
+            return self.layer.self_attn(x, position_embeddings, attention_mask)[0]
+
+        if state.dim() == 3:
+            state = torch.stack([state] * self.mhc["streams"], dim=2)
+        state = self.sublayer(state, "mhc_attn", self.layer.input_layernorm, mixer)
+        state = self.sublayer(state, "mhc_ffn", self.layer.post_attention_layernorm, self.layer.mlp)
+        return state.mean(2) if self.collapses else state
+
+    def sublayer(self, state, router, norm, function):
+        s = self.mhc["streams"]
+        x = nn.functional.rms_norm(state.flatten(2), [state.shape[3] * s], eps=1e-6)
+        z = x @ self.routers[f"{router}.weight"].T + self.routers[f"{router}.bias"]
+        read = torch.einsum("btj,btjh->bth", z[..., :s].sigmoid(), state)
+        update = function(norm(read * self.mhc.get("pre_scale", 1.0)))
+        if not self.mhc["fixed_identity"]:
+            mix = z[..., 2 * s :].unflatten(-1, (s, s)).double().exp()
+            for _ in range(self.mhc["iterations"]):
+                mix = mix / mix.sum(-1, keepdim=True)
+                mix = mix / mix.sum(-2, keepdim=True)
+            state = torch.einsum("btij,btjh->btih", mix.float(), state)
+        return state + torch.einsum("bti,bth->btih", 2 * z[..., s : 2 * s].sigmoid(), update)
+
+
+def read_tensors(folder):
+    files = sorted(folder.glob("model*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def sensenova(folder, tensors=None, **overrides):
+    config = json.loads((folder / "config.json").read_text()) | overrides
+    tensors = {name: t.float() for name, t in (tensors or read_tensors(folder)).items()}
+    plain = {key: value for key, value in config.items() if key.endswith(("_config", "_id"))}
+    plain.pop("quantization_config", None)
+    model = transformers.Qwen3_5ForConditionalGeneration(transformers.Qwen3_5Config(**plain))
+    model.load_state_dict({name: tensors[name] for name in model.state_dict()})
+    twin = copy_out(model, config["loop_settings"])
+    layers, mhc = twin.model.language_model.layers, config.get("mhc")
+    visits = visits_of(config["loop_settings"], config["text_config"]["num_hidden_layers"])
+    for visit, layer in enumerate(visits):
+        if mhc and mhc["start"] <= layer < mhc["end"]:
+            prefix = f"model.language_model.layers.{layer}."
+            routers = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+            layers[visit] = _RoutedVisit(layers[visit], routers, mhc, layer == mhc["end"] - 1)
+    return twin
+
+
+@torch.no_grad()
+def answer(model, requests, folder=None):
+    """Each request in one uncached pass. `folder` has the processor, for images."""
+    answers = []
+    for request in requests:
+        if request.has_image:
+            processor = _processor(model, folder)
+            inputs = dict(
+                processor(text=request.prompt, images=sample_image(), return_tensors="pt")
+            )
+            del inputs["attention_mask"]
+        else:
+            inputs = {"input_ids": torch.tensor([request.prompt])}
+        for key in inputs.keys() & {"input_ids", "token_type_ids", "mm_token_type_ids"}:
+            filler = request.forced_token if key == "input_ids" else 0
+            inputs[key] = nn.functional.pad(inputs[key], (0, request.steps - 1), value=filler)
+        rows = model(**inputs, use_cache=False).logits[0].log_softmax(-1)
+        prefill, decode = rows[: -request.steps], rows[-request.steps :]
+        answers.append(LogProbs(None if request.has_image else prefill, decode))
+    return answers
+
+
+def _processor(model, folder):
+    # Its own config would send transformers to the checkpoint's remote code.
+    name = "Gemma3Processor" if model.config.model_type == "gemma3" else "Qwen3VLProcessor"
+    return getattr(transformers, name).from_pretrained(folder, trust_remote_code=False)

@@ -1,0 +1,62 @@
+"""`vllm serve` on a free loopback port."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+import openai
+
+from tests.support.engine import SMALL_ENGINE, engine_environment
+
+
+def _flags(args):
+    for key, value in args.items():
+        flag = key.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        else:
+            yield f"--{flag}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+@contextlib.contextmanager
+def serve(model, environment=None, **engine_args):
+    """Yields the official client, once the server answers."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    args = SMALL_ENGINE | {"host": "127.0.0.1", "port": port} | engine_args
+    environment = engine_environment(args) | (environment or {})
+    del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *_flags(args)]
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    with tempfile.TemporaryFile("w+") as log:
+        server = subprocess.Popen(
+            command, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            deadline = time.monotonic() + 900
+            while not _answers(client):
+                assert server.poll() is None, "the server stopped"
+                assert time.monotonic() < deadline, "the server did not start"
+                time.sleep(1)
+            yield client
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)
+            server.wait()
+            log.seek(0)
+            print(log.read()[-8000:])
+
+
+def _answers(client):
+    try:
+        client.models.list()
+    except openai.APIConnectionError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""GPU kernels, each beside the PyTorch reference that specifies it."""

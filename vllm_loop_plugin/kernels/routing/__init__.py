@@ -1,0 +1,5 @@
+"""The routed residual (mHC) of SenseNova-Loop.
+
+`reference` is the specification. `fused` has the same two entry points, `route` and
+`collapse`, on the Triton code of `triton_kernels`.
+"""

@@ -1,0 +1,86 @@
+"""`route` and `collapse` on a GPU, as `torch.library` ops. See `reference` for the arguments."""
+
+from typing import Any
+
+import triton
+from torch import Tensor
+
+from vllm_loop_plugin.kernels.ops import custom_op, supports_pdl
+from vllm_loop_plugin.kernels.routing import triton_kernels
+
+# Up to this many (token, router row) pairs, reading the router once per token is cheaper
+# than a second launch.
+FEW_TOKEN_ROWS = 512
+TILE: dict[str, int] = {"BLOCK_T": 64, "BLOCK_H": 64, "num_warps": 4, "num_stages": 3}
+SLABS = 16
+FEW_WARPS = 8
+READ_WARPS = 4
+
+
+def _launch_options(like: Tensor) -> dict[str, Any]:
+    pdl = supports_pdl(like.device)
+    return {"PDL": pdl, "enable_fp_fusion": False} | ({"launch_pdl": True} if pdl else {})
+
+
+def _route_outputs(
+    update: Tensor, residual: Tensor | None, logits: Tensor | None, weight: Tensor, *_: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, hidden = update.shape
+    return (
+        update.new_empty(tokens, hidden),
+        update.new_empty(tokens, weight.shape[1] // hidden, hidden),
+        weight.new_empty(tokens, weight.shape[0]),
+    )
+
+
+@custom_op(fake=_route_outputs)
+def route(
+    update: Tensor,
+    residual: Tensor | None,
+    logits: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    norm_weight: Tensor,
+    norm_eps: float,
+    pre_scale: float,
+    iterations: int,
+    batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With `batch_invariant`, a token's result does not depend on how many others there are."""
+    normed, streams, new_logits = outputs = _route_outputs(update, residual, logits, weight)
+    (tokens, num_streams, hidden), rows = streams.shape, weight.shape[0]
+    operands = [x if x is None else x.contiguous() for x in (update, residual, logits)]
+    sizes = {"S": num_streams, "H": hidden, "ROWS": rows} | _launch_options(update)
+    block_h = triton.next_power_of_2(hidden)
+
+    if tokens * rows <= FEW_TOKEN_ROWS and not batch_invariant:
+        triton_kernels.route_few[tokens, rows // num_streams](
+            *operands, weight, bias, norm_weight, *outputs, norm_eps, pre_scale, iterations,
+            BLOCK_H=block_h, num_warps=FEW_WARPS, **sizes,
+        )  # fmt: skip
+        return outputs
+
+    slab = max(block_h // SLABS, TILE["BLOCK_H"])
+    slabs, padded_rows = triton.cdiv(block_h, slab), max(triton.next_power_of_2(rows + 1), 16)
+    partials = weight.new_empty(tokens, slabs, padded_rows)
+    triton_kernels.merge_and_project[triton.cdiv(tokens, TILE["BLOCK_T"]), slabs](
+        *operands, weight, streams, partials, tokens, iterations,
+        PADDED_ROWS=padded_rows, SLAB=slab, **TILE, **sizes,
+    )  # fmt: skip
+    triton_kernels.read_and_norm[(tokens,)](
+        streams, partials, bias, norm_weight, normed, new_logits, norm_eps, pre_scale,
+        PADDED_ROWS=padded_rows, SLABS=slabs, BLOCK_H=block_h, num_warps=READ_WARPS, **sizes,
+    )  # fmt: skip
+    return outputs
+
+
+@custom_op(fake=lambda update, *_: update.new_empty(update.shape))
+def collapse(update: Tensor, streams: Tensor, logits: Tensor, iterations: int) -> Tensor:
+    tokens, num_streams, hidden = streams.shape
+    averaged = update.new_empty(update.shape)
+    triton_kernels.merge_and_average[(tokens,)](
+        update.contiguous(), streams.contiguous(), logits.contiguous(), averaged, iterations,
+        S=num_streams, H=hidden, ROWS=logits.shape[1], BLOCK_H=triton.next_power_of_2(hidden),
+        num_warps=8, **_launch_options(update),
+    )  # fmt: skip
+    return averaged
