@@ -1,0 +1,90 @@
+"""The full-size models of the benchmarks, as `config.json` contents."""
+
+from typing import Any
+
+Config = dict[str, Any]
+
+_LAYER_TYPES = ["linear_attention"] * 3 + ["full_attention"]
+
+
+def qwen3_5(layers: int) -> Config:
+    """Qwen3.5-9B's sizes, with SenseNova-Loop's rotary settings."""
+    return {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+        "text_config": {
+            "model_type": "qwen3_5_text",
+            "num_hidden_layers": layers,
+            "layer_types": _LAYER_TYPES * (layers // 4),
+            "hidden_size": 4096,
+            "intermediate_size": 12288,
+            "vocab_size": 248320,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "linear_conv_kernel_dim": 4,
+            "mamba_ssm_dtype": "float32",
+            "max_position_embeddings": 524288,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 2.0,
+                "original_max_position_embeddings": 262144,
+                "rope_theta": 10000000,
+                "partial_rotary_factor": 0.25,
+                "mrope_section": [11, 11, 10],
+                "mrope_interleaved": True,
+            },
+        },
+        "vision_config": {
+            "model_type": "qwen3_5_vision",
+            "depth": 27,
+            "hidden_size": 1152,
+            "intermediate_size": 4304,
+            "num_heads": 16,
+            "patch_size": 16,
+            "temporal_patch_size": 2,
+            "spatial_merge_size": 2,
+            "num_position_embeddings": 2304,
+            "out_hidden_size": 4096,
+            "deepstack_visual_indexes": [],
+        },
+    }
+
+
+def llama(layers: int) -> Config:
+    """Llama-3.2-3B's sizes."""
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "tie_word_embeddings": True,
+        "num_hidden_layers": layers,
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "vocab_size": 128256,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 131072,
+    }
+
+
+SENSENOVA = qwen3_5(32) | {
+    "architectures": ["SenseNovaLoopForConditionalGeneration"],
+    "model_type": "sensenova_loop",
+    "loop_settings": {"start": 4, "end": 28, "eval_count": 2},
+    "mhc": {"start": 4, "end": 28, "streams": 2, "iterations": 20, "fixed_identity": False},
+}
+LOOPED_LLAMA = llama(28) | {"loop_settings": {"start": 8, "end": 20, "eval_count": 2}}
+
+# name -> our model, and the twin with its visits copied out that stock vLLM runs
+PAIRS: dict[str, tuple[Config, Config]] = {
+    "sensenova": (SENSENOVA, qwen3_5(56)),
+    "llama": (LOOPED_LLAMA, llama(40)),
+}

@@ -1,0 +1,81 @@
+"""Full-size looped models beside their copied-out twins on stock vLLM.
+
+    python -m benchmarks.engine [PAIR ...] [--profile]
+
+Weights are random. All engines start together and then take turns on the GPU.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+from typing import Any
+
+from benchmarks import worker
+from benchmarks.configs import PAIRS, Config
+from benchmarks.timing import copy_bytes_per_microsecond, describe_machine
+
+WORKLOADS = {
+    "decode, batch 1": ("decode_ms", 1),
+    "decode, batch 8": ("decode_ms", 8),
+    "decode, batch 64": ("decode_ms", 64),
+    f"prefill, {worker.PREFILL_TOKENS} tokens": ("prefill_ms",),
+}
+# BF16 noise over 56 layers stays below this; a wrong cache or kernel is several times it.
+DECODE_ERROR_LIMIT = 0.1
+
+
+class RemoteEngine:
+    def __init__(self, config: Config, with_plugin: bool) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=worker.serve, args=(config, with_plugin, theirs), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self._pipe.send((method, arguments))
+        return self._pipe.recv()
+
+
+def compare(name: str, engines: list[RemoteEngine], rounds: int) -> None:
+    for label, call in WORKLOADS.items():
+        # The first round warms up.
+        times = [[engine.call(*call) for engine in engines] for _ in range(1 + rounds)][1:]
+        ours, twin = map(statistics.median, zip(*times, strict=True))
+        print(f"| {name} | {label} | {ours:.2f} | {twin:.2f} | {twin / ours:.3f}x |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pairs", nargs="*", help=f"of {', '.join(PAIRS)}; sensenova by default")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
+    args = parser.parse_args()
+    pairs = {
+        name: [RemoteEngine(PAIRS[name][0], True), RemoteEngine(PAIRS[name][1], False)]
+        for name in args.pairs or ["sensenova"]
+    }
+    errors = {name: [e.call("decode_error") for e in engines] for name, engines in pairs.items()}
+    print(describe_machine())
+    print("| Model | Workload | Ours, ms | Twin, ms | Speed |\n|---|---|---|---|---|")
+    for name, engines in pairs.items():
+        if all(error < DECODE_ERROR_LIMIT for error in errors[name]):
+            compare(name, engines, args.rounds)
+
+    bandwidth = copy_bytes_per_microsecond()
+    for name, engines in pairs.items():
+        floor = engines[0].call("bytes_read_per_token") / bandwidth / 1000
+        print(f"{name}: reading the weights takes {floor:.2f} ms a step;", end=" ")
+        print("decode is {:.3f} (ours) and {:.3f} (twin) from prefill".format(*errors[name]))
+        for engine in engines if args.profile else ():
+            for workload in [(1, 1, 20), (64, 1, 20), (1, worker.PREFILL_TOKENS, 1)]:
+                print(f"batch, prompt, steps = {workload}\n{engine.call('profile', *workload)}")
+    if not all(error < DECODE_ERROR_LIMIT for pair in errors.values() for error in pair):
+        sys.exit("An engine's output is wrong, so its pair was not timed.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Timing that the kernel benchmarks share."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+
+import torch
+
+
+def describe_machine() -> str:
+    versions = ", ".join(f"{name} {version(name)}" for name in ("vllm", "torch", "triton"))
+    return f"{torch.cuda.get_device_name()}; {versions}"
+
+
+def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    work()  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph
+
+
+def median_microseconds(
+    graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int = 11
+) -> dict[str, float]:
+    """Replays the graphs in turn, so that a drift in the clocks hits all alike."""
+    events = []
+    for _ in range(rounds):
+        for name, graph in graphs.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            graph.replay()  # keeps the GPU busy while the timed replay is launched
+            start.record()
+            graph.replay()
+            end.record()
+            events.append((name, start, end))
+    torch.cuda.synchronize()
+    return {
+        name: 1000 * statistics.median(a.elapsed_time(b) for owner, a, b in events if owner == name)
+        for name in graphs
+    }
+
+
+def copy_bytes_per_microsecond() -> float:
+    """The card's bandwidth as a large copy gets it, reads and writes together."""
+    source = torch.randn(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    graphs = {"copy": capture(lambda: torch.neg(source, out=target))}
+    return 2 * source.nbytes / median_microseconds(graphs)["copy"]

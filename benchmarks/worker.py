@@ -1,0 +1,118 @@
+"""One engine of the engine benchmark, in a process of its own."""
+
+import importlib.util
+import json
+import os
+import random
+import tempfile
+import time
+from collections import Counter
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.configs import Config
+
+PREFILL_TOKENS = 8192
+DECODE_PROMPT_TOKENS = 128
+
+
+class Engine:
+    def __init__(self, config: Config, folder: Path) -> None:
+        from vllm import LLM
+
+        (folder / "config.json").write_text(json.dumps(config))
+        options: dict[str, Any] = {}
+        if "vision_config" in config:
+            options["language_model_only"] = True
+            if importlib.util.find_spec("flashinfer") is None:
+                options["gdn_prefill_backend"] = "triton"
+        self.llm = LLM(
+            str(folder),
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            max_model_len=PREFILL_TOKENS + 128,
+            max_num_seqs=64,
+            max_num_batched_tokens=PREFILL_TOKENS,
+            max_logprobs=-1,
+            enable_prefix_caching=False,
+            kv_cache_memory_bytes=(9 if "vision_config" in config else 4) << 30,
+            gpu_memory_utilization=0.05,
+            **options,
+        )
+        self.random = random.Random(0)
+
+    def _prompt(self, length: int) -> list[int]:
+        return [self.random.randrange(1000) for _ in range(length)]
+
+    def _generate(self, prompts: list[list[int]], new_tokens: int, **sampling: Any) -> list[Any]:
+        from vllm import SamplingParams
+
+        params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, **sampling)
+        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        outputs = [o.outputs[0] for o in self.llm.generate(requests, params, use_tqdm=False)]
+        assert all(len(output.token_ids) == new_tokens for output in outputs)
+        return outputs
+
+    def _seconds(self, batch: int, prompt_tokens: int, new_tokens: int) -> float:
+        prompts = [self._prompt(prompt_tokens) for _ in range(batch)]
+        start = time.perf_counter()
+        self._generate(prompts, new_tokens)
+        return time.perf_counter() - start
+
+    def decode_error(self) -> float:
+        """How far a decode step's log-probabilities are from a prefill's over the same tokens."""
+        prompt, vocabulary = self._prompt(200), self.llm.model_config.get_vocab_size()
+        (decoded,) = self._generate([prompt], 3, logprobs=-1)
+        (prefilled,) = self._generate([prompt + list(decoded.token_ids[:-1])], 1, logprobs=-1)
+        got, expected = (
+            torch.tensor([output.logprobs[-1][token].logprob for token in range(vocabulary)])
+            for output in (decoded, prefilled)
+        )
+        return float((got - expected).std() / expected.std())
+
+    def decode_ms(self, batch: int) -> float:
+        long, short = (self._seconds(batch, DECODE_PROMPT_TOKENS, new) for new in (105, 5))
+        return 1000 * (long - short) / 100
+
+    def prefill_ms(self) -> float:
+        return 1000 * self._seconds(1, PREFILL_TOKENS, 1)
+
+    def bytes_read_per_token(self) -> int:
+        """The weights of every visit, and the head."""
+
+        def count(model: Any) -> int:
+            model = getattr(model, "language_model", model)
+            parts = [*model.model.layers, model.lm_head]
+            return sum(tensor.nbytes for part in parts for tensor in part.parameters())
+
+        return self.llm.apply_model(count)[0]
+
+    def profile(self, batch: int, prompt_tokens: int, new_tokens: int) -> str:
+        """GPU time by kernel. A kernel that starts early counts from the end of the one before."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            self._seconds(batch, prompt_tokens, new_tokens)
+        kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+        times, calls, busy_until = Counter(), Counter(), 0.0
+        for kernel in sorted(kernels, key=lambda event: event.time_range.end):
+            times[kernel.name] += kernel.time_range.end - max(kernel.time_range.start, busy_until)
+            calls[kernel.name] += 1
+            busy_until = kernel.time_range.end
+        return f"{times.total() / new_tokens:9.0f} us a step in kernels\n" + "\n".join(
+            f"{total / new_tokens:9.0f} us = {calls[name] / new_tokens:6.1f} x "
+            f"{total / calls[name]:7.1f}  {name[:80]}"
+            for name, total in times.most_common(18)
+        )
+
+
+def serve(config: Config, with_plugin: bool, pipe: Connection) -> None:
+    """Answers (method, arguments) messages until the pipe closes."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ["VLLM_PLUGINS"] = "vllm_loop_plugin" if with_plugin else ""
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    with tempfile.TemporaryDirectory() as folder:
+        engine = Engine(config, Path(folder))
+        for method, arguments in iter(pipe.recv, None):
+            pipe.send(getattr(engine, method)(*arguments))

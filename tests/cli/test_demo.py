@@ -1,0 +1,40 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import goldens
+from tests.support.engine import SMALL_ENGINE, engine_environment
+
+
+def vllm_loop(*args):
+    command = [sys.executable, "-c", "from vllm_loop_plugin.cli import app; app()", *args]
+    environment = engine_environment(SMALL_ENGINE)
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+
+
+@pytest.mark.engine
+@pytest.mark.cpu
+@pytest.mark.hub
+def test_demo_loops_smollm_and_answers():
+    result = vllm_loop("demo", "--prompt", "What is the capital of France?", "--max-tokens", "12")
+    assert result.returncode == 0, result.stderr
+    assert "33 visits of 30 stored layers: 0-14, (15-17) x2, 18-29" in result.stdout
+    assert "...............+++............" in result.stdout
+    assert "Paris" in result.stdout
+
+
+@pytest.mark.engine
+@pytest.mark.cpu
+def test_demo_keeps_a_checkpoints_own_plan(tmp_path):
+    result = vllm_loop("demo", goldens.write_case("four-streams", tmp_path), "--max-tokens", "8")
+    assert result.returncode == 0, result.stderr
+    assert "18 visits of 8 stored layers: 0-1, (2-6) x3, 7" in result.stdout
+    assert result.stdout.partition("> Why is the sky blue?")[2].strip()
+
+
+def test_demo_on_an_empty_folder_says_so_without_a_traceback(tmp_path):
+    result = vllm_loop("demo", tmp_path)
+    assert result.returncode == 1
+    assert "config.json" in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,122 @@
+"""Checkpoints that do not fit their config. Each fault is found in headers and in the stream."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support import families, goldens, oracle
+from tests.support.configs import load_model
+
+LAYER = "model.language_model.layers"
+LOOPED = {"loop_settings": {"start": 1, "end": 4, "eval_count": 2}}
+
+
+def rewrite(folder, changes, as_pickle=False):
+    """`changes` maps a name to a shape, or to None to drop the tensor."""
+    tensors = oracle.read_tensors(folder)
+    for name, shape in changes.items():
+        if shape is None:
+            del tensors[name]
+        else:
+            tensors[name] = torch.ones(shape)
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    if as_pickle:  # has no header to check
+        torch.save(tensors, folder / "pytorch_model.bin")
+    else:
+        save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.fixture(params=["headers", "stream"])
+def found_in(request, monkeypatch):
+    if request.param == "headers":
+        from vllm.model_executor.model_loader import DefaultModelLoader
+
+        monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_: pytest.fail("was read"))
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "problem"),
+    [
+        (f"{LAYER}.2.mhc_attn.weight", None, "lacks"),
+        (f"{LAYER}.5.mhc_ffn.bias", None, "lacks"),
+        (f"{LAYER}.3.mhc_ffn.weight", (24, 1024), r"shape \[24, 1024\], .* needs \[8, 512\]"),
+        (f"{LAYER}.6.mhc_attn.bias", (8,), "a router that mhc does not use"),
+        (f"{LAYER}.3.self_attn.k_proj.weight", None, "lacks"),
+        (f"{LAYER}.3.self_attn.k_proj.weight", (1024, 256), r"needs \[512, 256\]"),
+        (f"{LAYER}.2.linear_attn.in_proj_z.weight", None, "lacks"),
+        (f"{LAYER}.2.linear_attn.A_log", (8,), r"needs \[4\]"),
+        (f"{LAYER}.0.mlp.down_proj.weight", (256, 600), r"needs \[256, 512\]"),
+        (f"{LAYER}.0.mlp.up_proj.bias", (512,), "unexpected"),
+        (f"{LAYER}.8.input_layernorm.weight", (256,), "unexpected"),
+        ("lm_head.weight", None, "lacks"),
+        ("model.visual.blocks.1.attn.proj.weight", None, "lacks"),
+    ],
+)
+def test_sensenova_fault_names_its_tensor(name, shape, problem, found_in, tmp_path):
+    rewrite(goldens.write_case("release", tmp_path), {name: shape}, found_in == "stream")
+    with pytest.raises(ValueError, match=problem) as raised:
+        load_model(tmp_path)
+    assert name.removeprefix("model.") in str(raised.value)
+    assert "config.json" in str(raised.value)
+
+
+def test_routers_that_an_override_switches_off(tmp_path):
+    with pytest.raises(ValueError, match="a router that mhc does not use"):
+        load_model(goldens.write_case("release", tmp_path), hf_overrides={"mhc": None})
+
+
+def test_a_tensor_that_only_the_loader_rejects_is_named(tmp_path):
+    rewrite(goldens.write_case("release", tmp_path), {f"{LAYER}.2.mhc_attn.alpha": (3,)})
+    with pytest.raises(
+        ValueError, match=r"layers\.2\.mhc_attn\.alpha \(shape \[3\]\) does not fit"
+    ):
+        load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "shape", "problem"),
+    [
+        ("llama", "model.layers.2.mlp.up_proj.weight", None, "lacks"),
+        ("llama", "model.layers.2.self_attn.q_proj.bias", (256,), "unexpected"),
+        ("llama", "lm_head.weight", None, "lacks"),
+        ("qwen2", "model.layers.2.self_attn.v_proj.bias", None, "lacks"),
+        ("qwen3_moe", "model.layers.2.mlp.experts.3.up_proj.weight", None, "lacks"),
+        ("qwen3_moe", "model.layers.2.mlp.experts.0.down_proj.weight", (256, 192), "needs"),
+    ],
+)
+def test_looped_fault_names_its_tensor(family, name, shape, problem, tmp_path):
+    families.write_model(family, tmp_path)
+    rewrite(tmp_path, {name: shape})
+    with pytest.raises(ValueError, match=re.escape(name)) as raised:
+        load_model(tmp_path, hf_overrides=LOOPED)
+    assert problem in str(raised.value)
+
+
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n", None])
+def test_a_shard_that_did_not_arrive(content, tmp_path):
+    shard = goldens.write_case("release", tmp_path) / "model-00002-of-00002.safetensors"
+    shard.unlink() if content is None else shard.write_bytes(content)
+    with pytest.raises(ValueError, match=r"00002-of-00002\.safetensors is missing, cut short"):
+        load_model(tmp_path)
+
+
+def test_skipped_layers_take_no_memory_and_repeats_share_theirs(tmp_path):
+    families.write_model("llama", tmp_path)
+    plan = {"slices": [[0, 2], [1, 2], [4, 6]]}
+    layers = load_model(tmp_path, hf_overrides={"loop_settings": plan}).model.layers
+    assert len(list(layers.parameters())) == 4 * len(list(layers[0].parameters()))
+    assert layers[1].self_attn.qkv_proj is layers[2].self_attn.qkv_proj
+    assert len({layer.self_attn.attn.layer_name for layer in layers}) == 5
+
+
+def test_dummy_weights_need_only_the_config(tmp_path):
+    goldens.write_case("release", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps("broken"))
+    layers = load_model(tmp_path, load_format="dummy").language_model.model.layers
+    assert len(layers) == 12
+    assert layers[2].mhc_attn.weight.dtype == torch.float32

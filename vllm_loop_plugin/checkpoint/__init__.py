@@ -1,0 +1,1 @@
+"""Configs and tensor headers, read and checked without vLLM."""

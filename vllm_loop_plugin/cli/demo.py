@@ -1,0 +1,107 @@
+"""`vllm-loop demo`: a looped model in a real engine."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from vllm import LLM
+
+    from vllm_loop_plugin.loop.plan import Plan
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXT_TOKENS = 2048
+
+
+def demo(
+    model: Annotated[
+        str, typer.Argument(help="A folder or Hub name: SenseNova-Loop, or an ordinary model.")
+    ] = DEFAULT_MODEL,
+    prompt: Annotated[str, typer.Option(help="The question.")] = "Why is the sky blue?",
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 96,
+) -> None:
+    """Loop a model, show its plan of visits and stream an answer.
+
+    A model with no plan of its own runs a tenth of its layers, from the middle on, twice.
+    """
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    console = Console(highlight=False, markup=False)
+    console.print(f"Starting vLLM on {model} (about a minute)...")
+    try:
+        llm = _start_engine(model)
+        from vllm_loop_plugin.models.selection import plan_of
+
+        _show_plan(console, plan_of(llm.model_config.hf_config))
+        console.print(f"\n> {prompt}", style="bold")
+        for text in _stream_answer(llm, prompt, max_tokens):
+            print(text, end="", flush=True)
+        print()
+    except (OSError, ValueError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _start_engine(model: str) -> "LLM":
+    from transformers import PreTrainedConfig
+    from vllm import LLM
+    from vllm.platforms import current_platform
+
+    config, _ = PreTrainedConfig.get_config_dict(model)
+    text = config.get("text_config", config)
+    if "num_hidden_layers" not in text:
+        raise ValueError(
+            f"{model} has no config.json that gives num_hidden_layers. Check the name."
+        )
+    options: dict[str, Any] = {}
+    if "loop_settings" not in config:
+        layers = text["num_hidden_layers"]
+        plan = {"start": layers // 2, "end": layers // 2 + max(layers // 10, 1), "eval_count": 2}
+        options["hf_overrides"] = {"architectures": ["LoopedForCausalLM"], "loop_settings": plan}
+        print(f"with --hf-overrides '{json.dumps(options['hf_overrides'])}'")
+    if current_platform.is_cpu():
+        options |= {"distributed_executor_backend": "uni", "gpu_memory_utilization": 0.1}
+    return LLM(
+        model,
+        max_model_len=min(CONTEXT_TOKENS, text.get("max_position_embeddings", CONTEXT_TOKENS)),
+        max_num_seqs=1,
+        kv_cache_memory_bytes=1 << 30,
+        enforce_eager=True,  # starts sooner
+        use_tqdm_on_load=False,
+        **options,
+    )
+
+
+def _show_plan(console: Console, plan: "Plan") -> None:
+    """One row for each range, with the stored layers from left to right."""
+    console.print(f"\nPlan: {plan}", style="bold")
+    visited: set[int] = set()
+    for layers in plan.slices:
+        marks = "".join("+" if layer in visited else "#" for layer in layers)
+        row = ("." * layers.start + marks).ljust(plan.num_stored, ".")
+        console.print(f"  {row}  layers {layers[0]}-{layers[-1]}", soft_wrap=True)
+        visited.update(layers)
+    console.print("  # first visit   + repeat: the same weights, a cache of its own", style="dim")
+
+
+def _stream_answer(llm: "LLM", prompt: str, max_tokens: int) -> Iterator[str]:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    params = SamplingParams(
+        temperature=0, max_tokens=max_tokens, output_kind=RequestOutputKind.DELTA
+    )
+    tokenizer, messages = llm.get_tokenizer(), [{"role": "user", "content": prompt}]
+    if tokenizer.chat_template:
+        options = {"add_generation_prompt": True, "enable_thinking": False, "return_dict": False}
+        tokens = tokenizer.apply_chat_template(messages, **options)
+    else:
+        tokens = tokenizer.encode(prompt)
+    engine = llm.llm_engine
+    engine.add_request("demo", {"type": "token", "prompt_token_ids": tokens}, params)
+    while engine.has_unfinished_requests():
+        for output in engine.step():
+            yield output.outputs[0].text

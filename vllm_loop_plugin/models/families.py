@@ -1,0 +1,41 @@
+"""The architecture names, and the families of ordinary models that can be looped."""
+
+from dataclasses import dataclass, field
+
+LOOPED = "LoopedForCausalLM"
+SENSENOVA = ("SenseNovaLoopForConditionalGeneration", "Qwen3_5LoopForConditionalGeneration")
+SENSENOVA_MODEL_TYPE = "sensenova_loop"
+SENSENOVA_BASE = "Qwen3_5ForConditionalGeneration"
+
+
+@dataclass(frozen=True)
+class Family:
+    """A model whose forward runs `layers` in order, and whose layers share no state."""
+
+    architecture: str
+    # Another of vLLM's classes to build on, and the config fields that make it this model.
+    built_on: str | None = None
+    config: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def looped(self) -> str:
+        return f"Looped{self.architecture}"
+
+
+# By `model_type`, since `architectures` says only "LoopedForCausalLM".
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM"),
+    "mistral": Family("MistralForCausalLM"),
+    # vLLM 0.35 has no Qwen2 of its own. It is Llama with a bias on q, k and v.
+    "qwen2": Family(
+        "Qwen2ForCausalLM",
+        built_on="LlamaForCausalLM",
+        config={"qkv_bias": True, "attention_bias": False},
+    ),
+    "qwen3": Family("Qwen3ForCausalLM"),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM"),
+    "qwen3_5": Family("Qwen3_5ForConditionalGeneration"),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM"),
+    "gemma3": Family("Gemma3ForConditionalGeneration"),
+    "gemma3_text": Family("Gemma3ForCausalLM"),
+}

@@ -1,0 +1,23 @@
+"""Ordinary models with layers repeated: one class per family, made when vLLM asks for it."""
+
+import functools
+from typing import Any
+
+from vllm_loop_plugin import compat
+from vllm_loop_plugin.models.families import FAMILIES, LOOPED
+from vllm_loop_plugin.models.looped.model import LoopedModel
+
+
+@functools.cache
+def __getattr__(name: str) -> Any:
+    # One class cannot serve all: vLLM reads a model's abilities from its class.
+    if name == LOOPED:
+        raise RuntimeError(
+            f"{LOOPED} was not resolved to a family. Install a vLLM that the plugin was "
+            "tested with."
+        )
+    for family in FAMILIES.values():
+        if name == family.looped:
+            stock = compat.native_model_class(family.built_on or family.architecture)
+            return type(name, (LoopedModel, stock), {"__module__": __name__})
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

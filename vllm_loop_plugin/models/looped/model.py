@@ -1,0 +1,53 @@
+"""What turns one of vLLM's models into a looped one."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.config import VllmConfig
+
+from vllm_loop_plugin.checkpoint.headers import read_shapes
+from vllm_loop_plugin.loop.visits import apply_plan
+from vllm_loop_plugin.models.audit import TensorAudit
+from vllm_loop_plugin.models.selection import plan_of
+
+if TYPE_CHECKING:
+    _StockModel = Any
+else:
+    _StockModel = object
+
+
+class LoopedModel(_StockModel):
+    """Goes before a stock class, whose forward and weight loading stay as they are."""
+
+    # Tensors that checkpoints carry and inference never reads.
+    unused_tensors: tuple[str, ...] = ()
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        decoder = getattr(self, "language_model", self).model
+        if any("forward" in vars(layer) for layer in decoder.layers):
+            raise ValueError(
+                "Weight offloading without unified addressing would make all visits of a layer "
+                "share one cache. Remove --cpu-offload-gb, or unset "
+                "VLLM_WEIGHT_OFFLOADING_DISABLE_UVA."
+            )
+        self.adapt_stored_layers(decoder, vllm_config)
+        apply_plan(
+            decoder, plan_of(vllm_config.model_config.hf_config), vllm_config.compilation_config
+        )
+
+        load_format = vllm_config.load_config.load_format
+        self._audit = TensorAudit(self, decoder, vllm_config)
+        self._awaits_checkpoint = load_format != "dummy"
+        if load_format in ("auto", "hf", "safetensors"):
+            self._audit.check_headers(read_shapes(Path(vllm_config.model_config.model)))
+
+    def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
+        """Change `decoder.layers` before they are repeated."""
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+        # A trainer may update some of the weights later.
+        complete, self._awaits_checkpoint = self._awaits_checkpoint, False
+        return self._audit.load(super().load_weights, weights, complete)

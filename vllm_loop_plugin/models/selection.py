@@ -1,0 +1,174 @@
+"""Decides whether a model is ours, checks its config, and names the class that runs it."""
+
+from typing import TYPE_CHECKING, Any
+
+from transformers import PreTrainedConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from vllm_loop_plugin import compat
+from vllm_loop_plugin.checkpoint.fields import Fields, brief, closest, is_integer
+from vllm_loop_plugin.checkpoint.sensenova import ROUTER_KEYS, RouterSettings, check_layer_types
+from vllm_loop_plugin.loop.plan import PLAN_KEYS, RANGE_KEYS, Plan
+from vllm_loop_plugin.models.families import (
+    FAMILIES,
+    LOOPED,
+    SENSENOVA,
+    SENSENOVA_BASE,
+    SENSENOVA_MODEL_TYPE,
+)
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+logger = compat.get_logger(__name__)
+
+NO_DRAFTS = (
+    "Speculative decoding has not been tested with looped models. Remove --speculative-config."
+)
+
+
+def plan_of(config: PreTrainedConfig) -> Plan:
+    return Plan.parse(config.loop_settings, config.get_text_config().num_hidden_layers)
+
+
+def select_model(model_config: "ModelConfig") -> None:
+    """Leave `architectures` as [our class, the stock class], and `loop_settings` complete.
+
+    vLLM resolves the first name. The second keeps defaults that it picks by name, such as
+    the kind of CUDA graph.
+    """
+    config = model_config.hf_config
+    overrides = model_config.hf_overrides if isinstance(model_config.hf_overrides, dict) else {}
+    asked = set(config.architectures or ())
+    is_sensenova = config.model_type == SENSENOVA_MODEL_TYPE or not asked.isdisjoint(SENSENOVA)
+    is_ours = is_sensenova or LOOPED in asked or getattr(config, "loop_settings", None) is not None
+    _refuse_stray_settings(config, overrides, is_ours)
+    if not is_ours:
+        return
+
+    compat.warn_if_vllm_is_untested()
+    if model_config.model_impl not in ("auto", "vllm"):
+        raise ValueError(
+            f"--model-impl is {model_config.model_impl!r}, which would run this model without "
+            "its loop. Remove the flag, or set it to 'vllm'."
+        )
+    if model_config.runner == "draft":
+        raise ValueError(NO_DRAFTS)
+    source = model_config.hf_config_path or model_config.model
+    revision = None if model_config.hf_config_path else model_config.revision
+    stored = get_hf_file_to_dict("config.json", source, revision) or {}
+    if is_sensenova:
+        _select_sensenova(config, stored)
+    else:
+        _select_looped(config, stored)
+
+
+def _refuse_stray_settings(
+    config: PreTrainedConfig, overrides: dict[str, Any], is_ours: bool
+) -> None:
+    """vLLM takes any key as an override, so a misspelt or misplaced one would do nothing."""
+    objects = ("loop_settings", "mhc") if is_ours else ("loop_settings",)
+    for key, value in overrides.items():
+        found = f"--hf-overrides sets {brief(key)} to {brief(value)}, which nothing reads."
+        meant = closest(key, objects, cutoff=0.65 if is_ours else 0.85)
+        if meant not in (None, key):
+            raise ValueError(f"{found} Did you mean {meant!r}?")
+        if is_ours and key in PLAN_KEYS + ROUTER_KEYS:
+            parent = "loop_settings" if key in PLAN_KEYS else "mhc"
+            raise ValueError(f"{found} Put it inside {parent!r}.")
+    if is_ours or config.model_type in FAMILIES:
+        for key in objects:
+            nested = getattr(getattr(config, "text_config", None), key, None)
+            if nested is not None:
+                raise ValueError(
+                    f"text_config.{key} is {brief(nested)}, which nothing reads. "
+                    "Move it to the top level of the config."
+                )
+
+
+def _select_looped(config: PreTrainedConfig, stored: dict[str, Any]) -> None:
+    family = FAMILIES.get(config.model_type)
+    if family is None:
+        raise ValueError(
+            f"model_type is {config.model_type!r}, a family that cannot be looped. Remove "
+            f"loop_settings and {LOOPED}, or use one of: {', '.join(FAMILIES)}. For a Mistral "
+            "checkpoint with a params.json, add --config-format hf."
+        )
+    _check_architectures(config, (LOOPED, family.looped, family.architecture))
+    if getattr(config, "mhc", None) is not None:
+        raise ValueError(
+            f"mhc is {brief(config.mhc)}, but only {SENSENOVA[0]} has routers. Remove mhc."
+        )
+    given = getattr(config, "loop_settings", None)
+    if given is None:
+        raise ValueError(
+            f"{LOOPED} needs loop_settings. Add it to --hf-overrides or config.json, like "
+            '"loop_settings": {"start": 12, "end": 18, "eval_count": 2}.'
+        )
+    if isinstance(given, dict) and "slices" not in given:
+        config.loop_settings = _complete(given, stored.get("loop_settings"), RANGE_KEYS)
+    visits = plan_of(config).visits
+    kinds = getattr(config.get_text_config(), "layer_types", None)
+    if kinds and all(kinds[layer] == "linear_attention" for layer in visits):
+        raise ValueError(
+            f"loop_settings is {brief(given)}, which visits only linear-attention layers. "
+            "Include at least one full-attention layer."
+        )
+    config.update(family.config)
+    config.architectures = [family.looped, family.architecture]
+
+
+def _select_sensenova(config: PreTrainedConfig, stored: dict[str, Any]) -> None:
+    if config.model_type not in (SENSENOVA_MODEL_TYPE, "qwen3_5"):
+        raise ValueError(
+            f"model_type is {config.model_type!r}, which {SENSENOVA[0]} cannot run. "
+            f"To loop an ordinary model, set architectures to [{LOOPED!r}]."
+        )
+    names = [name for name in config.architectures or () if name in SENSENOVA]
+    _check_architectures(config, (*SENSENOVA, SENSENOVA_BASE) if names else SENSENOVA)
+    check_layer_types(config.text_config)
+    config.loop_settings = _sensenova_loop_settings(config, stored.get("loop_settings"))
+    if isinstance(getattr(config, "mhc", None), dict):
+        config.mhc = _complete(config.mhc, stored.get("mhc"), ROUTER_KEYS)
+    RouterSettings.of(config)
+    config.architectures = [(names or SENSENOVA)[0], SENSENOVA_BASE]
+
+
+def _sensenova_loop_settings(config: PreTrainedConfig, stored: object) -> dict[str, Any]:
+    fields = Fields("loop_settings", getattr(config, "loop_settings", None))
+    trained = stored if isinstance(stored, dict) else {}
+    # Training leaves keys of its own in the file. Only an override can be called misspelt.
+    fields.allow_only(*RANGE_KEYS, "counts", "probabilities", "use_gate", tolerated=trained)
+    if (trained | fields.values).get("use_gate") not in (None, False):
+        Fields("loop_settings", trained | fields.values).refuse(
+            "use_gate", "No inference code has a gated loop. Use a checkpoint trained without one."
+        )
+    settings = _complete(fields.values, trained, RANGE_KEYS)
+    settings = {key: settings[key] for key in RANGE_KEYS if key in settings}
+    Plan.parse(settings, config.text_config.num_hidden_layers)
+    passes = settings["eval_count"]
+    counts = fields.values.get("counts", [passes])
+    if counts != [passes] or not is_integer(counts[0]):
+        fields.refuse("counts", f"Set it to [{passes}], as eval_count is {passes}, or remove it.")
+    if trained.get("eval_count", passes) != passes:
+        logger.warning(
+            "loop_settings.eval_count is %d, but the model was trained for %s passes. "
+            "Expect worse answers.",
+            passes,
+            brief(trained["eval_count"]),
+        )
+    return settings
+
+
+def _complete(given: dict[str, Any], stored: object, keys: tuple[str, ...]) -> dict[str, Any]:
+    """An override replaces an object whole. Take what it leaves out from `config.json`."""
+    kept = stored if isinstance(stored, dict) else {}
+    return {key: kept[key] for key in keys if key in kept} | given
+
+
+def _check_architectures(config: PreTrainedConfig, allowed: tuple[str, ...]) -> None:
+    if not set(config.architectures or ()) <= set(allowed):
+        raise ValueError(
+            f"architectures is {brief(config.architectures)}, which would not run this "
+            f"{config.model_type} model with its loop. Set it to [{allowed[0]!r}]."
+        )
