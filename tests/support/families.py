@@ -1,11 +1,13 @@
 """A small model of each family, with weights large enough that a wrong plan shows."""
 
 import json
+import re
 
 import torch
 import transformers as hf
+from safetensors.torch import save_file
 
-from tests.support import goldens
+from tests.support import goldens, oracle
 from tests.support.requests import Request
 from tests.support.sensenova_checkpoint import byte_tokenizer, draw, write_processor
 
@@ -30,6 +32,7 @@ _GEMMA_TOKENS = {
 }
 _QWEN3_5 = json.loads((goldens.FOLDER / "preview.json").read_text())["config"]
 _QWEN3_5 = {key: value for key, value in _QWEN3_5.items() if key.endswith(("_config", "_id"))}
+del _QWEN3_5["text_config"]["dtype"]
 _SIGLIP = {
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -93,6 +96,13 @@ def write_model(family, folder, **config_changes):
     model.save_pretrained(folder)
     if family == "gemma3":
         _write_gemma_processor(folder)
+        # The tower's names as published, which vLLM expects and transformers no longer writes.
+        published = {
+            re.sub(r"vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name): tensor
+            for name, tensor in oracle.read_tensors(folder).items()
+        }
+        (folder / "model.safetensors").unlink()
+        save_file(published, folder / "model.safetensors")
     else:
         write_processor(_QWEN3_5["vision_config"], folder)
     return model.to(torch.float32)

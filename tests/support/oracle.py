@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file
 from torch import nn
 
+from tests.support import HAS_GPU
 from tests.support.requests import LogProbs, sample_image
 
 
@@ -93,6 +94,7 @@ def sensenova(folder, tensors=None, **overrides):
     tensors = {name: t.float() for name, t in (tensors or read_tensors(folder)).items()}
     plain = {key: value for key, value in config.items() if key.endswith(("_config", "_id"))}
     plain.pop("quantization_config", None)
+    plain["text_config"] = plain["text_config"] | {"dtype": "float32"}
     model = transformers.Qwen3_5ForConditionalGeneration(transformers.Qwen3_5Config(**plain))
     model.load_state_dict({name: tensors[name] for name in model.state_dict()})
     twin = copy_out(model, config["loop_settings"])
@@ -117,6 +119,8 @@ def answer(model, requests, folder=None):
                 processor(text=request.prompt, images=sample_image(), return_tensors="pt")
             )
             del inputs["attention_mask"]
+            if not HAS_GPU:  # vLLM's CPU attention is causal even within Gemma's images
+                inputs.pop("token_type_ids", None)
         else:
             inputs = {"input_ids": torch.tensor([request.prompt])}
         for key in inputs.keys() & {"input_ids", "token_type_ids", "mm_token_type_ids"}:

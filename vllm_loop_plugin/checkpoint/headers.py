@@ -24,7 +24,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_shapes(folder: Path) -> dict[str, Shape]:
-    shapes = {}
+    shapes: dict[str, Shape] = {}
     for path in weight_files(folder):
         try:
             with safe_open(path, framework="pt") as file:

@@ -87,7 +87,7 @@ def _full_shape(linear: Any, leaf: str, rows: int) -> Shape | None:
     if leaf == "bias":
         return (rows,)
     parameter = getattr(linear, leaf)
-    dims = [getattr(parameter, dim, None) for dim in ("output_dim", "input_dim")]
+    dims: list[Any] = [getattr(parameter, dim, None) for dim in ("output_dim", "input_dim")]
     if leaf not in _MATRICES or None in dims:
         return None
     shape = list(parameter.shape)
@@ -102,6 +102,7 @@ def _expert_tensors(experts: Any, path: str, leaf: str) -> Iterator[Needed]:
     stack, _, kind = leaf.partition("_")
     config, parent = experts.moe_config, path.removesuffix(".routed_experts")
     shape = (config.intermediate_size, config.hidden_dim_unpadded)
+    projections: tuple[str, ...]
     if stack == "w13":
         projections, fused = (experts.ckpt_gate_proj_name, experts.ckpt_up_proj_name), "gate_up"
     else:

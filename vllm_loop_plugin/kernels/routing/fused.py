@@ -10,11 +10,9 @@ from vllm_loop_plugin.kernels.routing import triton_kernels
 
 # Up to this many (token, router row) pairs, reading the router once per token is cheaper
 # than a second launch.
-FEW_TOKEN_ROWS = 512
-TILE: dict[str, int] = {"BLOCK_T": 64, "BLOCK_H": 64, "num_warps": 4, "num_stages": 3}
-SLABS = 16
-FEW_WARPS = 8
-READ_WARPS = 4
+FEW_TOKEN_ROWS = 1280
+TILE: dict[str, int] = {"BLOCK_T": 32, "BLOCK_H": 32, "num_warps": 2, "num_stages": 4}
+SLABS = 16  # parts into which `merge_and_project` cuts a token's columns
 
 
 def _launch_options(like: Tensor) -> dict[str, Any]:
@@ -56,20 +54,20 @@ def route(
     if tokens * rows <= FEW_TOKEN_ROWS and not batch_invariant:
         triton_kernels.route_few[tokens, rows // num_streams](
             *operands, weight, bias, norm_weight, *outputs, norm_eps, pre_scale, iterations,
-            BLOCK_H=block_h, num_warps=FEW_WARPS, **sizes,
+            BLOCK_H=block_h, num_warps=8, **sizes,
         )  # fmt: skip
         return outputs
 
     slab = max(block_h // SLABS, TILE["BLOCK_H"])
-    slabs, padded_rows = triton.cdiv(block_h, slab), max(triton.next_power_of_2(rows + 1), 16)
-    partials = weight.new_empty(tokens, slabs, padded_rows)
+    slabs, padded_rows = triton.cdiv(block_h, slab), triton.next_power_of_2(rows)
+    partials = weight.new_empty(tokens, slabs, rows + 1)
     triton_kernels.merge_and_project[triton.cdiv(tokens, TILE["BLOCK_T"]), slabs](
         *operands, weight, streams, partials, tokens, iterations,
         PADDED_ROWS=padded_rows, SLAB=slab, **TILE, **sizes,
     )  # fmt: skip
     triton_kernels.read_and_norm[(tokens,)](
         streams, partials, bias, norm_weight, normed, new_logits, norm_eps, pre_scale,
-        PADDED_ROWS=padded_rows, SLABS=slabs, BLOCK_H=block_h, num_warps=READ_WARPS, **sizes,
+        PADDED_ROWS=padded_rows, SLABS=slabs, BLOCK_H=block_h, num_warps=4, **sizes,
     )  # fmt: skip
     return outputs
 

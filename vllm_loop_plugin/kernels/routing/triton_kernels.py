@@ -32,14 +32,19 @@ def _await_inputs(PDL: tl.constexpr):
 
 @triton.jit
 def _dot_fp32(x, weight, total):
-    """`total + x @ weight` on tensor cores, as exact as FP32 (which TF32 alone is not)."""
+    """Adds x @ weight to `total` in four columns per output, with exact products.
+
+    An FP32 weight is the sum of three BF16 values, and tensor cores sum in FP32.
+    """
+    high = weight.to(tl.bfloat16).to(tl.float32)
+    middle = (weight - high).to(tl.bfloat16).to(tl.float32)
+    parts = tl.join(tl.join(high, middle), tl.join(weight - high - middle, tl.zeros_like(high)))
+    parts = tl.reshape(parts, (weight.shape[0], 4 * weight.shape[1]))
     if x.dtype == tl.bfloat16:
-        for _ in tl.static_range(3):  # an FP32 value is the exact sum of three BF16 values
-            part = weight.to(tl.bfloat16)
-            total = tl.dot(x, part, total)
-            weight -= part.to(tl.float32)
-    else:
-        total = tl.dot(x.to(tl.float32), weight, total, input_precision="tf32x3")
+        total = tl.dot(x, parts.to(tl.bfloat16), total)
+    else:  # FP16 values fit TF32
+        precision: tl.constexpr = "tf32" if x.dtype == tl.float16 else "ieee"
+        total = tl.dot(x.to(tl.float32), parts, total, input_precision=precision)
     return total
 
 
@@ -143,13 +148,13 @@ def merge_and_project(
     """The first half of `route` for many tokens, on a grid of (token tiles, slabs of columns).
 
     Tokens of a tile share each load of the router. `partials_out` is
-    [tokens, slabs, PADDED_ROWS]: a slab's ROWS dot products, then its sum of squares.
+    [tokens, slabs, ROWS + 1]: a slab's dot products, then its sum of squares.
     """
     # A tile past the end repeats the last token, and stores the same values again.
     token = tl.minimum(tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T), num_tokens - 1)
     token = token.to(tl.int64)[:, None]
     slab, row = tl.program_id(1), tl.arange(0, PADDED_ROWS)[None, :]
-    dots = tl.zeros((BLOCK_T, PADDED_ROWS), tl.float32)
+    dots = tl.zeros((BLOCK_T, 4 * PADDED_ROWS), tl.float32)
     squares = tl.zeros((BLOCK_T, BLOCK_H), tl.float32)
 
     _await_inputs(PDL)
@@ -165,9 +170,9 @@ def merge_and_project(
             dots = _dot_fp32(streams[j], weight, dots)
             x = streams[j].to(tl.float32)
             squares = tl.fma(x, x, squares)
-    partials = tl.where(row == ROWS, tl.sum(squares, 1, keep_dims=True), dots)
-    offset = (token * tl.num_programs(1) + slab) * PADDED_ROWS + row
-    tl.store(partials_out + offset, partials)
+    partials = partials_out + (token * tl.num_programs(1) + slab) * (ROWS + 1)
+    tl.store(partials + row, tl.sum(tl.reshape(dots, (BLOCK_T, PADDED_ROWS, 4)), 2), row < ROWS)
+    tl.store(partials + ROWS, tl.sum(squares, 1, keep_dims=True))
 
 
 @triton.jit
@@ -197,9 +202,9 @@ def read_and_norm(
 
     _await_inputs(PDL)
     streams = load_streams(streams_ptr, token, column, S, H)
-    slab = token * SLABS + tl.arange(0, SLABS)
-    totals = tl.sum(tl.load(partials_ptr + slab[:, None] * PADDED_ROWS + row[None, :]), 0)
-    squares = tl.sum(tl.where(row == ROWS, totals, 0.0))
+    partials = partials_ptr + (token * SLABS + tl.arange(0, SLABS)) * (ROWS + 1)
+    totals = tl.sum(tl.load(partials[:, None] + row[None, :], row[None, :] < ROWS, 0.0), 0)
+    squares = tl.sum(tl.load(partials + ROWS))
     logits = totals * tl.rsqrt(squares / (S * H) + ROUTER_EPS) + bias
     tl.store(logits_out + token * ROWS + row, logits, row < ROWS)
     read_logits = ()

@@ -26,7 +26,8 @@ class LoopedModel(_StockModel):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        decoder = getattr(self, "language_model", self).model
+        language_model: Any = getattr(self, "language_model", self)
+        decoder = language_model.model
         if any("forward" in vars(layer) for layer in decoder.layers):
             raise ValueError(
                 "Weight offloading without unified addressing would make all visits of a layer "
