@@ -82,9 +82,18 @@ SENSENOVA = qwen3_5(32) | {
     "mhc": {"start": 4, "end": 28, "streams": 2, "iterations": 20, "fixed_identity": False},
 }
 LOOPED_LLAMA = llama(28) | {"loop_settings": {"start": 8, "end": 20, "eval_count": 2}}
+_DENSE_LAYERS = ["lm_head", "model.visual*", "*.in_proj_a", "*.in_proj_b"]
+NVFP4 = {
+    "quantization_config": {
+        "quant_method": "modelopt",
+        "quant_algo": "W4A16_NVFP4",
+        "ignore": [*_DENSE_LAYERS, "*.in_proj_ba"],
+    }
+}
 
 # name -> our model, and the twin with its visits copied out that stock vLLM runs
 PAIRS: dict[str, tuple[Config, Config]] = {
     "sensenova": (SENSENOVA, qwen3_5(56)),
+    "nvfp4": (SENSENOVA | NVFP4, qwen3_5(56) | NVFP4),
     "llama": (LOOPED_LLAMA, llama(40)),
 }

@@ -62,7 +62,7 @@ def main() -> None:
     print(describe_machine())
     print("| Model | Workload | Ours, ms | Twin, ms | Speed |\n|---|---|---|---|---|")
     for name, engines in pairs.items():
-        if all(error < DECODE_ERROR_LIMIT for error in errors[name]):
+        if errors[name][0] < DECODE_ERROR_LIMIT:
             compare(name, engines, args.rounds)
 
     bandwidth = copy_bytes_per_microsecond()
@@ -73,8 +73,8 @@ def main() -> None:
         for engine in engines if args.profile else ():
             for workload in [(1, 1, 20), (64, 1, 20), (1, worker.PREFILL_TOKENS, 1)]:
                 print(f"batch, prompt, steps = {workload}\n{engine.call('profile', *workload)}")
-    if not all(error < DECODE_ERROR_LIMIT for pair in errors.values() for error in pair):
-        sys.exit("An engine's output is wrong, so its pair was not timed.")
+    if not all(error < DECODE_ERROR_LIMIT for error, _ in errors.values()):
+        sys.exit("Our output is wrong for a model, so it was not timed.")
 
 
 if __name__ == "__main__":

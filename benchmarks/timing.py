@@ -1,5 +1,6 @@
 """Timing that the kernel benchmarks share."""
 
+import functools
 import statistics
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -12,11 +13,23 @@ def describe_machine() -> str:
     return f"{torch.cuda.get_device_name()}; {versions}"
 
 
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):  # cuBLAS allocates its workspace once for each stream
+        torch.ones(64, 64, device="cuda").bfloat16().matrix_power(2)
+    return stream
+
+
 def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
     work()  # compiles
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    torch.cuda.synchronize()
+    # Not `torch.cuda.graph`, which collects garbage for a good part of a second.
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin()
         work()
+        graph.capture_end()
     return graph
 
 

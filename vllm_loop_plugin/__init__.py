@@ -1,4 +1,4 @@
-"""Looped models for vLLM.
+"""Looped models and 4-bit weights for vLLM.
 
 vLLM calls `register` by itself. The plugin's interface is the flags and commands in the
 README; the modules of this package are private.
@@ -11,27 +11,39 @@ _MODELS = "vllm_loop_plugin.models"
 
 
 def register() -> None:
-    """Give vLLM the plugin's models. Runs in every process: repeatable, and leaves CUDA alone."""
+    """Give vLLM what the plugin has. Runs in every process: repeatable, and leaves CUDA alone."""
+    from vllm_loop_plugin import compat
+
+    problem = compat.too_old_vllm()
+    if problem is None:
+        try:
+            _register()
+        except Exception as error:  # vLLM would stop every model for it
+            problem = compat.incompatible_vllm(error)
+    if problem is not None:
+        from vllm_loop_plugin.models.unavailable import refuse_our_models
+
+        refuse_our_models(problem)
+
+
+def _register() -> None:
     from vllm import ModelRegistry
 
     from vllm_loop_plugin import compat
+    from vllm_loop_plugin.checkpoint.sensenova import SenseNovaLoopConfig
+    from vllm_loop_plugin.models.engine_config import LoopedEngineConfig
     from vllm_loop_plugin.models.families import FAMILIES, LOOPED, SENSENOVA
+    from vllm_loop_plugin.models.selection import select_model
+    from vllm_loop_plugin.quantization.config import LOOP_FP4, LoopFp4Config
 
     models = {
         LOOPED: f"{_MODELS}.looped:{LOOPED}",
         **{family.looped: f"{_MODELS}.looped:{family.looped}" for family in FAMILIES.values()},
         **dict.fromkeys(SENSENOVA, f"{_MODELS}.sensenova.model:{SENSENOVA[0]}"),
     }
-    if compat.vllm_is_too_old():
-        compat.refuse_on_old_vllm(models)
-        return
-
-    from vllm_loop_plugin.checkpoint.sensenova import SenseNovaLoopConfig
-    from vllm_loop_plugin.models.engine_config import LoopedEngineConfig
-    from vllm_loop_plugin.models.selection import select_model
-
-    compat.register_hf_config(SenseNovaLoopConfig)
-    compat.before_model_resolution(select_model)
     for architecture, model_class in models.items():
         ModelRegistry.register_model(architecture, model_class)
         compat.register_config_hook(architecture, LoopedEngineConfig)
+    compat.register_hf_config(SenseNovaLoopConfig)
+    compat.register_quantization(LOOP_FP4, LoopFp4Config)
+    compat.before_model_resolution(select_model)

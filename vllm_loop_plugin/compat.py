@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import vllm
@@ -34,9 +34,22 @@ def _vllm_release() -> tuple[int, ...] | None:
     return None if version.is_devrelease and version < Version("0.2") else version.release[:2]
 
 
-def vllm_is_too_old() -> bool:
+def too_old_vllm() -> str | None:
+    """The error for our models, if there is one."""
     release = _vllm_release()
-    return release is not None and release < OLDEST_VLLM
+    if release is None or release >= OLDEST_VLLM:
+        return None
+    return (
+        f"vllm-loop-plugin needs vLLM {OLDEST_VLLM[0]}.{OLDEST_VLLM[1]} or later for this model, "
+        f"and this is {vllm.__version__}. Run `pip install -U vllm`."
+    )
+
+
+def incompatible_vllm(error: Exception) -> str:
+    return (
+        f"vllm-loop-plugin cannot run this model on vLLM {vllm.__version__} ({error!r}). Upgrade "
+        f"the plugin, or install vLLM {NEWEST_TESTED_VLLM[0]}.{NEWEST_TESTED_VLLM[1]}."
+    )
 
 
 def warn_if_vllm_is_untested() -> None:
@@ -50,25 +63,19 @@ def warn_if_vllm_is_untested() -> None:
         )
 
 
-def refuse_on_old_vllm(architectures: Collection[str]) -> None:
-    """Stop our models with an explanation, and leave all others alone."""
-    from transformers import AutoConfig, PretrainedConfig
+def _wrap_model_config(method: str, wrapper: Callable[..., Any]) -> None:
+    """Makes the method call `wrapper(stock, self, ...)`, in place of any wrapper of ours."""
+    from vllm.config import ModelConfig
 
-    from vllm_loop_plugin.models.families import FAMILIES, SENSENOVA_MODEL_TYPE
+    stock = getattr(ModelConfig, method)
+    stock = getattr(stock, "unpatched", stock)
 
-    def refuse(model_config: "ModelConfig") -> None:
-        config = model_config.hf_config
-        looped = config.model_type in FAMILIES and getattr(config, "loop_settings", None)
-        if looped or any(name in architectures for name in config.architectures or ()):
-            raise ValueError(
-                f"vllm-loop-plugin needs vLLM {OLDEST_VLLM[0]}.{OLDEST_VLLM[1]} or later for "
-                f"this model, and this is {vllm.__version__}. Run `pip install -U vllm`."
-            )
+    @functools.wraps(stock)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
 
-    # Lets config.json be read that far, even by a transformers without Qwen3.5.
-    unread = type("SenseNovaLoopConfig", (PretrainedConfig,), {"model_type": SENSENOVA_MODEL_TYPE})
-    AutoConfig.register(SENSENOVA_MODEL_TYPE, unread, exist_ok=True)
-    before_model_resolution(refuse)
+    patched.unpatched = stock  # type: ignore[attr-defined]
+    setattr(ModelConfig, method, patched)
 
 
 def before_model_resolution(step: Callable[["ModelConfig"], None]) -> None:
@@ -78,26 +85,26 @@ def before_model_resolution(step: Callable[["ModelConfig"], None]) -> None:
     late to choose one, or by model type, and see neither `--model-impl` nor the overrides.
     Through them a request to loop an unknown family would be dropped without a word.
     """
-    from vllm.config import ModelConfig
 
-    stock = getattr(ModelConfig, "get_model_arch_config", None)
-    if stock is None:
-        logger.warning_once(
-            "vllm-loop-plugin cannot loop models on vLLM %s. Install vLLM %d.%d.",
-            vllm.__version__,
-            *NEWEST_TESTED_VLLM,
-        )
-        return
-    stock = getattr(stock, "unpatched", stock)
+    def run_step(stock: Any, config: "ModelConfig", *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(config, "model_arch_config"):
+            step(config)
+        return stock(config, *args, **kwargs)
 
-    @functools.wraps(stock)
-    def get_model_arch_config(self: "ModelConfig") -> Any:
-        if not hasattr(self, "model_arch_config"):
-            step(self)
-        return stock(self)
+    _wrap_model_config("get_model_arch_config", run_step)
 
-    get_model_arch_config.unpatched = stock  # type: ignore[attr-defined]
-    ModelConfig.get_model_arch_config = get_model_arch_config
+
+def after_model_resolution(check: Callable[["ModelConfig"], None]) -> None:
+    """The patch for a vLLM that we cannot run on. `check` also sees a config that failed."""
+
+    def run_check(stock: Any, config: "ModelConfig", *args: Any, **kwargs: Any) -> None:
+        try:
+            stock(config, *args, **kwargs)
+        finally:
+            if hasattr(config, "hf_config"):
+                check(config)
+
+    _wrap_model_config("__post_init__", run_check)
 
 
 def register_hf_config(config_class: type["PreTrainedConfig"]) -> None:
@@ -107,6 +114,13 @@ def register_hf_config(config_class: type["PreTrainedConfig"]) -> None:
 
     AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
     _CONFIG_REGISTRY[config_class.model_type] = config_class
+
+
+def register_quantization(name: str, config_class: type) -> None:
+    from vllm.model_executor.layers import quantization
+
+    if name not in quantization.QUANTIZATION_METHODS:  # or vLLM logs a replacement
+        quantization.register_quantization_config(name)(config_class)
 
 
 def _config_hooks() -> dict[str, Any]:

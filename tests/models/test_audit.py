@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support import families, goldens, oracle
+from tests.support import quantize as q
 from tests.support.configs import load_model
 
 LAYER = "model.language_model.layers"
@@ -95,6 +96,72 @@ def test_looped_fault_names_its_tensor(family, name, shape, problem, tmp_path):
     with pytest.raises(ValueError, match=re.escape(name)) as raised:
         load_model(tmp_path, hf_overrides=LOOPED)
     assert problem in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "problem"),
+    [
+        ("mlp.down_proj.input_scale", None, "lacks"),
+        ("mlp.up_proj.weight_scale", None, "lacks"),
+        ("mlp.up_proj.weight_scale", torch.ones(1024, 1), r"needs \[512, 1\]"),
+    ],
+)
+def test_quantized_fault_names_its_tensor(name, tensor, problem, tmp_path):
+    def static_int8(weight):
+        tensors, dense = q.int8(weight)
+        return tensors | {"input_scale": torch.ones(1)}, dense
+
+    group = q.compressed_group("int8")
+    group["input_activations"] |= {"strategy": "tensor", "dynamic": False}
+    families.write_model("llama", tmp_path)
+    q.quantize_folder(tmp_path, {"_proj": static_int8}, q.compressed_config(group))
+    tensors = oracle.read_tensors(tmp_path) | {f"model.layers.2.{name}": tensor}
+    q.replace_tensors(tmp_path, {key: t for key, t in tensors.items() if t is not None})
+    with pytest.raises(ValueError, match=problem) as raised:
+        load_model(tmp_path, hf_overrides=LOOPED)
+    assert f"model.layers.2.{name}" in str(raised.value)
+
+
+def test_a_router_in_eight_bits(tmp_path):
+    tensors = oracle.read_tensors(goldens.write_case("release", tmp_path))
+    name = f"{LAYER}.2.mhc_attn.weight"
+    q.replace_tensors(tmp_path, tensors | {name: tensors[name].to(torch.int8)})
+    with pytest.raises(ValueError, match=r"mhc_attn\.weight is torch\.int8"):
+        load_model(tmp_path)
+
+
+def test_stacked_experts_must_all_be_there(tmp_path):
+    stacked = families.write_model("qwen3_moe", tmp_path).state_dict()
+    q.replace_tensors(tmp_path, stacked)
+    load_model(tmp_path, hf_overrides=LOOPED)
+    name = "model.layers.2.mlp.experts.down_proj"
+    q.replace_tensors(tmp_path, stacked | {name: stacked[name][:3]})
+    with pytest.raises(ValueError, match=r"down_proj has shape \[3, 256, 128\]"):
+        load_model(tmp_path, hf_overrides=LOOPED)
+
+
+def test_mistrals_own_layout_beside_transformers(tmp_path):
+    from vllm.model_executor.models.mistral import MistralForCausalLM
+
+    families.write_model("mistral", tmp_path)
+    tensors = oracle.read_tensors(tmp_path)
+    own = {theirs: ours for ours, theirs in MistralForCausalLM.mistral_mapping.items()}
+    spelt = re.compile("|".join(map(re.escape, own)))
+    consolidated = {spelt.sub(lambda word: own[word[0]], name): t for name, t in tensors.items()}
+    save_file(consolidated, tmp_path / "consolidated.safetensors")
+    sizes = {"dim": 256, "n_layers": 6, "head_dim": 64, "hidden_dim": 512, "vocab_size": 320}
+    sizes |= {"n_heads": 4, "n_kv_heads": 2, "norm_eps": 1e-6, "max_position_embeddings": 2048}
+    (tmp_path / "params.json").write_text(json.dumps(sizes))
+    plan = {"architectures": ["LoopedForCausalLM"], "loop_settings": {"slices": [[0, 3], [1, 4]]}}
+    layers = load_model(tmp_path, hf_overrides=plan).model.layers
+    assert torch.equal(
+        layers[3].input_layernorm.weight.cpu(), consolidated["layers.1.attention_norm.weight"]
+    )
+
+    del consolidated["layers.2.attention.wk.weight"]
+    save_file(consolidated, tmp_path / "consolidated.safetensors")
+    with pytest.raises(ValueError, match=r"lacks model\.layers\.2\.self_attn\.k_proj"):
+        load_model(tmp_path, hf_overrides=plan)
 
 
 @pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n", None])

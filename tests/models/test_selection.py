@@ -7,7 +7,7 @@ import shutil
 import pytest
 import transformers
 import vllm
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, ModelConfig
 
 import vllm_loop_plugin
 from tests.support import families, goldens
@@ -107,6 +107,11 @@ def test_fixed_identity_is_required_in_the_file(sensenova, tmp_path):
         ({"loop_setings": {"eval_count": 3}}, "Did you mean 'loop_settings'"),
         ({"mch": {"iterations": 3}}, "Did you mean 'mhc'"),
         ({"eval_count": 3}, "Put it inside 'loop_settings'"),
+        ({"eval_cout": 3}, "as 'eval_count'"),
+        ({"use_gate": True}, "Put it inside 'loop_settings'"),
+        ({"MHC": {"iterations": 3}}, "Did you mean 'mhc'"),
+        ({"mhc.iterations": 3}, "Put it inside 'mhc'"),
+        ({"text_config": {"eval_count": 3}}, "Put it inside 'loop_settings'"),
     ],
 )
 def test_misspelt_override(overrides, message, sensenova):
@@ -123,7 +128,17 @@ def test_a_training_export_needs_no_counts_and_may_have_other_keys(sensenova, tm
 def test_eval_count_alone_keeps_the_range_and_warns(sensenova, warnings):
     config = hf_config(sensenova, loop_settings={"eval_count": 3})
     assert config.loop_settings == LOOP | {"eval_count": 3}
-    assert "eval_count is 3, but the model was trained for 2 passes" in warnings.text
+    assert "eval_count is 3, but the model was trained for 2." in warnings.text
+
+
+def test_a_function_as_override_need_not_update_counts(sensenova):
+    def three_passes(config):
+        if hasattr(config, "loop_settings"):  # vLLM first calls it with an empty config
+            config.loop_settings["eval_count"] = 3
+        return config
+
+    config = engine_config(sensenova, hf_overrides=three_passes).model_config.hf_config
+    assert config.loop_settings == LOOP | {"eval_count": 3}
 
 
 def test_sensenova_keeps_qwens_fp32_state_and_needs_no_remote_code(sensenova):
@@ -152,7 +167,12 @@ def test_ways_to_ask_for_a_loop(in_file, overrides, expected, llama, tmp_path):
     [
         ({"architectures": ["LoopedForCausalLM"]}, "needs loop_settings"),
         ({"loop_settings": LOOP | {"counts": [2]}}, "unknown key 'counts'"),
+        ({"architectures": ["LoopedLlamaForCausalLM"]}, "needs loop_settings"),
         ({"loop_setting": LOOP}, "Did you mean 'loop_settings'"),
+        ({"loop": LOOP}, "Did you mean 'loop_settings'"),
+        (LOOP, "Put it inside 'loop_settings'"),
+        ({"slices": [[0, 2]]}, "Put it inside 'loop_settings'"),
+        ({"architecture": ["LoopedForCausalLM"]}, "Did you mean 'architectures'"),
         (LOOPED | {"mhc": MHC}, "only SenseNovaLoop.* has routers"),
         (LOOPED | {"architectures": ["LlamaForSequenceClassification"]}, "would not run"),
         ({"architectures": ["SenseNovaLoopForConditionalGeneration"]}, "model_type is 'llama'"),
@@ -221,6 +241,7 @@ def vllm_version(monkeypatch):
         monkeypatch.setattr(vllm, "__version__", version)
         vllm_loop_plugin.register()
 
+    monkeypatch.setattr(ModelConfig, "__post_init__", ModelConfig.__post_init__)
     yield pretend
     monkeypatch.undo()
     vllm_loop_plugin.register()
@@ -233,6 +254,15 @@ def test_an_old_vllm_refuses_only_our_models(vllm_version, sensenova, llama):
         with pytest.raises(ValueError, match=r"needs vLLM 0\.32 or later .* this is 0\.31\.2"):
             hf_config(folder, **overrides)
     assert hf_config(llama).architectures == ["LlamaForCausalLM"]
+
+
+def test_a_vllm_that_breaks_registration_refuses_only_our_models(vllm_version, llama, monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.delattr("vllm.transformers_utils.config._CONFIG_REGISTRY")
+        vllm_version("0.98.0")
+    assert hf_config(llama).architectures == ["LlamaForCausalLM"]
+    with pytest.raises(ValueError, match=r"cannot run this model on vLLM 0\.98\.0 .ImportError"):
+        hf_config(llama, **LOOPED)
 
 
 def test_a_newer_vllm_warns_only_for_our_models(vllm_version, llama, warnings):

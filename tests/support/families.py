@@ -49,7 +49,9 @@ MODELS = {
     "mistral": ("MistralForCausalLM", SIZES | {"sliding_window": 48}),
     "qwen2": (
         "Qwen2ForCausalLM",
-        SIZES | _WINDOWS | {"use_sliding_window": True, "tie_word_embeddings": True},
+        SIZES
+        | _WINDOWS
+        | {"use_sliding_window": True, "max_window_layers": 6, "tie_word_embeddings": True},
     ),
     "qwen3": ("Qwen3ForCausalLM", SIZES),
     # Every expert is chosen: in BF16 a near tie would flip a choice, and look like a fault.

@@ -43,6 +43,8 @@ class Plan:
 
 def _read_repeated_range(fields: Fields, num_stored: int) -> tuple[range, ...]:
     looped = fields.layer_range(num_stored)
+    if num_stored > MAX_VISITS:
+        fields.refuse("eval_count", f"Use slices: a plan has at most {MAX_VISITS} visits.")
     most = 1 + (MAX_VISITS - num_stored) // len(looped)
     passes = fields.integer("eval_count", 1, most, f" (a plan has at most {MAX_VISITS} visits)")
     slices = (range(looped.start), *[looped] * passes, range(looped.stop, num_stored))

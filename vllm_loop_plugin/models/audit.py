@@ -18,6 +18,13 @@ Weights = Iterable[tuple[str, torch.Tensor]]
 _REMEDY = (
     "Check that config.json and --hf-overrides describe these weights, or download them again."
 )
+_PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def _essentials(shape: Shape) -> list[int]:
+    """vLLM takes a column of scales as a vector too, and stacked experts either way round."""
+    sizes = [size for size in shape if size != 1]
+    return sizes[:1] + sorted(sizes[1:])
 
 
 class TensorAudit:
@@ -26,7 +33,10 @@ class TensorAudit:
         self._shapes = {t.fused: t.fused_shape for t in self._needed if t.fused}
         self._shapes |= {t.name: t.shape for t in self._needed}
         self._is_quantized = vllm_config.quant_config is not None
+        # Rotations at run time keep weights in modules that are made while loading.
+        self._may_have_more = bool(getattr(vllm_config.quant_config, "transform_config", None))
         self._unused = model.unused_tensors
+        self._remap = getattr(model, "maybe_remap_mistral", None)
 
         prefix = next(name for name, module in model.named_modules() if module is decoder)
         self._decoder = f"{prefix}."
@@ -63,34 +73,40 @@ class TensorAudit:
         try:
             loaded = load_weights(checked())
         except (AssertionError, AttributeError, KeyError, RuntimeError, ValueError) as error:
-            if current is None or isinstance(error, torch.OutOfMemoryError):
+            cause = str(error).partition(". ")[0][:200] or type(error).__name__
+            is_about_shapes = "shape" in cause or "size" in cause
+            if current is None or (isinstance(error, RuntimeError) and not is_about_shapes):
                 raise
-            cause = str(error)[:200] or type(error).__name__
-            raise ValueError(
-                f"Tensor {current} does not fit the model: {cause}. {_REMEDY}"
-            ) from error
+            message = f"Tensor {current} does not fit the model: {cause}. {_REMEDY}"
+            raise ValueError(message) from error
         if complete:
             self._refuse_missing(seen, loaded)
         return loaded
 
     def _check(self, name: str, shape: Shape, tensor: torch.Tensor | None = None) -> str | None:
         """Returns the tensor's name in the model, or None if it is not to be loaded."""
-        renamed = name
+        renamed = self._remap(name, torch.empty(shape, device="meta"))[0] if self._remap else name
         for renamer in self._renamers:
             renamed = renamer.map_name(renamed)
         if name in self._unused or renamed.startswith(self._skipped):
             return None
         if renamed in self._shapes:
             expected = self._shapes[renamed]
-            if expected not in (None, shape):
+            if expected is not None and _essentials(expected) != _essentials(shape):
                 raise ValueError(
                     f"Tensor {name} has shape {list(shape)}, but the config needs "
                     f"{list(expected or ())}. {_REMEDY}"
                 )
+            is_plain = not self._is_quantized or ".mhc_" in name
+            if is_plain and tensor is not None and tensor.dtype not in _PLAIN_DTYPES:
+                raise ValueError(
+                    f"Tensor {name} is {tensor.dtype}, but is not quantized. {_REMEDY}"
+                )
         elif renamed.startswith(self._decoder) and renamed.endswith((".weight", ".bias")):
             # Some quantizers write a bias of zeros for layers that have none.
             may_be_zeros = self._is_quantized and name.endswith(".bias")
-            if not may_be_zeros or (tensor is not None and tensor.any()):
+            is_harmless = may_be_zeros and (tensor is None or not tensor.any())
+            if ".mhc_" in name or not (is_harmless or self._may_have_more):
                 what = "a router that mhc does not use" if ".mhc_" in name else "unexpected"
                 raise ValueError(f"Tensor {name} (shape {list(shape)}) is {what}. {_REMEDY}")
         return renamed

@@ -39,3 +39,9 @@ FAMILIES = {
     "gemma3": Family("Gemma3ForConditionalGeneration"),
     "gemma3_text": Family("Gemma3ForCausalLM"),
 }
+ARCHITECTURES = frozenset([LOOPED, *SENSENOVA, *(family.looped for family in FAMILIES.values())])
+
+
+def family_of(model_type: str) -> Family | None:
+    # vLLM prefers a Mistral checkpoint's params.json, and gives it this type.
+    return FAMILIES.get("mistral" if model_type == "transformer" else model_type)

@@ -4,26 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_loop_plugin.checkpoint.headers import Shape
 from vllm_loop_plugin.loop.visits import is_repeat
+from vllm_loop_plugin.quantization.names import FUSED_LAYERS, part_of_shard, shard_rows
 
 _MATRICES = ("weight", "qweight", "weight_packed")
-# A quantized layer's other parameters, such as input and cache scales, are optional.
-_SCALES = (
-    "qzeros",
-    "scales",
-    "weight_global_scale",
-    "weight_scale",
-    "weight_scale_2",
-    "weight_scale_inv",
-)
-_FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+_SCALES_BY_ROW = ("qzeros", "scales", "weight_scale", "weight_zero_point")
+# A quantized layer's other parameters, such as cache scales, are optional.
+_SCALES = (*_SCALES_BY_ROW, "weight_global_scale", "weight_scale_2", "weight_scale_inv")
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,7 @@ class Needed:
 
 
 def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
-    fused_layers = _FUSED | model.packed_modules_mapping
+    fused_layers = FUSED_LAYERS | model.packed_modules_mapping
     parallel = vllm_config.parallel_config
     for name, parameter in model.named_parameters():  # shared and tied ones come once
         path, _, leaf = name.rpartition(".")
@@ -64,20 +59,22 @@ def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
 
 def _is_stored(module: nn.Module, kind: str) -> bool:
     quantizes_on_load = getattr(module.quant_method, "uses_meta_device", False)
+    if kind == "input_scale":  # 4-bit weights can run without it; 8-bit ones cannot
+        dtype = getattr(getattr(module, "weight", None), "dtype", None)
+        return dtype in (torch.int8, torch.float8_e4m3fn) and not quantizes_on_load
     return kind in (*_MATRICES, "bias") or (kind in _SCALES and not quantizes_on_load)
 
 
 def _linear_tensors(
     linear: Any, path: str, leaf: str, fused_layers: dict[str, list[str]]
 ) -> Iterator[Needed]:
-    sizes = list(getattr(linear, "output_sizes", [linear.output_size]))
-    if isinstance(linear, QKVParallelLinear):  # vLLM counts heads that it copies to several ranks
-        sizes[1:] = [linear.total_num_kv_heads * n for n in (linear.head_size, linear.v_head_size)]
+    sizes = list(shard_rows(linear).values())
     parent, dot, own_name = path.rpartition(".")
     parts = fused_layers.get(own_name, [own_name])
-    joined = len(sizes) - len(parts) + 1  # GDN's q, k and v are one tensor
     whole = _full_shape(linear, leaf, sum(sizes))
-    for part, rows in zip(parts, [sum(sizes[:joined]), *sizes[joined:]], strict=True):
+    owners = [part_of_shard(shard, len(sizes), len(parts)) for shard in range(len(sizes))]
+    for index, part in enumerate(parts):
+        rows = sum(size for size, owner in zip(sizes, owners, strict=True) if owner == index)
         shape = _full_shape(linear, leaf, rows)
         yield Needed(f"{parent}{dot}{part}.{leaf}", shape, f"{path}.{leaf}", whole)
 
@@ -87,14 +84,16 @@ def _full_shape(linear: Any, leaf: str, rows: int) -> Shape | None:
     if leaf == "bias":
         return (rows,)
     parameter = getattr(linear, leaf)
-    dims: list[Any] = [getattr(parameter, dim, None) for dim in ("output_dim", "input_dim")]
-    if leaf not in _MATRICES or None in dims:
+    output_dim, input_dim = (getattr(parameter, dim, None) for dim in ("output_dim", "input_dim"))
+    ranks = linear.input_size // getattr(linear, "input_size_per_partition", linear.input_size)
+    # Scales of 2-D blocks are rounded up, and some scales are not cut along the inputs.
+    is_plain_scale = ranks == 1 and not getattr(linear, "weight_block_size", None)
+    if output_dim is None or not (leaf in _MATRICES or (leaf in _SCALES_BY_ROW and is_plain_scale)):
         return None
     shape = list(parameter.shape)
-    shape[dims[0]] = shape[dims[0]] * rows // sum(linear.output_partition_sizes)
-    shape[dims[1]] *= linear.input_size // getattr(
-        linear, "input_size_per_partition", linear.input_size
-    )
+    shape[output_dim] = shape[output_dim] * rows // sum(linear.output_partition_sizes)
+    if input_dim is not None:
+        shape[input_dim] *= ranks
     return tuple(shape)
 
 
@@ -108,7 +107,10 @@ def _expert_tensors(experts: Any, path: str, leaf: str) -> Iterator[Needed]:
     else:
         projections, fused, shape = (experts.ckpt_down_proj_name,), "down", shape[::-1]
     is_dense = kind == "weight" and getattr(experts, leaf).is_floating_point()
+    stacked = (config.num_logical_experts, len(projections) * shape[0], shape[1])
     for expert in range(config.num_logical_experts):
         for projection in projections:
-            name = f"{parent}.{expert}.{projection}.{kind}"
-            yield Needed(name, shape if is_dense else None, f"{parent}.{fused}_proj")
+            name, fused_name = f"{parent}.{expert}.{projection}.{kind}", f"{parent}.{fused}_proj"
+            yield Needed(
+                name, shape if is_dense else None, fused_name, stacked if is_dense else None
+            )

@@ -3,19 +3,24 @@
 from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedConfig
+from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_loop_plugin import compat
-from vllm_loop_plugin.checkpoint.fields import Fields, brief, closest, is_integer
+from vllm_loop_plugin.checkpoint.fields import Fields, brief, is_integer
 from vllm_loop_plugin.checkpoint.sensenova import ROUTER_KEYS, RouterSettings, check_layer_types
-from vllm_loop_plugin.loop.plan import PLAN_KEYS, RANGE_KEYS, Plan
+from vllm_loop_plugin.loop.plan import RANGE_KEYS, Plan
 from vllm_loop_plugin.models.families import (
+    ARCHITECTURES,
     FAMILIES,
     LOOPED,
     SENSENOVA,
     SENSENOVA_BASE,
     SENSENOVA_MODEL_TYPE,
+    family_of,
 )
+from vllm_loop_plugin.models.overrides import refuse_stray_settings
+from vllm_loop_plugin.quantization.config import select_loop_fp4
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -41,8 +46,12 @@ def select_model(model_config: "ModelConfig") -> None:
     overrides = model_config.hf_overrides if isinstance(model_config.hf_overrides, dict) else {}
     asked = set(config.architectures or ())
     is_sensenova = config.model_type == SENSENOVA_MODEL_TYPE or not asked.isdisjoint(SENSENOVA)
-    is_ours = is_sensenova or LOOPED in asked or getattr(config, "loop_settings", None) is not None
-    _refuse_stray_settings(config, overrides, is_ours)
+    has_plan = getattr(config, "loop_settings", None) is not None
+    is_ours = is_sensenova or has_plan or not asked.isdisjoint(ARCHITECTURES)
+    if is_ours or family_of(config.model_type):
+        refuse_stray_settings(config, overrides, is_ours)
+    is_served = current_platform.is_cuda() or current_platform.is_cpu()
+    select_loop_fp4(model_config, by_default=is_sensenova and is_served)
     if not is_ours:
         return
 
@@ -58,41 +67,19 @@ def select_model(model_config: "ModelConfig") -> None:
     revision = None if model_config.hf_config_path else model_config.revision
     stored = get_hf_file_to_dict("config.json", source, revision) or {}
     if is_sensenova:
+        if callable(model_config.hf_overrides):  # it edits the file's settings, `counts` and all
+            _drop_stale_counts(config, stored)
         _select_sensenova(config, stored)
     else:
         _select_looped(config, stored)
 
 
-def _refuse_stray_settings(
-    config: PreTrainedConfig, overrides: dict[str, Any], is_ours: bool
-) -> None:
-    """vLLM takes any key as an override, so a misspelt or misplaced one would do nothing."""
-    objects = ("loop_settings", "mhc") if is_ours else ("loop_settings",)
-    for key, value in overrides.items():
-        found = f"--hf-overrides sets {brief(key)} to {brief(value)}, which nothing reads."
-        meant = closest(key, objects, cutoff=0.65 if is_ours else 0.85)
-        if meant not in (None, key):
-            raise ValueError(f"{found} Did you mean {meant!r}?")
-        if is_ours and key in PLAN_KEYS + ROUTER_KEYS:
-            parent = "loop_settings" if key in PLAN_KEYS else "mhc"
-            raise ValueError(f"{found} Put it inside {parent!r}.")
-    if is_ours or config.model_type in FAMILIES:
-        for key in objects:
-            nested = getattr(getattr(config, "text_config", None), key, None)
-            if nested is not None:
-                raise ValueError(
-                    f"text_config.{key} is {brief(nested)}, which nothing reads. "
-                    "Move it to the top level of the config."
-                )
-
-
 def _select_looped(config: PreTrainedConfig, stored: dict[str, Any]) -> None:
-    family = FAMILIES.get(config.model_type)
+    family = family_of(config.model_type)
     if family is None:
         raise ValueError(
             f"model_type is {config.model_type!r}, a family that cannot be looped. Remove "
-            f"loop_settings and {LOOPED}, or use one of: {', '.join(FAMILIES)}. For a Mistral "
-            "checkpoint with a params.json, add --config-format hf."
+            f"loop_settings and {LOOPED}, or use one of: {', '.join(FAMILIES)}."
         )
     _check_architectures(config, (LOOPED, family.looped, family.architecture))
     if getattr(config, "mhc", None) is not None:
@@ -118,6 +105,14 @@ def _select_looped(config: PreTrainedConfig, stored: dict[str, Any]) -> None:
     config.architectures = [family.looped, family.architecture]
 
 
+def _drop_stale_counts(config: PreTrainedConfig, stored: dict[str, Any]) -> None:
+    given, trained = getattr(config, "loop_settings", None), stored.get("loop_settings")
+    if isinstance(given, dict) and isinstance(trained, dict) and given != trained:
+        config.loop_settings = {
+            k: v for k, v in given.items() if k != "counts" or v != trained.get(k)
+        }
+
+
 def _select_sensenova(config: PreTrainedConfig, stored: dict[str, Any]) -> None:
     if config.model_type not in (SENSENOVA_MODEL_TYPE, "qwen3_5"):
         raise ValueError(
@@ -131,6 +126,8 @@ def _select_sensenova(config: PreTrainedConfig, stored: dict[str, Any]) -> None:
     if isinstance(getattr(config, "mhc", None), dict):
         config.mhc = _complete(config.mhc, stored.get("mhc"), ROUTER_KEYS)
     RouterSettings.of(config)
+    for name in ("loop_settings", "mhc"):
+        _warn_of_changes(name, getattr(config, name, None), stored.get(name))
     config.architectures = [(names or SENSENOVA)[0], SENSENOVA_BASE]
 
 
@@ -150,14 +147,15 @@ def _sensenova_loop_settings(config: PreTrainedConfig, stored: object) -> dict[s
     counts = fields.values.get("counts", [passes])
     if counts != [passes] or not is_integer(counts[0]):
         fields.refuse("counts", f"Set it to [{passes}], as eval_count is {passes}, or remove it.")
-    if trained.get("eval_count", passes) != passes:
-        logger.warning(
-            "loop_settings.eval_count is %d, but the model was trained for %s passes. "
-            "Expect worse answers.",
-            passes,
-            brief(trained["eval_count"]),
-        )
     return settings
+
+
+def _warn_of_changes(name: str, settings: object, trained: object) -> None:
+    if isinstance(settings, dict) and isinstance(trained, dict):
+        for key, value in settings.items():
+            if trained.get(key, value) != value:
+                message = "%s.%s is %s, but the model was trained for %s. Expect worse answers."
+                logger.warning(message, name, key, value, brief(trained[key]))
 
 
 def _complete(given: dict[str, Any], stored: object, keys: tuple[str, ...]) -> dict[str, Any]:

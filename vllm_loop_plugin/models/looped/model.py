@@ -42,8 +42,15 @@ class LoopedModel(_StockModel):
         load_format = vllm_config.load_config.load_format
         self._audit = TensorAudit(self, decoder, vllm_config)
         self._awaits_checkpoint = load_format != "dummy"
-        if load_format in ("auto", "hf", "safetensors"):
-            self._audit.check_headers(read_shapes(Path(vllm_config.model_config.model)))
+        folder = Path(vllm_config.model_config.model)
+        # vLLM prefers Mistral's own files, and torchao rebuilds each matrix from several tensors.
+        is_plain = vllm_config.model_config.quantization != "torchao"
+        if (
+            is_plain
+            and load_format in ("auto", "hf", "safetensors")
+            and not any(folder.glob("consolidated*"))
+        ):
+            self._audit.check_headers(read_shapes(folder))
 
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
         """Change `decoder.layers` before they are repeated."""

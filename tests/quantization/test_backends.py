@@ -1,0 +1,34 @@
+import pytest
+
+from vllm_loop_plugin.quantization.backends import Backend, Situation, choose_backend
+
+
+@pytest.mark.parametrize(
+    ("situation", "can_be_w4a4", "backend"),
+    [
+        (Situation(None), True, Backend.REFERENCE),
+        (Situation(90), True, Backend.FEW_TOKENS),
+        (Situation(90, batch_invariant=True), False, Backend.HUMMING),
+        (Situation(90, linear_backend="humming"), False, Backend.HUMMING),
+        (Situation(90, kernels="reference"), False, Backend.REFERENCE),
+        (Situation(90, has_humming=False), False, Backend.REFERENCE),
+        (Situation(90, is_16_bit=False), False, Backend.REFERENCE),
+        (Situation(86), True, Backend.HUMMING),
+        (Situation(89), False, Backend.HUMMING),
+        (Situation(100), True, Backend.NATIVE),
+        (Situation(120, linear_backend="cutlass"), True, Backend.NATIVE),
+        (Situation(120), False, Backend.HUMMING),
+        (Situation(120, linear_backend="humming"), True, Backend.HUMMING),
+        (Situation(120, kernels="reference"), True, Backend.REFERENCE),
+    ],
+)
+def test_choice(situation, can_be_w4a4, backend):
+    assert choose_backend(situation, can_be_w4a4) is backend
+
+
+@pytest.mark.parametrize(
+    ("capability", "asked"), [(90, "marlin"), (120, "cutlass"), (None, "humming")]
+)
+def test_a_backend_that_cannot_be_honoured_is_refused(capability, asked):
+    with pytest.raises(ValueError, match=f"--linear-backend is {asked}"):
+        choose_backend(Situation(capability, linear_backend=asked), can_be_w4a4=False)

@@ -1,0 +1,134 @@
+"""Quantized checkpoints and their dense twins, from the formats' definitions. No plugin code.
+
+A quantizer maps a weight to (the tensors on disk by suffix, the dense values that they mean).
+"""
+
+import json
+import re
+
+import torch
+from safetensors.torch import save_file
+
+from tests.support import oracle
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+E4M3 = torch.float8_e4m3fn
+
+
+def e2m1(values):
+    """[N, blocks, group] -> (bytes [N, K / 2], the values that they stand for)."""
+    grid = E2M1.to(values.device)
+    magnitudes = torch.bucketize(values.abs().nan_to_num(), (grid[1:] + grid[:-1]) / 2)
+    codes = (magnitudes + 8 * (values < 0)).flatten(1).to(torch.uint8)
+    return codes[:, ::2] | codes[:, 1::2] << 4, grid[magnitudes] * values.nan_to_num().sign()
+
+
+def nvfp4_tensors(codes, scales, global_scale, dialect, input_scale=True):
+    global_scale, for_inputs = torch.tensor(global_scale), torch.tensor(0.01)
+    if dialect == "modelopt":
+        tensors = {"weight": codes, "weight_scale_2": global_scale, "input_scale": for_inputs}
+    else:
+        tensors = {
+            "weight_packed": codes,
+            "weight_global_scale": 1 / global_scale[None],
+            "input_global_scale": 1 / for_inputs[None],
+        }
+    kept = {name: t for name, t in tensors.items() if input_scale or "input" not in name}
+    return kept | {"weight_scale": scales}
+
+
+def nvfp4(dialect, global_scale=3e-4, input_scale=True):
+    def quantize(weight):
+        blocks = weight.float().unflatten(1, (-1, 16))
+        scales = (blocks.abs().amax(2) / 6 / global_scale).clamp(max=448).to(E4M3)
+        unit = scales.float()[..., None] * global_scale
+        codes, values = e2m1(blocks / unit)
+        tensors = nvfp4_tensors(codes, scales, global_scale, dialect, input_scale)
+        return tensors, (values * unit).flatten(1)
+
+    return quantize
+
+
+def mxfp4(weight):
+    blocks = weight.float().unflatten(1, (-1, 32))
+    exponents = blocks.abs().amax(2).log2().floor() - 2
+    codes, values = e2m1(blocks / exponents.exp2()[..., None])
+    tensors = {"weight_packed": codes, "weight_scale": (exponents + 127).to(torch.uint8)}
+    return tensors, (values * exponents.exp2()[..., None]).flatten(1)
+
+
+def fp8(**more_tensors):
+    def quantize(weight):
+        scale = weight.float().abs().max() / 448
+        codes = (weight / scale).to(E4M3)
+        more = {name: torch.tensor(value) for name, value in more_tensors.items()}
+        return {"weight": codes, "weight_scale": scale} | more, codes.float() * scale
+
+    return quantize
+
+
+def int8(weight):
+    scale = weight.float().abs().amax(1, keepdim=True) / 127
+    codes = (weight / scale).round().to(torch.int8)
+    return {"weight": codes, "weight_scale": scale}, codes * scale
+
+
+def quantize_tensors(tensors, rules):
+    """`rules` maps a regex on module names to a quantizer or None. The first match counts."""
+    stored, dense = {}, dict(tensors)
+    for name, tensor in tensors.items():
+        module = name.removesuffix(".weight")
+        quantizer = next((q for regex, q in rules.items() if re.search(regex, module)), None)
+        if quantizer is None or module == name or tensor.dim() != 2:
+            stored[name] = tensor
+            continue
+        on_disk, dense[name] = quantizer(tensor)
+        stored |= {f"{module}.{suffix}": value.clone() for suffix, value in on_disk.items()}
+    return stored, dense
+
+
+def replace_tensors(folder, tensors):
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
+
+
+def update_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def quantize_folder(folder, rules, quantization_config):
+    """Quantizes a checkpoint in place, and returns its twin's tensors."""
+    stored, dense = quantize_tensors(oracle.read_tensors(folder), rules)
+    replace_tensors(folder, stored)
+    update_config(folder, quantization_config=quantization_config)
+    return dense
+
+
+def modelopt_config(algorithm="NVFP4", ignore=("lm_head",), **more):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": list(ignore)} | more
+
+
+def compressed_group(kind, targets=("Linear",), inputs=True):
+    number = {"num_bits": int(kind[-1]), "type": "int" if kind == "int8" else "float"}
+    weights, activations = {
+        "nvfp4": ({"strategy": "tensor_group", "group_size": 16}, {"dynamic": "local"}),
+        "mxfp4": ({"strategy": "group", "group_size": 32}, {"dynamic": True}),
+        "int8": ({"strategy": "channel"}, {"strategy": "token", "dynamic": True}),
+    }[kind]
+    return {
+        "format": "int-quantized" if kind == "int8" else f"{kind}-pack-quantized",
+        "targets": list(targets),
+        "weights": number | weights,
+        "input_activations": number | weights | activations if inputs else None,
+    }
+
+
+def compressed_config(*groups, ignore=("lm_head",), **more):
+    return {
+        "quant_method": "compressed-tensors",
+        "format": groups[0]["format"] if len(groups) == 1 else "mixed-precision",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": list(ignore),
+    } | more

@@ -1,0 +1,326 @@
+// y = x @ W^T for FP4 weights in Humming's layout and a few 16-bit tokens, on Hopper.
+//
+// The weights are the 16 x 16 operand of `mma` and the tokens its 16 x 8 one, so up to eight
+// tokens cost the same as one. A tile is 64 outputs x 16 inputs: 512 bytes, of which lane l
+// holds 16, already in fragment order (see humming_layout.py). A warp owns a column of tiles.
+// The inputs are split between the WARPS_K warps of a block and the SPLIT blocks of a cluster.
+//
+// The launcher defines:
+//   N, K, PADDED_N             the layer's size, and its outputs in memory
+//   GROUP                      inputs per block scale: 16 (NVFP4) or 32 (MXFP4)
+//   BF16                       1, or 0 for FP16
+//   TOKENS                     the most tokens of this variant, a multiple of 8
+//   WARPS_N, WARPS_K, SPLIT    how the work is divided
+//   DEPTH, STAGES              tiles per warp in a stage of the copy pipeline, and its stages
+
+using u32 = unsigned;
+
+constexpr int THREADS = 32 * WARPS_N * WARPS_K;
+constexpr int COLUMNS = 64 * WARPS_N;
+constexpr int TILES_PER_SCALE = GROUP / 16;
+constexpr int STEP_TILES = WARPS_K * DEPTH;
+constexpr int K_TILES = K / 16;
+constexpr int STEPS = (K_TILES + STEP_TILES - 1) / STEP_TILES;
+constexpr bool RAGGED = K_TILES % STEP_TILES != 0;
+
+// A stage: each warp's codes and scales, then the tokens' inputs. Rows are padded against
+// bank conflicts.
+constexpr int WARP_CODE_BYTES = DEPTH * 512;
+constexpr int WARP_SCALE_BYTES = DEPTH / TILES_PER_SCALE * 64;
+constexpr int WARP_BYTES = WARP_CODE_BYTES + WARP_SCALE_BYTES;
+constexpr int INPUT_OFFSET = WARPS_N * WARPS_K * WARP_BYTES;
+constexpr int INPUT_ROW_BYTES = STEP_TILES * 32 + 16;
+constexpr int STAGE_BYTES = INPUT_OFFSET + TOKENS * INPUT_ROW_BYTES;
+// The partial sums [WARPS_K][TOKENS][SUM_ROW] reuse the stages' memory.
+constexpr int SUM_ROW = COLUMNS + 4;
+
+static_assert(DEPTH % 2 == 0 && WARP_SCALE_BYTES <= 32 * 16, "a lane copies 16 bytes of scales");
+
+#if BF16
+#define T16 "bf16"
+#else
+#define T16 "f16"
+#endif
+
+// ---- Copies
+
+// 16 bytes to shared memory, or zeros. Weights are read once, so they should leave L2 first.
+__device__ __forceinline__ void copy_weights(u32 to, const void* from, bool valid) {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(valid ? 16 : 0), "l"(policy));
+}
+
+__device__ __forceinline__ void copy_inputs(u32 to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0));
+}
+
+// ---- Decoding, two 16-bit values to a register
+
+__device__ __forceinline__ u32 multiply(u32 a, u32 b) {
+  u32 product;
+  asm("mul.rn." T16 "x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// `a` times the low or the high half of `b`.
+__device__ __forceinline__ u32 multiply_by_half(u32 a, u32 b, int high) {
+  u32 both;
+  if (high) {
+    asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {hi, hi};}" : "=r"(both) : "r"(b));
+  } else {
+    asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {lo, lo};}" : "=r"(both) : "r"(b));
+  }
+  return multiply(a, both);
+}
+
+// Nibbles `pair` and `pair + 4` of a word. Their bits, moved to the sign and to the bottom of
+// the exponent, are the values times 2^-126 in BF16 and 2^-14 in FP16.
+__device__ __forceinline__ u32 decode_codes(u32 word, int pair) {
+#if BF16
+  // One multiplication makes both shifts.
+  const u32 nibbles = (pair < 2 ? word : word >> 8) & (pair % 2 ? 0x00F000F0 : 0x000F000F);
+  return nibbles * (pair % 2 ? 0x0104 : 0x1040) & 0x81C081C0;
+#else
+  const u32 top = word << (12 - 4 * pair);
+  const u32 values = (top & 0x80008000) | (top >> 3 & 0x0E000E00);
+  return GROUP == 32 ? multiply(values, 0x6C006C00) : values;  // 2^12, or small scales underflow
+#endif
+}
+
+// Bytes 2 * half and 2 * half + 1 of a word. Code times scale is exact, and is the weight
+// divided by UNSCALE.
+constexpr float UNSCALE = GROUP == 16 ? 128.0f : BF16 ? 1.0f : 4.0f;
+
+__device__ __forceinline__ u32 decode_scales(u32 word, int half) {
+#if GROUP == 16
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((unsigned short)(word >> 16 * half)));
+  // E4M3 is normal in FP16, so BF16 times 2^119 is a shift and a new bias. That fails for a
+  // scale of zero, whose codes are zero as well.
+  return BF16 ? (halves >> 3) + 231 * 0x00800080u : multiply(halves, 0x58005800);
+#else
+  // In BF16 no byte is above 127. In FP16 a byte is already the exponent field, times 8.
+  return __byte_perm(word, 0, half ? 0x4342 : 0x4140) * 128 + (BF16 ? 126 * 0x00800080u : 0);
+#endif
+}
+
+__device__ __forceinline__ void mma(float (&sum)[4], const u32 (&w)[4], u32 x0, u32 x1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." T16 "." T16 ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x0), "r"(x1));
+}
+
+// One warp's DEPTH tiles of a stage. Each pointer is already the lane's own.
+__device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], const char* codes,
+                                               const char* scales, u32 inputs) {
+#pragma unroll
+  for (int first = 0; first < DEPTH; first += 2) {
+    u32 x[TOKENS / 8][4];
+#pragma unroll
+    for (int t = 0; t < TOKENS / 8; t++) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(x[t][0]), "=r"(x[t][1]), "=r"(x[t][2]), "=r"(x[t][3])
+                   : "r"(inputs + 8 * t * INPUT_ROW_BYTES + first * 32));
+    }
+#pragma unroll
+    for (int second = 0; second < 2; second++) {
+      const int tile = first + second;
+      const uint4 packed = *reinterpret_cast<const uint4*>(codes + tile * 512);
+      const uint2 bytes = *reinterpret_cast<const uint2*>(scales + tile / TILES_PER_SCALE * 64);
+      const u32 words[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+      for (int rows = 0; rows < 4; rows++) {  // 16 outputs each
+        const u32 scale = decode_scales(rows < 2 ? bytes.x : bytes.y, rows % 2);
+        u32 w[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {  // `mma` takes the halves of the rows first, then of k
+          w[i] = multiply_by_half(decode_codes(words[rows], i % 2 * 2 + i / 2), scale, i % 2);
+        }
+#pragma unroll
+        for (int t = 0; t < TOKENS / 8; t++) {
+          mma(sums[rows][t], w, x[t][2 * second], x[t][2 * second + 1]);
+        }
+      }
+    }
+  }
+}
+
+// ---- Output
+
+__device__ __forceinline__ void accumulate(float4& total, const float4& part) {
+  total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+}
+
+__device__ __forceinline__ float4 load_from_block(const float* own, int block) {
+  float4 value;
+  asm volatile(
+      "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote];}"
+      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+      : "r"((u32)__cvta_generic_to_shared(own)), "r"(block));
+  return value;
+}
+
+__device__ __forceinline__ float widen(unsigned short bits) {
+  float value;
+  asm("cvt.f32." T16 " %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ __forceinline__ u32 narrow(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." T16 "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+#if SPLIT > 1
+    __cluster_dims__(SPLIT, 1, 1)
+#endif
+    fp4_few_tokens(unsigned short* y,           // [tokens, N]
+                   const char* x,               // [tokens, K]
+                   const char* codes,           // [K / 16, PADDED_N / 64, 512]
+                   const char* scales,          // [K / GROUP, PADDED_N / 64, 64]
+                   const float* factors,        // [N]
+                   const unsigned short* bias,  // [N], or null
+                   int tokens) {
+  extern __shared__ __align__(128) char shared[];
+  const u32 stages = __cvta_generic_to_shared(shared);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int warp_n = warp % WARPS_N, warp_k = warp / WARPS_N;
+  const int part = blockIdx.x % SPLIT, first_column = blockIdx.x / SPLIT * COLUMNS;
+  const int first_step = part * STEPS / SPLIT;
+  const int steps = (part + 1) * STEPS / SPLIT - first_step;
+
+  // Each fetch moves its source on by one step.
+  int weight_tile = first_step * STEP_TILES + warp_k * DEPTH;
+  // A warp past the last output repeats the last column of tiles, and stores nothing.
+  const int column = min(first_column + 64 * warp_n, PADDED_N - 64);
+  codes += ((size_t)weight_tile * PADDED_N + column) * 8 + 16 * lane;
+  scales += (size_t)(weight_tile / TILES_PER_SCALE + lane / 4) * PADDED_N + column + lane % 4 * 16;
+  auto fetch_weights = [&](int stage) {
+    const u32 to = stages + stage * STAGE_BYTES + warp * WARP_BYTES + 16 * lane;
+#pragma unroll
+    for (int tile = 0; tile < DEPTH; tile++) {
+      copy_weights(to + 512 * tile, codes + (size_t)tile * PADDED_N * 8,
+                   !RAGGED || weight_tile + tile < K_TILES);
+    }
+    if (16 * lane < WARP_SCALE_BYTES) {
+      copy_weights(to + WARP_CODE_BYTES, scales,
+                   !RAGGED || weight_tile + lane / 4 * TILES_PER_SCALE < K_TILES);
+    }
+    weight_tile += STEP_TILES;
+    codes += (size_t)STEP_TILES * PADDED_N * 8;
+    scales += (size_t)STEP_TILES / TILES_PER_SCALE * PADDED_N;
+  };
+
+  constexpr int ROW_COPIES = 2 * STEP_TILES, ROWS_AT_ONCE = THREADS / ROW_COPIES;
+  static_assert(THREADS % ROW_COPIES == 0, "threads take whole rows of the input");
+  const int input_row = threadIdx.x / ROW_COPIES, input_byte = threadIdx.x % ROW_COPIES * 16;
+  int input_offset = first_step * STEP_TILES * 32 + input_byte;
+  x += (size_t)input_row * K * 2;
+  auto fetch_inputs = [&](int stage) {
+    const u32 to = stages + stage * STAGE_BYTES + INPUT_OFFSET + input_row * INPUT_ROW_BYTES;
+#pragma unroll
+    for (int row = 0; row < TOKENS; row += ROWS_AT_ONCE) {
+      // Rows past the last token keep what they hold: no other token's sums see them.
+      if (input_row + row < tokens) {
+        copy_inputs(to + row * INPUT_ROW_BYTES + input_byte, x + input_offset + row * K * 2,
+                    !RAGGED || input_offset < K * 2);
+      }
+    }
+    input_offset += STEP_TILES * 32;
+  };
+
+  // The weights start on their way while the kernel that makes `x` is still running.
+#pragma unroll
+  for (int step = 0; step < STAGES - 1; step++) {
+    if (step < steps) fetch_weights(step);
+  }
+  // A thread finishes the same four outputs of every token that it is given.
+  constexpr int QUADS = COLUMNS / SPLIT / 4;
+  static_assert(COLUMNS % (4 * SPLIT) == 0 && THREADS % QUADS == 0, "and of the output");
+  const int own_column = (part * QUADS + threadIdx.x % QUADS) * 4, n = first_column + own_column;
+  float factor[4], offset[4];
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    factor[i] = factors[min(n + i, N - 1)];
+    offset[i] = bias ? widen(bias[min(n + i, N - 1)]) : 0.0f;
+  }
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#pragma unroll
+  for (int step = 0; step < STAGES - 1; step++) {
+    if (step < steps) fetch_inputs(step);
+    asm volatile("cp.async.commit_group;");
+  }
+
+  float sums[4][TOKENS / 8][4] = {};
+  const char* own_weights = shared + warp * WARP_BYTES;
+  const u32 own_inputs =
+      stages + INPUT_OFFSET + lane % 8 * INPUT_ROW_BYTES + warp_k * DEPTH * 32 + lane / 8 * 16;
+#pragma unroll 1
+  for (int step = 0, stage = 0, free = STAGES - 1; step < steps; step++) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+    __syncthreads();
+    if (step + STAGES - 1 < steps) fetch_weights(free), fetch_inputs(free);
+    asm volatile("cp.async.commit_group;");
+    const char* weights = own_weights + stage * STAGE_BYTES;
+    multiply_tiles(sums, weights + 16 * lane, weights + WARP_CODE_BYTES + lane / 4 * 8,
+                   own_inputs + stage * STAGE_BYTES);
+    free = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
+  }
+
+  // Add up the warps, then the blocks, always in the same order.
+  __syncthreads();
+  float* partials = reinterpret_cast<float*>(shared);
+#pragma unroll
+  for (int i = 0; i < 2 * (TOKENS / 8); i++) {
+    const int token = i / 2 * 8 + lane % 4 * 2 + i % 2;
+    if (token < tokens) {
+      float* row = partials + (warp_k * TOKENS + token) * SUM_ROW + 64 * warp_n + lane / 4;
+#pragma unroll
+      for (int j = 0; j < 8; j++) row[8 * j] = sums[j / 2][i / 2][j % 2 * 2 + i % 2];
+    }
+  }
+  auto sum_warps = [&](const float* first) {
+    float4 total = *reinterpret_cast<const float4*>(first);
+#pragma unroll
+    for (int k = 1; k < WARPS_K; k++) {
+      accumulate(total, *reinterpret_cast<const float4*>(first + k * TOKENS * SUM_ROW));
+    }
+    return total;
+  };
+  if (SPLIT == 1 || WARPS_K > 1) __syncthreads();
+  if (SPLIT > 1) {
+    for (int i = threadIdx.x; WARPS_K > 1 && i < tokens * (COLUMNS / 4); i += THREADS) {
+      float* first = partials + i / (COLUMNS / 4) * SUM_ROW + i % (COLUMNS / 4) * 4;
+      *reinterpret_cast<float4*>(first) = sum_warps(first);
+    }
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+  for (int token = threadIdx.x / QUADS; token < tokens; token += THREADS / QUADS) {
+    const float* first = partials + token * SUM_ROW + own_column;
+    float4 total = SPLIT == 1 ? sum_warps(first) : load_from_block(first, 0);
+#pragma unroll
+    for (int block = 1; block < SPLIT; block++) accumulate(total, load_from_block(first, block));
+    float out[4] = {total.x, total.y, total.z, total.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++) out[i] = out[i] * UNSCALE * factor[i] + offset[i];
+    unsigned short* to = y + (size_t)token * N + n;
+    if (N % 4 == 0) {
+      if (n < N) *reinterpret_cast<uint2*>(to) = {narrow(out[0], out[1]), narrow(out[2], out[3])};
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        if (n + i < N) to[i] = narrow(out[i], 0.0f);
+      }
+    }
+  }
+  // A block's shared memory must outlive the others' reads of it.
+  if (SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}

@@ -1,0 +1,106 @@
+"""Schedules, compiles and launches `few_tokens.cu`."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_loop_plugin.kernels.fp4.humming_layout import PAD_N, Packed
+from vllm_loop_plugin.kernels.nvrtc import Kernel, compile_cubin
+
+VARIANTS = (8, 16, 32)  # the most tokens that each takes
+# Within half an SM's shared memory, the next kernel can start to fetch its weights early.
+_HALF_AN_SM = 113 * 1024
+
+
+class Shape(NamedTuple):
+    n: int
+    k: int
+    group: int
+    dtype: torch.dtype
+
+
+class Schedule(NamedTuple):
+    """How the work is divided; `few_tokens.cu` explains the names."""
+
+    tokens: int
+    warps_n: int
+    warps_k: int
+    split: int
+    depth: int = 4
+    stages: int = 3
+
+    def shared_bytes(self, shape: Shape) -> int:
+        warps, tile = self.warps_n * self.warps_k, 512 + 64 * 16 // shape.group
+        inputs = self.tokens * (self.warps_k * self.depth * 32 + 16)
+        sums = self.warps_k * self.tokens * (64 * self.warps_n + 4) * 4
+        return max(self.stages * (warps * self.depth * tile + inputs), sums)
+
+    def blocks(self, shape: Shape) -> int:
+        return -(-shape.n // (64 * self.warps_n)) * self.split
+
+
+def choose_schedule(shape: Shape, tokens: int, processors: int) -> Schedule:
+    """One block to an SM, with as little work as that allows.
+
+    Decoding takes almost as long as the memory does, so an SM with two blocks ends late.
+    """
+
+    def fits(schedule: Schedule) -> bool:
+        # A cluster stays within a group of 16 or 18 SMs, so large ones leave SMs unused.
+        usable = processors if schedule.split <= 2 or schedule.warps_n == 1 else processors * 6 // 7
+        has_work = shape.k >= 16 * schedule.depth * schedule.warps_k * schedule.split
+        return schedule.blocks(shape) <= usable and (schedule.split == 1 or has_work)
+
+    candidates = [
+        Schedule(tokens, warps_n, warps_k, split)
+        for split in (1, 2, 4, 8)
+        for warps_n, warps_k in ((1, 8), (2, 4), (3, 4), (4, 2))
+    ]
+    many_waves = Schedule(tokens, warps_n=4, warps_k=2 if tokens < 32 else 1, split=1)
+    best = min(filter(fits, candidates), key=lambda s: s.warps_n / s.split, default=many_waves)
+    if best.warps_n > 1 and best.shared_bytes(shape) > _HALF_AN_SM:
+        return best._replace(stages=2)
+    return best
+
+
+def compile_variant(shape: Shape, schedule: Schedule) -> bytes:
+    defines = {name.upper(): value for name, value in schedule._asdict().items()} | {
+        "N": shape.n,
+        "K": shape.k,
+        "PADDED_N": shape.n + -shape.n % PAD_N,
+        "GROUP": shape.group,
+        "BF16": int(shape.dtype == torch.bfloat16),
+    }
+    source = files(__package__).joinpath("few_tokens.cu").read_text()
+    return compile_cubin(source, defines, "sm_90")
+
+
+def load_variant(shape: Shape, schedule: Schedule, cubin: bytes) -> Kernel:
+    threads = 32 * schedule.warps_n * schedule.warps_k
+    launch = schedule.blocks(shape), threads, schedule.shared_bytes(shape)
+    return Kernel(cubin, "fp4_few_tokens", *launch)
+
+
+@functools.cache
+def kernels_for(shape: Shape, device: torch.device) -> dict[int, Kernel]:
+    """All variants. The first call compiles, so make it before serving."""
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    schedules = [choose_schedule(shape, tokens, processors) for tokens in VARIANTS]
+    with ThreadPoolExecutor() as pool:
+        cubins = list(pool.map(functools.partial(compile_variant, shape), schedules))
+    with torch.cuda.device(device):
+        return {s.tokens: load_variant(shape, s, c) for s, c in zip(schedules, cubins, strict=True)}
+
+
+def multiply(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    """Contiguous [tokens, K] -> [tokens, N], for 1 to 32 tokens."""
+    (tokens, k), n = x.shape, len(weight.factors)
+    kernels = kernels_for(Shape(n, k, weight.group, x.dtype), x.device)
+    y = x.new_empty(tokens, n)
+    kernel = kernels[next(most for most in VARIANTS if tokens <= most)]
+    kernel(y, x, weight.codes, weight.scales, weight.factors, bias, tokens)
+    return y

@@ -1,0 +1,119 @@
+"""The one module that knows how Humming stores an FP4 weight. All GPU kernels read that copy.
+
+On Hopper, with N padded to 256 and K to 128:
+
+    codes   int32 [K / 16, N / 64, lane 32, word 4]. Nibble p + 4 * b of a word is the code of
+            output 16 * word + 8 * (p // 2) + lane // 4 and input 8 * (p % 2) + 2 * (lane % 4) + b
+            of its 64 x 16 tile.
+    scales  uint8 [K / group, N / 64, 64]. Byte 8 * i + j is the scale of output 8 * j + i.
+"""
+
+import functools
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_loop_plugin.kernels.fp4.reference import NVFP4_GROUP, SCALE_TYPES, Fp4Weight
+
+PAD_N, PAD_K = 256, 128
+# The E8M0 bytes that the kernels' 16-bit arithmetic holds exactly.
+_E8M0_WINDOW = {torch.bfloat16: (3, 127), torch.float16: (113, 142)}
+
+
+class ScalesOutOfRangeError(ValueError):
+    """An MXFP4 weight's scales span more than the dtype can."""
+
+
+class Packed(NamedTuple):
+    """All values are tensors, so that none is built into a compiled graph."""
+
+    codes: Tensor
+    scales: Tensor
+    factors: Tensor  # FP32 [N], for kernels that scale each output
+    # Humming scales all its FP32 sums by one factor: the smallest, so that FP16 cannot overflow.
+    common_factor: Tensor
+    # On the CPU: (first output, end, ratio) for each run of outputs with a larger factor.
+    corrections: Tensor
+    locks: Tensor  # Humming's counters
+
+    @property
+    def group(self) -> int:
+        return 16 * self.codes.shape[0] // self.scales.shape[0]
+
+
+@functools.cache
+def layer_config(n: int, k: int, group: int, dtype: torch.dtype, device: torch.device) -> Any:
+    """Humming's description of a layer."""
+    from humming import dtypes
+    from humming.schema import HummingWeightSchema
+    from humming.transform import prepare_layer_config
+
+    schema = HummingWeightSchema(
+        b_dtype=dtypes.float4e2m1,
+        bs_dtype=dtypes.float8e4m3 if group == NVFP4_GROUP else dtypes.float8e8m0,
+        weight_scale_group_size=group,
+        weight_scale_2_type="tensor",
+    )
+    padding = {"pad_n_to_multiple": PAD_N, "pad_k_to_multiple": PAD_K}
+    return prepare_layer_config(n, k, schema, torch_dtype=dtype, device=device, **padding)
+
+
+def pack(weight: Fp4Weight, dtype: torch.dtype) -> Packed:
+    if weight.group == NVFP4_GROUP:
+        weight = _with_positive_scales(weight)
+    else:
+        weight = _with_scales_in_window(weight, dtype)
+    from humming.transform import transform_humming_tensors
+
+    common_factor, corrections = split_factors(weight.factors)
+    device = weight.codes.device
+    tensors = transform_humming_tensors(
+        layer_config(*weight.shape, weight.group, dtype, device),
+        {
+            "weight": weight.codes.contiguous().view(torch.int32),
+            "weight_scale": weight.scales.view(SCALE_TYPES[weight.group]),
+            "weight_scale_2": common_factor,
+        },
+    )
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    locks = torch.zeros(8 * processors, dtype=torch.int32, device=device)
+    codes, scales = tensors["weight"], tensors["weight_scale"]
+    return Packed(codes, scales, weight.factors, common_factor, corrections, locks)
+
+
+def split_factors(factors: Tensor) -> tuple[Tensor, Tensor]:
+    """`Packed.common_factor` and `Packed.corrections`."""
+    values, lengths = (run.tolist() for run in factors.unique_consecutive(return_counts=True))
+    common = min(filter(None, values), default=1.0)
+    runs = zip(pairwise(accumulate(lengths, initial=0)), values, strict=True)
+    corrections = [(*outputs, value / common) for outputs, value in runs if value != common]
+    return factors.new_tensor([common]), torch.tensor(
+        corrections, dtype=torch.float64, device="cpu"
+    )
+
+
+def _blocks(weight: Fp4Weight) -> Tensor:
+    return weight.codes.reshape(*weight.scales.shape, -1)
+
+
+def _with_positive_scales(weight: Fp4Weight) -> Fp4Weight:
+    """The same values, with signs in the codes, and zero codes wherever the scale is zero."""
+    signs, scales = weight.scales >> 7, weight.scales & 0x7F
+    codes = (_blocks(weight) ^ (signs * 0x88)[:, :, None]).mul_((scales != 0)[:, :, None])
+    return Fp4Weight(codes.flatten(1), scales, weight.factors)
+
+
+def _with_scales_in_window(weight: Fp4Weight, dtype: torch.dtype) -> Fp4Weight:
+    """The same values, with a power of two moved from the scales to the factors."""
+    lowest, highest = _E8M0_WINDOW[dtype]
+    used = weight.scales[(_blocks(weight) & 0x77).amax(2) > 0]
+    smallest, largest = map(int, used.aminmax()) if len(used) else (highest, highest)
+    if largest - smallest > highest - lowest:
+        raise ScalesOutOfRangeError(
+            f"its scales span 2^{smallest - 127} to 2^{largest - 127}, too much for {dtype}"
+        )
+    shift = max(largest - highest, min(smallest - lowest, 0))
+    scales = (weight.scales.short() - shift).clamp(lowest, highest).to(torch.uint8)
+    return Fp4Weight(weight.codes, scales, weight.factors * 2.0**shift)

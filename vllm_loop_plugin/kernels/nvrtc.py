@@ -1,0 +1,68 @@
+"""CUDA C++ compiled at run time, so that the wheel is pure Python and users need no compiler."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    """The bindings return (status, *values)."""
+    status, *values = result
+    if int(status):
+        raise RuntimeError(f"A CUDA call failed with {status!r}.")
+    return values[0] if values else None
+
+
+def compile_cubin(source: str, defines: Mapping[str, int], architecture: str) -> bytes:
+    """Needs no GPU. `architecture` is like "sm_90"."""
+    from cuda.bindings import nvrtc
+
+    options = [f"--gpu-architecture={architecture}", "--std=c++17"]
+    options += [f"-D{name}={value}" for name, value in defines.items()]
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        if int(status):
+            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"NVRTC failed with {status!r}:\n{log.decode(errors='replace')}")
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+class Kernel:
+    """A compiled kernel on the current device, launched with PDL on PyTorch's current stream.
+
+    PDL lets it start before the kernel ahead of it has ended, so it must run
+    `griddepcontrol.wait` before it touches anything but weights.
+    """
+
+    def __init__(self, cubin: bytes, name: str, blocks: int, threads: int, shared_bytes: int):
+        from cuda.bindings import driver
+
+        self._driver = driver
+        torch.cuda.synchronize()  # makes the device's context current
+        module = _checked(driver.cuModuleLoadData(cubin))
+        self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+
+        pdl = driver.CUlaunchAttribute()
+        pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        pdl.value.programmaticStreamSerializationAllowed = 1
+        config = self._config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [pdl], 1
+
+    def __call__(self, *arguments: torch.Tensor | int | None) -> None:
+        """A tensor is passed as its address, None as a null pointer and an integer as `int`."""
+        values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a or 0 for a in arguments)
+        types = tuple(ctypes.c_int if isinstance(a, int) else ctypes.c_void_p for a in arguments)
+        self._config.hStream = self._driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        _checked(self._driver.cuLaunchKernelEx(self._config, self._function, (values, types), 0))

@@ -1,0 +1,27 @@
+"""On a vLLM that the plugin cannot run on: stop our models, and leave all others alone."""
+
+import contextlib
+from typing import TYPE_CHECKING
+
+from transformers import AutoConfig, PretrainedConfig
+
+from vllm_loop_plugin import compat
+from vllm_loop_plugin.models.families import ARCHITECTURES, SENSENOVA_MODEL_TYPE, family_of
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+
+def refuse_our_models(message: str) -> None:
+    def refuse(model_config: "ModelConfig") -> None:
+        config = model_config.hf_config
+        is_looped = family_of(config.model_type) and getattr(config, "loop_settings", None)
+        if is_looped or not ARCHITECTURES.isdisjoint(config.architectures or ()):
+            raise ValueError(message)
+
+    # Lets config.json be read that far, even by a transformers without Qwen3.5.
+    unread = type("SenseNovaLoopConfig", (PretrainedConfig,), {"model_type": SENSENOVA_MODEL_TYPE})
+    with contextlib.suppress(ValueError):  # it has a class already
+        AutoConfig.register(SENSENOVA_MODEL_TYPE, unread)
+    with contextlib.suppress(AttributeError):  # vLLM then says that it does not know the model
+        compat.after_model_resolution(refuse)

@@ -1,0 +1,1 @@
+"""4-bit formats: what lies on disk, vLLM's configs for it, and the methods that run it."""

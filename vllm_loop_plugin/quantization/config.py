@@ -1,0 +1,127 @@
+"""`--quantization loop_fp4`. This module is imported in every process, so it imports little."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from vllm_loop_plugin.quantization import modelopt
+from vllm_loop_plugin.quantization.dialects import Dialect, read_dialect, scheme_of_layer
+from vllm_loop_plugin.quantization.formats import Fp4Format
+from vllm_loop_plugin.quantization.names import FUSED_LAYERS, checkpoint_names
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+LOOP_FP4 = "loop_fp4"
+
+
+def select_loop_fp4(model_config: "ModelConfig", by_default: bool) -> None:
+    """Check a checkpoint for which the method is named, or pick it for one that has FP4 layers."""
+    asked = str(model_config.quantization).lower() == LOOP_FP4
+    if not (asked or (by_default and model_config.quantization is None)):
+        return
+    config = model_config.hf_config
+    stored = (
+        getattr(config, "quantization_config", None)
+        or getattr(config.get_text_config(), "quantization_config", None)
+        or getattr(config, "compression_config", None)
+        or {}
+    )
+    if isinstance(stored, dict) and modelopt.is_modelopt(stored):
+        # vLLM would refuse W4A16_NVFP4 in the nested shape, before asking any method.
+        stored = modelopt.flatten(stored)
+        if str(stored.get("quant_algo")).upper() == modelopt.MIXED and not stored.get(
+            "quantized_layers"
+        ):
+            beside = get_hf_file_to_dict(
+                "hf_quant_config.json", model_config.model, model_config.revision
+            )
+            stored["quantized_layers"] = modelopt.flatten(beside or {}).get("quantized_layers")
+    dialect = read_dialect(stored)
+    if dialect is not None and dialect.has_fp4:
+        dialect.refuse_unsupported()
+        config.quantization_config, model_config.quantization = dialect.config, LOOP_FP4
+    elif asked:
+        kind = stored.get("quant_algo") or stored.get("format") or stored.get("quant_method")
+        raise ValueError(
+            f"--quantization is {LOOP_FP4}, but the checkpoint has no FP4 layer from ModelOpt or "
+            f"compressed-tensors: it is {kind or 'not quantized'}. Remove the flag."
+        )
+
+
+class LoopFp4Config(QuantizationConfig):
+    """FP4 linear layers get our method, and layers in any other format vLLM's own."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__()
+        self._dialect = dialect
+        self._mappers: list[Any] = []
+        self._ties_head = False
+        if not isinstance(dialect, modelopt.ModelOpt):  # attention layers look for this
+            self.kv_cache_scheme = dialect.config.get("kv_cache_scheme")
+
+    def get_name(self) -> Any:
+        return LOOP_FP4
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 75
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> Any:
+        return LOOP_FP4 if user_quant == LOOP_FP4 else None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "LoopFp4Config":
+        dialect = read_dialect(config)
+        assert dialect is not None, "select_loop_fp4 has checked the config"
+        return cls(dialect)
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, **_: Any) -> None:
+        configs = (hf_config, hf_config.get_text_config())
+        self._ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self._mappers.append(hf_to_vllm_mapper)
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+        from vllm_loop_plugin.quantization.linear import Fp4LinearMethod
+
+        scheme = None
+        if isinstance(layer, RoutedExperts):
+            parts = [f"{prefix}.0.{name}_proj" for name in ("gate", "up", "down")]
+            scheme = self._scheme(prefix, parts)
+        elif isinstance(layer, LinearBase) or (
+            isinstance(layer, ParallelLMHead) and not self._ties_head
+        ):
+            parent, dot, name = prefix.rpartition(".")
+            fused = (FUSED_LAYERS | self.packed_modules_mapping).get(name, [name])
+            scheme = self._scheme(prefix, [parent + dot + part for part in fused])
+            if isinstance(scheme, Fp4Format):
+                return Fp4LinearMethod(scheme, [self._names(parent + dot + p)[-1] for p in fused])
+        if scheme is not None or isinstance(layer, AttentionLayerBase):
+            return self._dialect.stock_config(prefix, scheme).get_quant_method(layer, prefix)
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+    def _names(self, prefix: str) -> list[str]:
+        return checkpoint_names(prefix, self._mappers)
+
+    def _scheme(self, prefix: str, parts: list[str]) -> Any:
+        spelt = {part: self._names(part) for part in parts}
+        return scheme_of_layer(self._dialect, self._names(prefix), spelt)

@@ -1,0 +1,75 @@
+"""FP4 formats on disk: their tensors, the checks on them, and the way to one plain weight."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vllm_loop_plugin.kernels.fp4.reference import MXFP4_GROUP, NVFP4_GROUP
+
+REMEDY = "Check that the quantization config describes these weights, or download them again."
+# Tensors that change what a layer computes, in ways that the plugin does not.
+UNSUPPORTED_TENSORS = {
+    "pre_quant_scale": "NVFP4_AWQ",
+    "svdquant_lora_a": "ModelOpt's SVDQuant",
+    "svdquant_lora_b": "ModelOpt's SVDQuant",
+}
+
+
+def unsupported(what: str) -> ValueError:
+    return ValueError(
+        f"loop_fp4 does not support {what}. Use a plain NVFP4 or MXFP4 checkpoint, or name "
+        "one of vLLM's own methods with --quantization."
+    )
+
+
+@dataclass(frozen=True)
+class Fp4Format:
+    """Block scales are `weight_scale` in every format; the other names differ."""
+
+    name: str
+    group: int
+    codes: str
+    global_scale: str | None = None
+    input_scale: str | None = None
+    divides: bool = False  # whether its global scales are reciprocals
+    fp4_inputs: bool = False  # whether it was made for W4A4
+
+    def check_codes(self, name: str, tensor: Tensor, rows: int, inputs: int) -> Tensor:
+        _check(name, tensor, (torch.uint8,), [(rows, inputs // 2)])
+        return tensor
+
+    def check_scales(self, name: str, tensor: Tensor, rows: int, inputs: int) -> Tensor:
+        is_e4m3 = self.group == NVFP4_GROUP
+        dtypes = (torch.float8_e4m3fn,) if is_e4m3 else (torch.uint8, torch.float8_e8m0fnu)
+        _check(name, tensor, dtypes, [(rows, inputs // self.group)])
+        bits = tensor.view(torch.uint8)  # a cast would convert E8M0 by value
+        if ((bits | 0x80 if is_e4m3 else bits) == 0xFF).any():
+            raise ValueError(f"Tensor {name} holds NaN. {REMEDY}")
+        return tensor if is_e4m3 else bits
+
+    def multiplier(self, name: str, tensor: Tensor) -> Tensor:
+        """A global scale as the FP32 number to multiply by."""
+        _check(name, tensor, (torch.float32, torch.bfloat16, torch.float16), [(), (1,)])
+        value = tensor.float().reshape(())
+        value = value.reciprocal() if self.divides else value
+        if not (value.isfinite() and value >= 0):
+            raise ValueError(f"Tensor {name} is {tensor.item()}, which is no scale. {REMEDY}")
+        return value
+
+
+def _check(
+    name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], shapes: list[tuple[int, ...]]
+) -> None:
+    if tensor.dtype not in dtypes or tensor.shape not in shapes:
+        raise ValueError(
+            f"Tensor {name} is {tensor.dtype} of shape {list(tensor.shape)}, but the layer needs "
+            f"{dtypes[0]} of shape {list(shapes[0])}. {REMEDY}"
+        )
+
+
+MODELOPT_NVFP4 = Fp4Format("NVFP4", NVFP4_GROUP, "weight", "weight_scale_2", "input_scale")
+COMPRESSED_NVFP4 = Fp4Format(
+    "NVFP4", NVFP4_GROUP, "weight_packed", "weight_global_scale", "input_global_scale", divides=True
+)
+COMPRESSED_MXFP4 = Fp4Format("MXFP4", MXFP4_GROUP, "weight_packed")

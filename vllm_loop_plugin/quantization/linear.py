@@ -1,0 +1,137 @@
+"""vLLM's method for an FP4 linear layer or output head."""
+
+import importlib.util
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.platforms import current_platform
+
+from vllm_loop_plugin import compat
+from vllm_loop_plugin.kernels.fp4 import few_tokens, humming_layout, reference
+from vllm_loop_plugin.kernels.fp4.linear import few_tokens_fault, fp4_linear
+from vllm_loop_plugin.quantization.backends import Backend, Situation, choose_backend
+from vllm_loop_plugin.quantization.formats import Fp4Format
+from vllm_loop_plugin.quantization.loading import Fp4Loader
+from vllm_loop_plugin.settings import Settings
+
+logger = compat.get_logger(__name__)
+
+
+def current_situation(fp4: Fp4Format, dtype: torch.dtype) -> Situation:
+    config = get_current_vllm_config()
+    by_format = config.kernel_config.linear_backend_per_quant or {}
+    asked = (name for key, name in by_format.items() if key.startswith(fp4.name.lower()))
+    is_nvidia = current_platform.is_cuda()
+    return Situation(
+        capability=current_platform.get_device_capability().to_int() if is_nvidia else None,
+        has_humming=importlib.util.find_spec("humming") is not None,
+        is_16_bit=dtype.itemsize == 2,
+        kernels=Settings.parse(config.additional_config).kernels,
+        linear_backend=next(asked, config.kernel_config.linear_backend),
+        batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+    )
+
+
+class Fp4LinearMethod(LinearMethodBase):
+    """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
+
+    def __init__(self, fp4: Fp4Format, part_names: list[str]) -> None:
+        self.fp4, self._part_names = fp4, part_names
+        self._is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
+
+    def create_weights(
+        self,
+        layer: nn.Module,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        self._dtype, self._situation = params_dtype, current_situation(self.fp4, params_dtype)
+        self._widths = output_partition_sizes
+        choose_backend(self._situation, self.fp4.fp4_inputs)  # refuses before weights are read
+        shape = (sum(output_partition_sizes), input_size_per_partition)
+        stock_loader = extra_weight_attrs["weight_loader"]
+        self._loader = Fp4Loader(layer, self.fp4, self._part_names, shape, input_size, stock_loader)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        weight = self._loader.finish(layer, self._is_dummy)
+        input_scales = [scale for scale in self._loader.input_scales if 0 < scale < math.inf]
+        can_be_w4a4 = (
+            self.fp4.fp4_inputs
+            and bool(input_scales or not self.fp4.input_scale)
+            and len(weight.factors.unique()) == 1
+        )
+        self.backend = choose_backend(self._situation, can_be_w4a4)
+        if self.backend is Backend.NATIVE:
+            self._prepare_native(layer, weight, max(input_scales, default=1.0))
+        elif self.backend is not Backend.REFERENCE:
+            self._pack(layer, weight)
+        if self.backend is Backend.REFERENCE:
+            self._keep(layer, weight.codes, weight.scales, weight.factors)
+        logger.info_once("loop_fp4 runs %s layers on %s.", self.fp4.name, self.backend.value)
+
+    def _keep(self, layer: nn.Module, codes: Tensor, scales: Tensor, factors: Tensor) -> None:
+        # Under the checkpoint's names, by which vLLM offloads them and finds a layer's device.
+        _set_parameters(layer, **{self.fp4.codes: codes}, weight_scale=scales, factors=factors)
+
+    def _pack(self, layer: nn.Module, weight: reference.Fp4Weight) -> None:
+        try:
+            packed = humming_layout.pack(weight, self._dtype)
+        except humming_layout.ScalesOutOfRangeError as error:
+            logger.warning("%s runs on the slow reference: %s.", self._part_names[0], error)
+            self.backend = Backend.REFERENCE
+            return
+        self._keep(layer, packed.codes, packed.scales, packed.factors)
+        layer.register_buffer("common_factor", packed.common_factor, persistent=False)
+        layer.register_buffer("locks", packed.locks, persistent=False)
+        self._corrections = packed.corrections
+        if self.backend is Backend.FEW_TOKENS:
+            device = packed.codes.device
+            if fault := few_tokens_fault(weight.group, self._dtype, device):
+                logger.warning_once("loop_fp4 cannot use its own kernel: %s.", fault)
+                self.backend = Backend.HUMMING
+            else:
+                shape = few_tokens.Shape(*weight.shape, weight.group, self._dtype)
+                few_tokens.kernels_for(shape, device)
+
+    def _prepare_native(self, layer: Any, weight: reference.Fp4Weight, input_scale: float) -> None:
+        """Hands the layer to vLLM as if it had come from compressed-tensors."""
+        from vllm.model_executor.layers.quantization.compressed_tensors import schemes
+
+        layer.logical_widths, layer.params_dtype = self._widths, self._dtype
+        layer.output_size_per_partition, layer.input_size_per_partition = weight.shape
+        _set_parameters(layer, weight_packed=weight.codes, weight_scale=weight.scales)
+        if weight.group == reference.NVFP4_GROUP:
+            _set_parameters(
+                layer,
+                weight_scale=weight.scales.view(torch.float8_e4m3fn),
+                weight_global_scale=1 / weight.factors[:1],
+                input_global_scale=weight.factors.new_tensor([1 / input_scale]),
+            )
+            self._native = schemes.CompressedTensorsW4A4Fp4()
+        else:
+            self._native = schemes.CompressedTensorsW4A4Mxfp4()
+        self._native.process_weights_after_loading(layer)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.backend is Backend.NATIVE:
+            return self._native.apply_weights(layer, x, bias)
+        weight = (getattr(layer, self.fp4.codes), layer.weight_scale, layer.factors)
+        if self.backend is Backend.REFERENCE:
+            return reference.linear(x, reference.Fp4Weight(*weight), bias)
+        packed = (*weight, layer.common_factor, self._corrections, layer.locks)
+        use_few_tokens = self.backend is Backend.FEW_TOKENS
+        return fp4_linear(x, *packed, bias, use_few_tokens, self._situation.batch_invariant)
+
+
+def _set_parameters(layer: nn.Module, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
