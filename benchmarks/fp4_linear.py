@@ -115,7 +115,8 @@ def compile_case(case: tuple[str, int, int]) -> None:
     with single_rank(VllmConfig()):
         for kernel in ("ours", "humming", "stock"):
             layer = build_layer(kernel, case[0], draw_weight(*case))
-            layer(torch.zeros(64, case[2], device="cuda", dtype=torch.bfloat16))
+            for tokens in TOKENS:
+                layer(torch.zeros(tokens, case[2], device="cuda", dtype=torch.bfloat16))
 
 
 def compile_all() -> None:

@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 
 from tests.support import DEVICE
 from tests.support.quantize import E2M1, E4M3
-from vllm_loop_plugin.kernels.fp4 import few_tokens, humming_layout, reference
-from vllm_loop_plugin.kernels.fp4.linear import few_tokens_fault, fp4_linear
+from vllm_loop_plugin.kernels.fp4 import few_tokens, humming_layout, linear, many_tokens, reference
+from vllm_loop_plugin.kernels.fp4.cuda_source import Shape
+from vllm_loop_plugin.kernels.fp4.linear import fp4_linear
 from vllm_loop_plugin.kernels.fp4.reference import Fp4Weight
 
 gpu = pytest.mark.gpu
 BF16, FP16 = torch.bfloat16, torch.float16
 KERNELS = pytest.mark.parametrize(
-    "kernel", ["reference", pytest.param("few", marks=gpu), pytest.param("humming", marks=gpu)]
+    "kernel", ["reference", *(pytest.param(name, marks=gpu) for name in ("few", "humming", "many"))]
 )
 DTYPES = pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 
@@ -42,7 +43,11 @@ def random_weight(n, k, group, factors=0.01):
 def multiply(kernel, x, weight, bias=None):
     if kernel == "reference":
         return reference.linear(x, weight, bias)
-    return fp4_linear(x, *humming_layout.pack(weight, x.dtype), bias, kernel == "few", False)
+    packed, rows = (
+        humming_layout.pack(weight, x.dtype),
+        x.repeat(2048 if kernel == "many" else 1, 1),
+    )
+    return fp4_linear(rows[:2048], *packed, bias, kernel != "humming", False)[: len(x)]
 
 
 def assert_rounded_product(y, x, dense, bias=0.0):
@@ -125,9 +130,17 @@ def test_mxfp4_scales_that_fp16_cannot_span_are_not_rounded():
 def test_any_size_and_every_token_count(n, k, group):
     weight, dense = random_weight(n, k, group)
     packed, bias = humming_layout.pack(weight, BF16), inputs(1, n, BF16)[0] / 1024
-    for tokens in (0, 1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 200):
+    for tokens in (0, 1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 2049):
         x = inputs(tokens, k + 8, BF16)[:, 1 : k + 1]  # neither contiguous nor aligned
         assert_rounded_product(fp4_linear(x, *packed, bias, True, False), x, dense, bias)
+
+
+@gpu
+def test_a_weight_larger_than_the_scratch_buffer(monkeypatch):
+    monkeypatch.setattr(many_tokens, "SCRATCH_BYTES", 256 * 256 * 2)
+    weight, dense = random_weight(700, 256, 16, torch.tensor([1e-3] * 300 + [3e-3] * 400))
+    x = inputs(3, 256, BF16)
+    assert_rounded_product(multiply("many", x, weight), x, dense)
 
 
 @gpu
@@ -163,9 +176,7 @@ def test_batch_invariance():
 
 @gpu
 def test_another_layout_is_noticed(monkeypatch):
-    from vllm_loop_plugin.kernels.fp4 import linear
-
-    check, arguments = few_tokens_fault.__wrapped__, (16, BF16, torch.device("cuda", 0))
+    check, arguments = linear._find_fault.__wrapped__, (16, BF16, torch.device("cuda", 0))
     assert check(*arguments) is None
 
     def other_layout(*arguments):
@@ -183,7 +194,7 @@ def test_another_layout_is_noticed(monkeypatch):
     processors=st.sampled_from([16, 78, 114, 132]),
 )
 def test_every_schedule_covers_its_layer_and_fits_hopper(n, blocks, tokens, processors):
-    shape = few_tokens.Shape(n, 16 * blocks, 16, BF16)
+    shape = Shape(n, 16 * blocks, 16, BF16)
     schedule = few_tokens.choose_schedule(shape, tokens, processors)
     assert schedule.blocks(shape) * 64 * schedule.warps_n >= n * schedule.split
     assert schedule.shared_bytes(shape) <= 227 * 1024
@@ -193,6 +204,6 @@ def test_every_schedule_covers_its_layer_and_fits_hopper(n, blocks, tokens, proc
 @DTYPES
 @pytest.mark.parametrize(("n", "k", "group"), [(101, 2896, 16), (12288, 4096, 32)])
 def test_the_kernel_compiles_without_a_gpu(n, k, group, dtype):
-    shape = few_tokens.Shape(n, k, group, dtype)
+    shape = Shape(n, k, group, dtype)
     cubin = few_tokens.compile_variant(shape, few_tokens.choose_schedule(shape, 32, 132))
-    assert cubin.startswith(b"\x7fELF")
+    assert cubin[:4] == many_tokens.compile_decoder(shape)[:4] == b"\x7fELF"

@@ -7,7 +7,7 @@ from vllm_loop_plugin.quantization.backends import Backend, Situation, choose_ba
     ("situation", "can_be_w4a4", "backend"),
     [
         (Situation(None), True, Backend.REFERENCE),
-        (Situation(90), True, Backend.FEW_TOKENS),
+        (Situation(90), True, Backend.HOPPER),
         (Situation(90, batch_invariant=True), False, Backend.HUMMING),
         (Situation(90, linear_backend="humming"), False, Backend.HUMMING),
         (Situation(90, kernels="reference"), False, Backend.REFERENCE),

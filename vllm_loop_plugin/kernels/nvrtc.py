@@ -42,7 +42,7 @@ class Kernel:
     `griddepcontrol.wait` before it touches anything but weights.
     """
 
-    def __init__(self, cubin: bytes, name: str, blocks: int, threads: int, shared_bytes: int):
+    def __init__(self, cubin: bytes, name: str, threads: int, shared_bytes: int = 0) -> None:
         from cuda.bindings import driver
 
         self._driver = driver
@@ -56,13 +56,14 @@ class Kernel:
         pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         pdl.value.programmaticStreamSerializationAllowed = 1
         config = self._config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.gridDimY, config.gridDimZ = 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [pdl], 1
 
-    def __call__(self, *arguments: torch.Tensor | int | None) -> None:
+    def __call__(self, blocks: int, *arguments: torch.Tensor | int | None) -> None:
         """A tensor is passed as its address, None as a null pointer and an integer as `int`."""
         values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a or 0 for a in arguments)
         types = tuple(ctypes.c_int if isinstance(a, int) else ctypes.c_void_p for a in arguments)
+        self._config.gridDimX = blocks
         self._config.hStream = self._driver.CUstream(torch.cuda.current_stream().cuda_stream)
         _checked(self._driver.cuLaunchKernelEx(self._config, self._function, (values, types), 0))

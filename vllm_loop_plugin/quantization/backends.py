@@ -5,7 +5,7 @@ from enum import Enum
 
 
 class Backend(Enum):
-    FEW_TOKENS = "the plugin's kernel for few tokens and Humming for more (W4A16)"
+    HOPPER = "the plugin's kernels for few and many tokens, and Humming between (W4A16)"
     HUMMING = "Humming (W4A16)"
     NATIVE = "vLLM's kernel for FP4 tensor cores (W4A4)"
     REFERENCE = "the PyTorch reference (W4A16), which is slow"
@@ -38,5 +38,5 @@ def choose_backend(situation: Situation, can_be_w4a4: bool) -> Backend:
         return Backend.REFERENCE
     # A sum must not depend on the number of tokens, and so neither must the kernel.
     if capability == 90 and asked == "auto" and not situation.batch_invariant:
-        return Backend.FEW_TOKENS
+        return Backend.HOPPER
     return Backend.HUMMING

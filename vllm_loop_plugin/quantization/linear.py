@@ -12,8 +12,9 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.platforms import current_platform
 
 from vllm_loop_plugin import compat
-from vllm_loop_plugin.kernels.fp4 import few_tokens, humming_layout, reference
-from vllm_loop_plugin.kernels.fp4.linear import few_tokens_fault, fp4_linear
+from vllm_loop_plugin.kernels.fp4 import humming_layout, reference
+from vllm_loop_plugin.kernels.fp4.cuda_source import Shape
+from vllm_loop_plugin.kernels.fp4.linear import fp4_linear, prepare_own_kernels
 from vllm_loop_plugin.quantization.backends import Backend, Situation, choose_backend
 from vllm_loop_plugin.quantization.formats import Fp4Format
 from vllm_loop_plugin.quantization.loading import Fp4Loader
@@ -92,15 +93,13 @@ class Fp4LinearMethod(LinearMethodBase):
         self._keep(layer, packed.codes, packed.scales, packed.factors)
         layer.register_buffer("common_factor", packed.common_factor, persistent=False)
         layer.register_buffer("locks", packed.locks, persistent=False)
-        self._corrections = packed.corrections
-        if self.backend is Backend.FEW_TOKENS:
-            device = packed.codes.device
-            if fault := few_tokens_fault(weight.group, self._dtype, device):
-                logger.warning_once("loop_fp4 cannot use its own kernel: %s.", fault)
-                self.backend = Backend.HUMMING
-            else:
-                shape = few_tokens.Shape(*weight.shape, weight.group, self._dtype)
-                few_tokens.kernels_for(shape, device)
+        self._factor_runs = packed.factor_runs
+        shape = Shape(*weight.shape, weight.group, self._dtype)
+        if self.backend is Backend.HOPPER and (
+            fault := prepare_own_kernels(shape, packed.codes.device)
+        ):
+            logger.warning_once("loop_fp4 cannot use its own kernels: %s.", fault)
+            self.backend = Backend.HUMMING
 
     def _prepare_native(self, layer: Any, weight: reference.Fp4Weight, input_scale: float) -> None:
         """Hands the layer to vLLM as if it had come from compressed-tensors."""
@@ -127,9 +126,9 @@ class Fp4LinearMethod(LinearMethodBase):
         weight = (getattr(layer, self.fp4.codes), layer.weight_scale, layer.factors)
         if self.backend is Backend.REFERENCE:
             return reference.linear(x, reference.Fp4Weight(*weight), bias)
-        packed = (*weight, layer.common_factor, self._corrections, layer.locks)
-        use_few_tokens = self.backend is Backend.FEW_TOKENS
-        return fp4_linear(x, *packed, bias, use_few_tokens, self._situation.batch_invariant)
+        packed = (*weight, self._factor_runs, layer.common_factor, layer.locks)
+        use_own_kernels = self.backend is Backend.HOPPER
+        return fp4_linear(x, *packed, bias, use_own_kernels, self._situation.batch_invariant)
 
 
 def _set_parameters(layer: nn.Module, **tensors: Tensor) -> None:

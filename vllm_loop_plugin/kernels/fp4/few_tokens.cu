@@ -5,15 +5,10 @@
 // holds 16, already in fragment order (see humming_layout.py). A warp owns a column of tiles.
 // The inputs are split between the WARPS_K warps of a block and the SPLIT blocks of a cluster.
 //
-// The launcher defines:
-//   N, K, PADDED_N             the layer's size, and its outputs in memory
-//   GROUP                      inputs per block scale: 16 (NVFP4) or 32 (MXFP4)
-//   BF16                       1, or 0 for FP16
+// Besides what decode.cuh needs, the launcher defines:
 //   TOKENS                     the most tokens of this variant, a multiple of 8
 //   WARPS_N, WARPS_K, SPLIT    how the work is divided
 //   DEPTH, STAGES              tiles per warp in a stage of the copy pipeline, and its stages
-
-using u32 = unsigned;
 
 constexpr int THREADS = 32 * WARPS_N * WARPS_K;
 constexpr int COLUMNS = 64 * WARPS_N;
@@ -36,12 +31,6 @@ constexpr int SUM_ROW = COLUMNS + 4;
 
 static_assert(DEPTH % 2 == 0 && WARP_SCALE_BYTES <= 32 * 16, "a lane copies 16 bytes of scales");
 
-#if BF16
-#define T16 "bf16"
-#else
-#define T16 "f16"
-#endif
-
 // ---- Copies
 
 // 16 bytes to shared memory, or zeros. Weights are read once, so they should leave L2 first.
@@ -57,55 +46,7 @@ __device__ __forceinline__ void copy_inputs(u32 to, const void* from, bool valid
                "r"(valid ? 16 : 0));
 }
 
-// ---- Decoding, two 16-bit values to a register
-
-__device__ __forceinline__ u32 multiply(u32 a, u32 b) {
-  u32 product;
-  asm("mul.rn." T16 "x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
-// `a` times the low or the high half of `b`.
-__device__ __forceinline__ u32 multiply_by_half(u32 a, u32 b, int high) {
-  u32 both;
-  if (high) {
-    asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {hi, hi};}" : "=r"(both) : "r"(b));
-  } else {
-    asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {lo, lo};}" : "=r"(both) : "r"(b));
-  }
-  return multiply(a, both);
-}
-
-// Nibbles `pair` and `pair + 4` of a word. Their bits, moved to the sign and to the bottom of
-// the exponent, are the values times 2^-126 in BF16 and 2^-14 in FP16.
-__device__ __forceinline__ u32 decode_codes(u32 word, int pair) {
-#if BF16
-  // One multiplication makes both shifts.
-  const u32 nibbles = (pair < 2 ? word : word >> 8) & (pair % 2 ? 0x00F000F0 : 0x000F000F);
-  return nibbles * (pair % 2 ? 0x0104 : 0x1040) & 0x81C081C0;
-#else
-  const u32 top = word << (12 - 4 * pair);
-  const u32 values = (top & 0x80008000) | (top >> 3 & 0x0E000E00);
-  return GROUP == 32 ? multiply(values, 0x6C006C00) : values;  // 2^12, or small scales underflow
-#endif
-}
-
-// Bytes 2 * half and 2 * half + 1 of a word. Code times scale is exact, and is the weight
-// divided by UNSCALE.
-constexpr float UNSCALE = GROUP == 16 ? 128.0f : BF16 ? 1.0f : 4.0f;
-
-__device__ __forceinline__ u32 decode_scales(u32 word, int half) {
-#if GROUP == 16
-  u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((unsigned short)(word >> 16 * half)));
-  // E4M3 is normal in FP16, so BF16 times 2^119 is a shift and a new bias. That fails for a
-  // scale of zero, whose codes are zero as well.
-  return BF16 ? (halves >> 3) + 231 * 0x00800080u : multiply(halves, 0x58005800);
-#else
-  // In BF16 no byte is above 127. In FP16 a byte is already the exponent field, times 8.
-  return __byte_perm(word, 0, half ? 0x4342 : 0x4140) * 128 + (BF16 ? 126 * 0x00800080u : 0);
-#endif
-}
+// ---- Products
 
 __device__ __forceinline__ void mma(float (&sum)[4], const u32 (&w)[4], u32 x0, u32 x1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." T16 "." T16 ".f32 "
@@ -131,15 +72,10 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], 
       const int tile = first + second;
       const uint4 packed = *reinterpret_cast<const uint4*>(codes + tile * 512);
       const uint2 bytes = *reinterpret_cast<const uint2*>(scales + tile / TILES_PER_SCALE * 64);
-      const u32 words[4] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
       for (int rows = 0; rows < 4; rows++) {  // 16 outputs each
-        const u32 scale = decode_scales(rows < 2 ? bytes.x : bytes.y, rows % 2);
         u32 w[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) {  // `mma` takes the halves of the rows first, then of k
-          w[i] = multiply_by_half(decode_codes(words[rows], i % 2 * 2 + i / 2), scale, i % 2);
-        }
+        decode_fragment(w, packed, bytes, rows);
 #pragma unroll
         for (int t = 0; t < TOKENS / 8; t++) {
           mma(sums[rows][t], w, x[t][2 * second], x[t][2 * second + 1]);
@@ -169,12 +105,6 @@ __device__ __forceinline__ float widen(unsigned short bits) {
   float value;
   asm("cvt.f32." T16 " %0, %1;" : "=f"(value) : "h"(bits));
   return value;
-}
-
-__device__ __forceinline__ u32 narrow(float low, float high) {
-  u32 pair;
-  asm("cvt.rn." T16 "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -2,25 +2,18 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from importlib.resources import files
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.fp4.humming_layout import PAD_N, Packed
-from vllm_loop_plugin.kernels.nvrtc import Kernel, compile_cubin
+from vllm_loop_plugin.kernels.fp4.cuda_source import Shape, compile_for_hopper
+from vllm_loop_plugin.kernels.fp4.humming_layout import Packed
+from vllm_loop_plugin.kernels.nvrtc import Kernel
 
 VARIANTS = (8, 16, 32)  # the most tokens that each takes
 # Within half an SM's shared memory, the next kernel can start to fetch its weights early.
 _HALF_AN_SM = 113 * 1024
-
-
-class Shape(NamedTuple):
-    n: int
-    k: int
-    group: int
-    dtype: torch.dtype
 
 
 class Schedule(NamedTuple):
@@ -68,39 +61,27 @@ def choose_schedule(shape: Shape, tokens: int, processors: int) -> Schedule:
 
 
 def compile_variant(shape: Shape, schedule: Schedule) -> bytes:
-    defines = {name.upper(): value for name, value in schedule._asdict().items()} | {
-        "N": shape.n,
-        "K": shape.k,
-        "PADDED_N": shape.n + -shape.n % PAD_N,
-        "GROUP": shape.group,
-        "BF16": int(shape.dtype == torch.bfloat16),
-    }
-    source = files(__package__).joinpath("few_tokens.cu").read_text()
-    return compile_cubin(source, defines, "sm_90")
-
-
-def load_variant(shape: Shape, schedule: Schedule, cubin: bytes) -> Kernel:
-    threads = 32 * schedule.warps_n * schedule.warps_k
-    launch = schedule.blocks(shape), threads, schedule.shared_bytes(shape)
-    return Kernel(cubin, "fp4_few_tokens", *launch)
+    defines = {name.upper(): value for name, value in schedule._asdict().items()}
+    return compile_for_hopper("few_tokens.cu", shape, **defines)
 
 
 @functools.cache
-def kernels_for(shape: Shape, device: torch.device) -> dict[int, Kernel]:
-    """All variants. The first call compiles, so make it before serving."""
+def variants_for(shape: Shape, device: torch.device) -> list[tuple[Schedule, Kernel]]:
+    """The first call compiles, so make it before serving."""
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     schedules = [choose_schedule(shape, tokens, processors) for tokens in VARIANTS]
     with ThreadPoolExecutor() as pool:
         cubins = list(pool.map(functools.partial(compile_variant, shape), schedules))
     with torch.cuda.device(device):
-        return {s.tokens: load_variant(shape, s, c) for s, c in zip(schedules, cubins, strict=True)}
+        return [
+            (s, Kernel(cubin, "fp4_few_tokens", 32 * s.warps_n * s.warps_k, s.shared_bytes(shape)))
+            for s, cubin in zip(schedules, cubins, strict=True)
+        ]
 
 
-def multiply(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+def multiply(x: Tensor, weight: Packed, shape: Shape, bias: Tensor | None) -> Tensor:
     """Contiguous [tokens, K] -> [tokens, N], for 1 to 32 tokens."""
-    (tokens, k), n = x.shape, len(weight.factors)
-    kernels = kernels_for(Shape(n, k, weight.group, x.dtype), x.device)
-    y = x.new_empty(tokens, n)
-    kernel = kernels[next(most for most in VARIANTS if tokens <= most)]
-    kernel(y, x, weight.codes, weight.scales, weight.factors, bias, tokens)
+    tokens, y = len(x), x.new_empty(len(x), shape.n)
+    schedule, kernel = next(v for v in variants_for(shape, x.device) if tokens <= v[0].tokens)
+    kernel(schedule.blocks(shape), y, x, weight.codes, weight.scales, weight.factors, bias, tokens)
     return y

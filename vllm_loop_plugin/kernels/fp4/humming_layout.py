@@ -9,6 +9,7 @@ On Hopper, with N padded to 256 and K to 128:
 """
 
 import functools
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -32,10 +33,8 @@ class Packed(NamedTuple):
     codes: Tensor
     scales: Tensor
     factors: Tensor  # FP32 [N], for kernels that scale each output
-    # Humming scales all its FP32 sums by one factor: the smallest, so that FP16 cannot overflow.
-    common_factor: Tensor
-    # On the CPU: (first output, end, ratio) for each run of outputs with a larger factor.
-    corrections: Tensor
+    factor_runs: Tensor  # the same on the CPU, as (first output, end, factor)
+    common_factor: Tensor  # FP32 [1], the one factor that Humming applies to its FP32 sums
     locks: Tensor  # Humming's counters
 
     @property
@@ -67,7 +66,10 @@ def pack(weight: Fp4Weight, dtype: torch.dtype) -> Packed:
         weight = _with_scales_in_window(weight, dtype)
     from humming.transform import transform_humming_tensors
 
-    common_factor, corrections = split_factors(weight.factors)
+    values, lengths = (t.tolist() for t in weight.factors.unique_consecutive(return_counts=True))
+    runs = zip(pairwise(accumulate(lengths, initial=0)), values, strict=True)
+    factor_runs = torch.tensor([(*ends, v) for ends, v in runs], dtype=torch.float64, device="cpu")
+    common_factor = weight.factors.new_tensor([smallest_factor(values)])
     device = weight.codes.device
     tensors = transform_humming_tensors(
         layer_config(*weight.shape, weight.group, dtype, device),
@@ -80,18 +82,12 @@ def pack(weight: Fp4Weight, dtype: torch.dtype) -> Packed:
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     locks = torch.zeros(8 * processors, dtype=torch.int32, device=device)
     codes, scales = tensors["weight"], tensors["weight_scale"]
-    return Packed(codes, scales, weight.factors, common_factor, corrections, locks)
+    return Packed(codes, scales, weight.factors, factor_runs, common_factor, locks)
 
 
-def split_factors(factors: Tensor) -> tuple[Tensor, Tensor]:
-    """`Packed.common_factor` and `Packed.corrections`."""
-    values, lengths = (run.tolist() for run in factors.unique_consecutive(return_counts=True))
-    common = min(filter(None, values), default=1.0)
-    runs = zip(pairwise(accumulate(lengths, initial=0)), values, strict=True)
-    corrections = [(*outputs, value / common) for outputs, value in runs if value != common]
-    return factors.new_tensor([common]), torch.tensor(
-        corrections, dtype=torch.float64, device="cpu"
-    )
+def smallest_factor(factors: Iterable[float]) -> float:
+    """`Packed.common_factor`. With any larger one, some outputs could overflow FP16."""
+    return min(filter(None, factors), default=1.0)
 
 
 def _blocks(weight: Fp4Weight) -> Tensor:

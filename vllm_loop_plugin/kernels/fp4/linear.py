@@ -6,8 +6,9 @@ import json
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.fp4 import few_tokens, reference
-from vllm_loop_plugin.kernels.fp4.humming_layout import Packed, layer_config, pack
+from vllm_loop_plugin.kernels.fp4 import few_tokens, many_tokens, reference
+from vllm_loop_plugin.kernels.fp4.cuda_source import Shape
+from vllm_loop_plugin.kernels.fp4.humming_layout import Packed, layer_config, pack, smallest_factor
 from vllm_loop_plugin.kernels.ops import custom_op
 
 _HUMMING_MODES = {
@@ -26,35 +27,37 @@ def fp4_linear(
     codes: Tensor,
     scales: Tensor,
     factors: Tensor,
+    factor_runs: Tensor,
     common_factor: Tensor,
-    corrections: Tensor,
     locks: Tensor,
     bias: Tensor | None,
-    use_few_tokens: bool,
+    use_own_kernels: bool,
     batch_invariant: bool,
 ) -> Tensor:
     """[..., K] -> [..., N]. The tensors between `x` and `bias` are a `Packed`."""
-    weight = Packed(codes, scales, factors, common_factor, corrections, locks)
+    weight = Packed(codes, scales, factors, factor_runs, common_factor, locks)
     rows = x.reshape(-1, x.shape[-1])
     if len(rows) == 0:
         return _output(x, *weight)
     if not rows.is_contiguous() or rows.data_ptr() % 16:
         rows = rows.clone(memory_format=torch.contiguous_format)
-    if use_few_tokens and len(rows) <= few_tokens.VARIANTS[-1]:
-        y = few_tokens.multiply(rows, weight, bias)
+    shape = Shape(len(factors), rows.shape[1], weight.group, x.dtype)
+    if use_own_kernels and len(rows) <= few_tokens.VARIANTS[-1]:
+        y, bias = few_tokens.multiply(rows, weight, shape, bias), None
+    elif use_own_kernels and many_tokens.pays(shape, len(rows)):
+        y = many_tokens.multiply(rows, weight, shape)
     else:
-        y = _multiply_with_humming(rows, weight, bias, batch_invariant)
-    return y.view(*x.shape[:-1], -1)
+        y = _multiply_with_humming(rows, weight, shape, batch_invariant)
+    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], -1)
 
 
 def _multiply_with_humming(
-    x: Tensor, weight: Packed, bias: Tensor | None, batch_invariant: bool
+    x: Tensor, weight: Packed, shape: Shape, batch_invariant: bool
 ) -> Tensor:
     from humming.ops import humming_gemm
 
-    n = len(weight.factors)
     # Humming writes 8 outputs at a time; the padded weight has rows for them.
-    config = layer_config(n + -n % 8, x.shape[1], weight.group, x.dtype, x.device)
+    config = layer_config(*shape._replace(n=shape.n + -shape.n % 8), x.device)
     y = humming_gemm(
         layer_config=config.to_str(),
         compute_config=_HUMMING_MODES[batch_invariant],
@@ -63,22 +66,35 @@ def _multiply_with_humming(
         weight_scale=weight.scales,
         weight_scale_2=weight.common_factor,
         locks=weight.locks,
-    )[:, :n].contiguous()
-    for first, end, ratio in weight.corrections.tolist():
-        y[:, int(first) : int(end)] *= ratio
-    return y if bias is None else y.add_(bias)
+    )[:, : shape.n].contiguous()
+    runs = weight.factor_runs.tolist()
+    common = smallest_factor(factor for *_, factor in runs)
+    for first, end, factor in runs:
+        if factor != common:
+            y[:, int(first) : int(end)] *= factor / common
+    return y
+
+
+def prepare_own_kernels(shape: Shape, device: torch.device) -> str | None:
+    """Compiles them for a layer, or says why they cannot be used."""
+    if fault := _find_fault(shape.group, shape.dtype, device):
+        return fault
+    few_tokens.variants_for(shape, device)
+    many_tokens.decoder_for(shape, device)
+    return None
 
 
 @functools.cache
-def few_tokens_fault(group: int, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Why our kernel cannot be used, if this Humming packs weights otherwise or NVRTC fails."""
-    generator = torch.Generator(device).manual_seed(0)
+def _find_fault(group: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Another version of Humming may pack weights otherwise, and NVRTC may be missing."""
+    shape, generator = Shape(320, 256, group, dtype), torch.Generator(device).manual_seed(0)
     draw = functools.partial(torch.randint, generator=generator, device=device, dtype=torch.uint8)
-    scales = draw(116, 127, (320, 256 // group))
-    weight = reference.Fp4Weight(draw(256, (320, 128)), scales, scales[:, 0].float() / 2**16)
-    x = torch.randn(5, 256, generator=generator, device=device, dtype=dtype)
+    scales = draw(116, 127, (shape.n, shape.k // group))
+    codes, factors = draw(256, (shape.n, shape.k // 2)), scales[:, 0].float() / 2**16
+    weight = reference.Fp4Weight(codes, scales, factors)
+    x = torch.randn(5, shape.k, generator=generator, device=device, dtype=dtype)
     try:
-        got = few_tokens.multiply(x, pack(weight, dtype), None).float()
+        got = few_tokens.multiply(x, pack(weight, dtype), shape, None).float()
     except (ImportError, RuntimeError) as error:
         return str(error)
     expected = reference.linear(x.float(), weight)

@@ -1,0 +1,33 @@
+"""Compiles the FP4 kernels, each for one layer's shape."""
+
+from importlib.resources import files
+from typing import NamedTuple
+
+import torch
+
+from vllm_loop_plugin.kernels.fp4.humming_layout import PAD_K, PAD_N
+from vllm_loop_plugin.kernels.nvrtc import compile_cubin
+
+
+class Shape(NamedTuple):
+    n: int
+    k: int
+    group: int
+    dtype: torch.dtype
+
+    @property
+    def padded_k(self) -> int:
+        return self.k + -self.k % PAD_K
+
+
+def compile_for_hopper(file: str, shape: Shape, **more_defines: int) -> bytes:
+    defines = {
+        "N": shape.n,
+        "K": shape.k,
+        "PADDED_N": shape.n + -shape.n % PAD_N,
+        "PADDED_K": shape.padded_k,
+        "GROUP": shape.group,
+        "BF16": int(shape.dtype == torch.bfloat16),
+    }
+    source = "".join(files(__package__).joinpath(name).read_text() for name in ("decode.cuh", file))
+    return compile_cubin(source, defines | more_defines, "sm_90")
