@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import SMOLLM, families, oracle
+from tests.support import SMOLLM, families, goldens, oracle
 from tests.support import quantize as q
 from tests.support.engine import run_engine
 from tests.support.requests import FP32_LIMIT, Request, assert_match, unequal_prompts
@@ -55,6 +55,18 @@ def test_checkpoint_matches_its_twin(case, args, tmp_path):
     run = run_engine(tmp_path, requests, quantization="loop_fp4", **args)
     assert_match(run.answers, oracle.answer(twin, requests))
     assert run.log.count("loop_fp4 runs NVFP4 layers on") == 1
+
+
+def test_sensenova_needs_no_flag(tmp_path):
+    """As the NVFP4 Preview lies on disk, and with one more module left out after the loop."""
+    dense = ["lm_head", "model.visual*", "*.in_proj_a", "*.in_proj_b", "layers.7.mlp.down_proj"]
+    rules = {r"visual|in_proj_[ab]|7\.mlp\.down": None, "_proj": q.nvfp4("modelopt")}
+    goldens.write_case("preview", tmp_path)
+    twin = q.quantize_folder(tmp_path, rules, q.modelopt_config(ignore=dense))
+    requests = [*unequal_prompts(90), Request(goldens.IMAGE_PROMPT)]
+    run = run_engine(tmp_path, requests)
+    assert_match(run.answers, oracle.answer(oracle.sensenova(tmp_path, twin), requests, tmp_path))
+    assert "loop_fp4 runs NVFP4 layers on" in run.log
 
 
 @pytest.mark.hub

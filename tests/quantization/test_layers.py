@@ -52,7 +52,8 @@ def fp4_layers(model, dense):
             if isinstance(layer, LinearBase) and bias is not None:
                 expected += torch.cat([dense[f"{part}.bias"] for part in parts]).to(DEVICE)
             error = layer.quant_method.apply(layer, x, bias) - expected
-            assert error.norm() < 0.004 * expected.norm(), path
+            rounds_inputs = layer.quant_method.backend is Backend.NATIVE
+            assert error.norm() < (0.2 if rounds_inputs else 0.004) * expected.norm(), path
         names.update(parts)
     return names
 
