@@ -16,10 +16,10 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not full"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not full"
 
 test-all: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 $(VENV)/.installed: pyproject.toml scripts/install.sh
 	@echo "Installing vLLM and the plugin into $(VENV) (about 6 GB)..."

@@ -1,4 +1,5 @@
 import os
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -24,3 +25,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fp8_left_as_loaded(monkeypatch):
+    """The CPU engine has no FP8 kernels, but it can build and fill the layers."""
+    from vllm.model_executor.layers.quantization import fp8, modelopt
+
+    if not HAS_GPU:
+        monkeypatch.setattr(fp8, "init_fp8_linear_kernel", MagicMock())
+        for method in (fp8.Fp8LinearMethod, modelopt.ModelOptLinearMethod):
+            monkeypatch.setattr(method, "process_weights_after_loading", lambda *_: None)

@@ -1,58 +1,188 @@
-"""`vllm serve` with no special flag, asked by the official client."""
+"""`vllm serve`, asked by the official client."""
 
+import asyncio
 import base64
 import io
+import json
+import random
+import re
+import time
 
 import openai
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support import goldens, oracle
+from tests.support import HAS_GPU, families, goldens, oracle
+from tests.support import quantize as q
 from tests.support.requests import Request, sample_image
 from tests.support.server import serve
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("server")]
 
+PLAN = {"start": 1, "end": 4, "eval_count": 2}
 QUESTION = "What is this?"
+TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+PARSERS = {
+    "reasoning_parser": "qwen3",
+    "enable_auto_tool_choice": True,
+    "tool_call_parser": "qwen3_coder",
+    # Random weights write nothing to parse, so a grammar dictates the reasoning too.
+    "structured_outputs_config": {"enable_in_reasoning": True},
+}
+OUR_KERNELS = "route_few|merge_and_project|read_and_norm|merge_and_average|look_up"
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return goldens.write_case("release", tmp_path_factory.mktemp("sensenova"))
+def write(kind, folder):
+    """Returns the oracle."""
+    if kind == "sensenova":
+        return oracle.sensenova(goldens.write_case("release", folder))
+    twin = oracle.copy_out(families.write_model("qwen3_5", folder), PLAN)
+    q.update_config(folder, loop_settings=PLAN)
+    return twin
 
 
-def assert_likeliest(logprobs, folder, prompt):
-    """The first token's log-probability is that of the oracle's best."""
-    (expected,) = oracle.answer(oracle.sensenova(folder), [Request(prompt, steps=1)], folder)
+@pytest.fixture(
+    scope="module", params=["sensenova", pytest.param("looped", marks=pytest.mark.full)]
+)
+def served(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    twin = write(request.param, folder)
+    with serve(folder, max_num_seqs=32, **PARSERS) as server:
+        yield server, folder, twin
+
+
+def ask(server, content, **options):
+    messages = [{"role": "user", "content": content}]
+    return server.client.chat.completions.create(model=server.model, messages=messages, **options)
+
+
+def assert_likeliest(server, folder, twin, content=QUESTION, prompt=None, **options):
+    """The first token's log-probabilities are the oracle's. Returns all tokens' entries."""
+    options |= {"temperature": 0, "logprobs": True, "top_logprobs": 5, "max_tokens": 12}
+    thinking = {"chat_template_kwargs": {"enable_thinking": False}}
+    answer = ask(server, content, extra_body={"ignore_eos": True} | thinking, **options)
+    choices = [chunk.choices[0] for chunk in (answer if options.get("stream") else [answer])]
+    assert any((getattr(c, "delta", None) or c.message).content for c in choices)
+    tokens = [token for choice in choices if choice.logprobs for token in choice.logprobs.content]
+
+    prompt = prompt or AutoTokenizer.from_pretrained(folder, trust_remote_code=False).encode(
+        TURN.format(content)
+    )
+    (expected,) = oracle.answer(twin, [Request(prompt, steps=1)], folder)
     best = expected.decode[0].topk(5).values.tolist()
-    assert [entry.logprob for entry in logprobs.top_logprobs] == pytest.approx(best, abs=0.08)
+    assert [entry.logprob for entry in tokens[0].top_logprobs] == pytest.approx(best, abs=0.08)
+    return tokens
 
 
-def test_streamed_chat_and_image_answers(folder):
+def test_a_streamed_chat_answer(served):
+    assert len(assert_likeliest(*served, stream=True)) == 12
+
+
+def test_an_image_answer_after_a_refused_request(served):
+    with pytest.raises(openai.BadRequestError):
+        ask(served[0], "long " * 400)
     png = io.BytesIO()
     sample_image().save(png, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
-    options = {"model": str(folder), "temperature": 0, "logprobs": True, "top_logprobs": 5}
-    options |= {"max_tokens": 12, "extra_body": {"ignore_eos": True}}
-    turn = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+    assert_likeliest(*served, parts, TURN.format(goldens.IMAGE_PROMPT))
 
-    with serve(folder) as client:
-        chat = client.chat.completions.create
-        chunks = list(
-            chat(messages=[{"role": "user", "content": QUESTION}], stream=True, **options)
-        )
-        with pytest.raises(openai.BadRequestError):
-            chat(messages=[{"role": "user", "content": "long " * 400}], **options)
-        image = chat(messages=[{"role": "user", "content": parts}], **options).choices[0]
 
-    choices = [chunk.choices[0] for chunk in chunks]
-    tokens = [token for choice in choices if choice.logprobs for token in choice.logprobs.content]
-    assert len(tokens) == 12
-    assert any(choice.delta.content for choice in choices)
-    prompt = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).encode(
-        turn.format(QUESTION)
+def test_structured_output(served):
+    properties = {"city": {"enum": ["Paris", "Lima"]}, "is_warm": {"type": "boolean"}}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    schema["additionalProperties"] = False
+    answer = ask(
+        served[0],
+        QUESTION,
+        response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": schema}},
+        temperature=0,
+        frequency_penalty=2,  # or white space could go on for ever
+        extra_body={"chat_template_kwargs": {"enable_thinking": False}},
     )
-    assert_likeliest(tokens[0], folder, prompt)
-    assert image.message.content
-    assert_likeliest(image.logprobs.content[0], folder, turn.format(goldens.IMAGE_PROMPT))
+    found = json.loads(answer.choices[0].message.content)
+    assert found["city"] in ("Paris", "Lima")
+    assert isinstance(found["is_warm"], bool)
+
+
+def test_reasoning_and_a_tool_call_come_back_in_their_fields(served):
+    server, folder, _ = served
+    call = "<function=weather>\n<parameter=city>\nLima\n</parameter>\n</function>"
+    text = f"I need the weather</think>\n\n<tool_call>\n{call}\n</tool_call>"
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tags = tokenizer.encode("</think><tool_call></tool_call>")
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}}
+    message = (
+        ask(
+            server,
+            QUESTION,
+            tools=[{"type": "function", "function": {"name": "weather", "parameters": parameters}}],
+            logit_bias=dict.fromkeys(tags, 100),
+            extra_body={"structured_outputs": {"regex": text.replace("\n", r"\n")}},
+        )
+        .choices[0]
+        .message
+    )
+    (function,) = (call.function for call in message.tool_calls)
+    assert message.reasoning == "I need the weather"
+    assert (function.name, json.loads(function.arguments)) == ("weather", {"city": "Lima"})
+    assert not (message.content or "").strip()
+
+
+async def _stream(client, model, prompt_tokens, new_tokens, cancels):
+    """Returns the number of tokens, or None if the request was cancelled after its first."""
+    stream = await client.completions.create(
+        model=model,
+        prompt=[token % 256 for token in range(new_tokens, new_tokens + prompt_tokens)],
+        max_tokens=400 if cancels else new_tokens,
+        stream=True,
+        stream_options={"include_usage": True, "continuous_usage_stats": True},
+        extra_body={"ignore_eos": True},
+    )
+    async with stream:
+        async for chunk in stream:
+            if cancels:
+                return None
+            usage = chunk.usage
+    return usage.completion_tokens
+
+
+def test_200_requests_at_once_with_some_cancelled(served):
+    server, draw = served[0], random.Random(0)
+    longest = 600 if HAS_GPU else 60
+    jobs = [(draw.randint(1, longest), draw.randint(1, 12), i % 5 == 0) for i in range(200)]
+
+    async def run_all():
+        async with openai.AsyncOpenAI(base_url=server.client.base_url, api_key="none") as client:
+            return await asyncio.gather(*(_stream(client, server.model, *job) for job in jobs))
+
+    assert asyncio.run(run_all()) == [None if cancels else new for _, new, cancels in jobs]
+    gauges = ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting")
+    deadline = time.monotonic() + 120
+    while any(map(server.metric, gauges)):
+        assert time.monotonic() < deadline, "the cache did not empty"
+        time.sleep(0.5)
+    assert server.metric("generation_tokens_total") < 40 * 400
+    assert_likeliest(*served)
+    if HAS_GPU:
+        log = server.log()
+        assert "JIT monitor activated" in log
+        assert not re.findall(f"compilation during inference: ({OUR_KERNELS})", log)
+
+
+@pytest.mark.cpu
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "args",
+    [
+        pytest.param({"data_parallel_size": 2}, id="dp2"),
+        pytest.param({"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}, id="ray"),
+    ],
+)
+def test_two_ranks(args, tmp_path):
+    twin = write("sensenova", tmp_path)
+    with serve(tmp_path, **args) as server:
+        for rank in range(args.get("data_parallel_size", 1)):
+            headers = {"X-data-parallel-rank": str(rank)}
+            assert_likeliest(server, tmp_path, twin, extra_headers=headers)
+            assert server.metric("generation_tokens_total", engine=rank) == 12

@@ -32,7 +32,7 @@ def _register() -> None:
     from vllm_loop_plugin import compat
     from vllm_loop_plugin.checkpoint.sensenova import SenseNovaLoopConfig
     from vllm_loop_plugin.models.engine_config import LoopedEngineConfig
-    from vllm_loop_plugin.models.families import FAMILIES, LOOPED, SENSENOVA
+    from vllm_loop_plugin.models.families import FAMILIES, LOOPED, MTP, SENSENOVA
     from vllm_loop_plugin.models.selection import select_model
     from vllm_loop_plugin.quantization.config import LOOP_FP4, LoopFp4Config
 
@@ -44,6 +44,7 @@ def _register() -> None:
     for architecture, model_class in models.items():
         ModelRegistry.register_model(architecture, model_class)
         compat.register_config_hook(architecture, LoopedEngineConfig)
+    ModelRegistry.register_model(MTP, f"{_MODELS}.sensenova.mtp:{MTP}")
     compat.register_hf_config(SenseNovaLoopConfig)
     compat.register_quantization(LOOP_FP4, LoopFp4Config)
     compat.before_model_resolution(select_model)

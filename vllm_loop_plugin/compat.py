@@ -138,6 +138,12 @@ def stock_config_hook(architecture: str) -> Any:
     return _config_hooks().get(architecture)
 
 
+def let_lora_wrap(table: Any, dtype: Any) -> None:
+    """LoRA takes a dtype and a device from an embedding's `weight`, which a packed one lacks."""
+    if not hasattr(table, "weight"):
+        table.weight = next(table.parameters()).data.new_empty(0, dtype=dtype)
+
+
 def native_model_class(architecture: str) -> Any:
     """vLLM's own implementation for this platform, never the Transformers backend."""
     if architecture == "LlamaForCausalLM":

@@ -1,6 +1,9 @@
 """The plugin's own settings: `--additional-config '{"vllm_loop_plugin": {...}}'`."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from vllm.platforms import current_platform
 
 from vllm_loop_plugin.checkpoint.fields import Fields
 
@@ -17,3 +20,8 @@ class Settings:
         fields = Fields(f"--additional-config {KEY}", given)
         fields.allow_only("kernels")
         return cls(kernels=fields.choice("kernels", ("auto", "reference"), default=cls.kernels))
+
+
+def uses_gpu_kernels(vllm_config: Any) -> bool:
+    kernels = Settings.parse(vllm_config.additional_config).kernels
+    return kernels == "auto" and current_platform.is_cuda()

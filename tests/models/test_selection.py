@@ -196,7 +196,6 @@ def test_another_family_is_refused(overrides, tmp_path):
     [
         ({"model_impl": "transformers"}, "--model-impl is 'transformers'"),
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size 2 does not work"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "Remove --spec"),
         ({"offload_group_size": 2}, "--offload-group-size"),
         ({"load_format": "sharded_state"}, "--load-format sharded_state"),
         (
@@ -215,15 +214,26 @@ def test_flags_that_are_refused(model, args, message, request):
         engine_config(request.getfixturevalue(model), hf_overrides=overrides, **args)
 
 
-def test_the_checkpoints_own_draft_is_refused(sensenova):
-    with pytest.raises(ValueError, match="Remove --speculative-config"):
-        engine_config(sensenova, speculative_config={"method": "mtp", "num_speculative_tokens": 2})
+def test_utilisation_metrics_get_a_warning(sensenova, caplog):
+    engine_config(sensenova, enable_mfu_metrics=True)
+    assert "counts the 8 stored layers, but the model makes 12 visits" in caplog.text
+
+
+@pytest.mark.parametrize("how", ["folder", "flag"])
+def test_gguf_is_refused(how, tmp_path):
+    goldens.write_case("release", tmp_path)
+    (tmp_path / "loop-Q4_K_M.gguf").write_bytes(b"GGUF")
+    if how == "folder":
+        for path in tmp_path.glob("*.safetensors*"):
+            path.unlink()
+    with pytest.raises(ValueError, match=r"GGUF.*Use the AWQ"):
+        engine_config(tmp_path, quantization="gguf" if how == "flag" else None)
 
 
 def test_the_compile_key_covers_the_plan_and_the_plugin(llama, monkeypatch):
     from vllm.compilation.caching import aot_compile_hash_factors
 
-    from vllm_loop_plugin.models import engine_config as hooks
+    from vllm_loop_plugin import compile_key
 
     def key(plan):
         return aot_compile_hash_factors(engine_config(llama, hf_overrides={"loop_settings": plan}))
@@ -231,7 +241,7 @@ def test_the_compile_key_covers_the_plan_and_the_plugin(llama, monkeypatch):
     first = key(LOOP)
     assert key(LOOP) == first
     assert key(LOOP | {"start": 1, "end": 5}) != first
-    monkeypatch.setattr(hooks, "_plugin_build", lambda: "another")
+    monkeypatch.setattr(compile_key, "_plugin_build", lambda: "another")
     assert key(LOOP) != first
 
 

@@ -32,3 +32,8 @@ def test_choice(situation, can_be_w4a4, backend):
 def test_a_backend_that_cannot_be_honoured_is_refused(capability, asked):
     with pytest.raises(ValueError, match=f"--linear-backend is {asked}"):
         choose_backend(Situation(capability, linear_backend=asked), can_be_w4a4=False)
+
+
+def test_marlin_is_refused_on_fp4_tensor_cores_too():
+    with pytest.raises(ValueError, match="--linear-backend is marlin"):
+        choose_backend(Situation(120, linear_backend="marlin"), can_be_w4a4=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import SMOLLM, families, goldens, oracle
+from tests.support import SMOLLM, families, oracle
 from tests.support import quantize as q
 from tests.support.engine import run_engine
 from tests.support.requests import FP32_LIMIT, Request, assert_match, unequal_prompts
@@ -16,6 +16,7 @@ def unequal_scales(dialect):
     return {"k_proj|up_proj": q.nvfp4(dialect, 2.14 * 3e-4), "_proj|lm_head": q.nvfp4(dialect)}
 
 
+NO_WINDOWS = {"use_sliding_window": False, "layer_types": None}  # vLLM 0.32 would ignore them
 # vLLM 0.35 runs Llama and Qwen2 through its Transformers backend, and Qwen3 natively.
 CASES = {
     "modelopt": (
@@ -49,24 +50,12 @@ CASES = {
 )
 def test_checkpoint_matches_its_twin(case, args, tmp_path):
     family, rules, config = CASES[case]
-    twin = families.write_model(family, tmp_path)
+    twin = families.write_model(family, tmp_path, **(NO_WINDOWS if family == "qwen2" else {}))
     twin.load_state_dict(q.quantize_folder(tmp_path, rules, config), strict=False)
     requests = unequal_prompts(90, 11)
     run = run_engine(tmp_path, requests, quantization="loop_fp4", **args)
     assert_match(run.answers, oracle.answer(twin, requests))
     assert run.log.count("loop_fp4 runs NVFP4 layers on") == 1
-
-
-def test_sensenova_needs_no_flag(tmp_path):
-    """As the NVFP4 Preview lies on disk, and with one more module left out after the loop."""
-    dense = ["lm_head", "model.visual*", "*.in_proj_a", "*.in_proj_b", "layers.7.mlp.down_proj"]
-    rules = {r"visual|in_proj_[ab]|7\.mlp\.down": None, "_proj": q.nvfp4("modelopt")}
-    goldens.write_case("preview", tmp_path)
-    twin = q.quantize_folder(tmp_path, rules, q.modelopt_config(ignore=dense))
-    requests = [*unequal_prompts(90), Request(goldens.IMAGE_PROMPT)]
-    run = run_engine(tmp_path, requests)
-    assert_match(run.answers, oracle.answer(oracle.sensenova(tmp_path, twin), requests, tmp_path))
-    assert "loop_fp4 runs NVFP4 layers on" in run.log
 
 
 @pytest.mark.hub

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from vllm.model_executor.layers import linear as stock_linear
 from vllm.model_executor.layers.linear import LinearBase
 
@@ -240,8 +241,77 @@ def test_fp4_tensor_cores_get_the_layers_with_one_global_scale(kind, tmp_path, m
 
 
 def test_dummy_weights_give_finite_outputs(tmp_path):
-    write(tmp_path, {}, q.modelopt_config())
+    write(tmp_path, {"_proj": q.nvfp4("modelopt")}, q.modelopt_config())
     layer = load_model(tmp_path, load_format="dummy", **LOOP_FP4).model.layers[0].mlp.gate_up_proj
     y, _ = layer(torch.randn(3, 256, device=DEVICE).bfloat16())
     assert y.isfinite().all()
     assert y.std() > 0
+
+
+@pytest.mark.parametrize(
+    ("class_name", "config"),
+    [
+        ("FalconForCausalLM", {}),  # reorders the rows of its fused q, k and v
+        ("Phi3ForCausalLM", {"intermediate_size": 512}),  # fused on disk
+        ("DeepseekV3ForCausalLM", {"intermediate_size": 512, "num_key_value_heads": 4}),
+        (
+            "Gemma4ForCausalLM",  # has no v_proj
+            {"intermediate_size": 512, "num_key_value_heads": 2, "num_global_key_value_heads": 2}
+            | {"head_dim": 64, "global_head_dim": 64, "hidden_size_per_layer_input": 0}
+            | {"attention_k_eq_v": True, "layer_types": ["full_attention"]},
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_families_load(class_name, config, tmp_path):
+    model_class = getattr(transformers, class_name)
+    sizes = {
+        "vocab_size": 320,
+        "hidden_size": 256,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+    }
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    model = model_class(model_class.config_class(**sizes, **tokens, **config))
+    model.bfloat16().save_pretrained(tmp_path)
+    dense = q.quantize_folder(tmp_path, {r"(layers|h)\.0": q.nvfp4("modelopt")}, None)
+    recipes = {name: {"quant_algo": "NVFP4"} for name in quantized_on_disk(tmp_path)}
+    mixed = q.modelopt_config("MIXED_PRECISION", quantized_layers=recipes)
+    q.update_config(tmp_path, quantization_config=mixed)
+
+    loaded = load_model(tmp_path, skip_tokenizer_init=True, **LOOP_FP4)
+    (name,) = (name for name in recipes if name.endswith(("down_proj", "4h_to_h")))
+    down, weight = loaded.get_submodule(name), dense[f"{name}.weight"].to(DEVICE)
+    x = torch.randn(3, weight.shape[1], device=DEVICE, dtype=torch.bfloat16)
+    expected = x.float() @ weight.T
+    assert (down.quant_method.apply(down, x) - expected).norm() < 0.004 * expected.norm()
+
+
+def test_a_dense_head_that_the_config_does_not_exclude(tmp_path):
+    dense = write(tmp_path, {"_proj": q.nvfp4("compressed")}, config_for("compressed", ignore=[]))
+    assert_loads(tmp_path, dense)
+
+
+def test_an_exclusion_under_the_transformers_backends_other_names(tmp_path):
+    families.write_model("gemma3", tmp_path)
+    rules = {r"vision|layers\.0\.mlp\.down": None, "_proj": q.nvfp4("modelopt")}
+    ignore = ["lm_head", "language_model.model.layers.0.mlp.down_proj"]
+    q.quantize_folder(tmp_path, rules, q.modelopt_config(ignore=ignore))
+    layers = load_model(tmp_path, model_impl="transformers", **LOOP_FP4).model.language_model.layers
+    methods = (layer.mlp.down_proj.quant_method for layer in layers[:2])
+    assert [isinstance(method, linear.Fp4LinearMethod) for method in methods] == [False, True]
+
+
+def test_weights_can_be_reloaded(tmp_path):
+    from vllm.model_executor.model_loader import get_model, reload
+
+    rules = {"k_proj": q.nvfp4("modelopt", 7e-4), "_proj": q.nvfp4("modelopt")}
+    dense, config = write(tmp_path, rules, q.modelopt_config()), engine_config(tmp_path, **LOOP_FP4)
+    with single_rank(config):
+        model = get_model(vllm_config=config)
+        for parameter in model.parameters():  # as after a deep sleep
+            parameter.data.view(torch.uint8).zero_()
+        reload.initialize_layerwise_reload(model)
+        model.load_weights(oracle.read_tensors(tmp_path).items())
+        reload.finalize_layerwise_reload(model, config.model_config)
+    assert fp4_layers(model, dense) == quantized_on_disk(tmp_path)

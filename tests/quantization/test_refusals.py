@@ -22,6 +22,8 @@ NAN_SCALES = torch.full((128, 16), torch.nan).to(q.E4M3)
     [
         ("modelopt", f"{K_PROJ}.weight_scale", None, "lacks"),
         ("modelopt", f"{K_PROJ}.weight_scale_2", None, "lacks"),
+        ("modelopt", f"{K_PROJ}.bias", None, "lacks"),
+        ("modelopt", f"{K_PROJ}.input_scale", torch.tensor(torch.nan), "holds NaN"),
         ("compressed", f"{DOWN}.weight_global_scale", None, "lacks"),
         ("compressed", f"{DOWN}.weight_packed", None, "lacks"),
         ("modelopt", f"{K_PROJ}.weight", torch.zeros(128, 256).bfloat16(), "needs torch.uint8"),
@@ -76,6 +78,7 @@ def test_a_config_that_splits_a_fused_layer(config, tmp_path):
         (q.modelopt_config(weight_scale_encoding="csf"), "does not support weight_scale_encoding"),
         (q.modelopt_config(group_size=32), "group_size 32"),
         (q.modelopt_config() | {"ignore": "lm_head"}, "ignore is 'lm_head'. Set it to a list"),
+        (config_for("compressed", ignore=["re:*lm_head"]), "Correct the regular expression"),
         (q.modelopt_config("MIXED_PRECISION"), "quantized_layers is None"),
         (config_for("compressed", transform_config={"config_groups": {}}), "transform_config"),
     ],
@@ -86,8 +89,28 @@ def test_a_config_that_is_refused(config, message, tmp_path):
         engine_config(tmp_path, **LOOP_FP4)
 
 
+@pytest.mark.parametrize(
+    ("rules", "config", "message"),
+    [
+        ({"[qkv]_proj": None}, config_for("compressed"), r"lacks .*\.q_proj\.weight_scale"),
+        ({}, config_for("compressed", ignore=["re:.*attn"]), r"has .*\.q_proj\.weight_scale"),
+        (
+            {"o_proj": None},
+            q.compressed_config(
+                q.compressed_group("nvfp4"), q.compressed_group("int8", ["re:.*o_proj"])
+            ),
+            r"lacks .*\.o_proj\.weight_scale",
+        ),
+    ],
+)
+def test_a_config_that_disagrees_with_the_tensors(rules, config, message, tmp_path):
+    write(tmp_path, rules | {"_proj": q.nvfp4("compressed")}, config)
+    with pytest.raises(ValueError, match=message):
+        load_model(tmp_path, **LOOP_FP4)
+
+
 def test_marlin_is_refused(tmp_path):
-    write(tmp_path, {}, q.modelopt_config())
+    write(tmp_path, {"_proj": q.nvfp4("modelopt")}, q.modelopt_config())
     with pytest.raises(ValueError, match="--linear-backend is marlin"):
         load_model(tmp_path, linear_backend="marlin", **LOOP_FP4)
 

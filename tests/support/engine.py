@@ -30,9 +30,13 @@ CHUNKS_OF_64 = {"long_prefill_token_threshold": 64}
 
 class Run(NamedTuple):
     answers: list[LogProbs]
-    log: str
+    tokens: list[list[int]]
+    cached_tokens: list[int]
+    preemptions: int
     weight_bytes: int | None  # None with several ranks
     num_caches: int | None
+    probed: object
+    log: str
 
 
 def engine_environment(args):
@@ -45,14 +49,17 @@ def engine_environment(args):
     return environment
 
 
-def run_engine(model, requests, *, environment=None, **engine_args):
-    """Answer the requests as one batch. A failed start raises RuntimeError with the log."""
+def run_engine(model, requests, *, earlier=(), probe=None, environment=None, **engine_args):
+    """Answer the requests as one batch, after any `earlier` ones. A failure raises the log.
+
+    `probe` is then called with the `LLM`, in the engine's process.
+    """
     args = SMALL_ENGINE | engine_args
     if args.get("tensor_parallel_size", 1) == 1:
         args["distributed_executor_backend"] = "uni"
     with tempfile.TemporaryDirectory() as folder:
         job = Path(folder, "job")
-        job.write_bytes(pickle.dumps((str(model), requests, args)))
+        job.write_bytes(pickle.dumps((str(model), earlier, requests, probe, args)))
         process = subprocess.run(
             [sys.executable, "-m", __name__, job],
             cwd=ROOT,
@@ -64,8 +71,7 @@ def run_engine(model, requests, *, environment=None, **engine_args):
         )
         if process.returncode:
             raise RuntimeError(process.stdout[-8000:])
-        answers, *facts = pickle.loads(job.read_bytes())
-    return Run(answers, process.stdout, *facts)
+        return Run(*pickle.loads(job.read_bytes()), process.stdout)
 
 
 def _as_matrix(steps, vocabulary):
@@ -74,6 +80,7 @@ def _as_matrix(steps, vocabulary):
 
 def _answer(llm, requests):
     from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
 
     vocabulary = llm.model_config.get_vocab_size()
     prompts = [
@@ -89,17 +96,21 @@ def _answer(llm, requests):
             detokenize=False,
             allowed_token_ids=[request.forced_token],  # applied after the log-probabilities
             logprobs=vocabulary,
-            prompt_logprobs=None if request.has_image else vocabulary,
+            prompt_logprobs=vocabulary if request.has_prefill else None,
         )
         for request in requests
     ]
-    return [
+    adapters = [r.adapter and LoRARequest("adapter", 1, r.adapter) for r in requests]
+    outputs = llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
+    answers = [
         LogProbs(
             _as_matrix(output.prompt_logprobs[1:], vocabulary) if output.prompt_logprobs else None,
             _as_matrix(output.outputs[0].logprobs, vocabulary),
         )
-        for output in llm.generate(prompts, params, use_tqdm=False)
+        for output in outputs
     ]
+    tokens = [list(output.outputs[0].token_ids) for output in outputs]
+    return answers, tokens, [output.num_cached_tokens for output in outputs]
 
 
 def _weights_and_caches(model):
@@ -113,11 +124,15 @@ def _weights_and_caches(model):
 def _main(job):
     from vllm import LLM
 
-    model, requests, args = pickle.loads(job.read_bytes())
-    llm = LLM(model, max_logprobs=-1, **args)
+    model, earlier, requests, probe, args = pickle.loads(job.read_bytes())
+    llm = LLM(model, max_logprobs=-1, disable_log_stats=False, **args)
     is_local = args.get("distributed_executor_backend") == "uni"
     facts = llm.apply_model(_weights_and_caches)[0] if is_local else (None, None)
-    job.write_bytes(pickle.dumps((_answer(llm, requests), *facts)))
+    if earlier:
+        _answer(llm, earlier)
+    answers = _answer(llm, requests)
+    (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+    job.write_bytes(pickle.dumps((*answers, preemptions, *facts, probe and probe(llm))))
 
 
 if __name__ == "__main__":

@@ -109,10 +109,13 @@ def sensenova(folder, tensors=None, **overrides):
 
 
 @torch.no_grad()
-def answer(model, requests, folder=None):
-    """Each request in one uncached pass. `folder` has the processor, for images."""
+def answer(model, requests, folder=None, tokens=None):
+    """Each request in one uncached pass. `folder` has the processor, for images.
+
+    `tokens` are those that each request got, where not all were its forced one.
+    """
     answers = []
-    for request in requests:
+    for index, request in enumerate(requests):
         if request.has_image:
             processor = _processor(model, folder)
             inputs = dict(
@@ -126,10 +129,59 @@ def answer(model, requests, folder=None):
         for key in inputs.keys() & {"input_ids", "token_type_ids", "mm_token_type_ids"}:
             filler = request.forced_token if key == "input_ids" else 0
             inputs[key] = nn.functional.pad(inputs[key], (0, request.steps - 1), value=filler)
+        if tokens and request.steps > 1:
+            inputs["input_ids"][0, 1 - request.steps :] = torch.tensor(tokens[index][:-1])
         rows = model(**inputs, use_cache=False).logits[0].log_softmax(-1)
         prefill, decode = rows[: -request.steps], rows[-request.steps :]
-        answers.append(LogProbs(None if request.has_image else prefill, decode))
+        answers.append(LogProbs(prefill if request.has_prefill else None, decode))
     return answers
+
+
+@torch.no_grad()
+def features(model, prompt, visits):
+    """The outputs of these visits and of the final norm, side by side."""
+    decoder, outputs = model.model.language_model, []
+    modules = [*(decoder.layers[visit] for visit in visits), decoder.norm]
+    hooks = [m.register_forward_hook(lambda *call: outputs.append(call[2][0])) for m in modules]
+    model(torch.tensor([prompt]), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return torch.cat(outputs, dim=1)
+
+
+@torch.no_grad()
+def mtp_logits(model, tensors, tokens):
+    """Row t is the head's guess at token t + 2, from the state at t and token t + 1."""
+    head = {n.removeprefix("mtp."): t.float() for n, t in tensors.items() if n.startswith("mtp.")}
+    decoder = model.model.language_model
+
+    def norm(name, x):
+        return nn.functional.rms_norm(x, x.shape[-1:], 1 + head.pop(f"{name}.weight"), 1e-6)
+
+    embeddings = norm("pre_fc_norm_embedding", decoder.embed_tokens(torch.tensor(tokens[1:])))
+    states = norm("pre_fc_norm_hidden", features(model, tokens[:-1], []))
+    x = torch.cat([embeddings, states], dim=1) @ head.pop("fc.weight").T
+    config = copy.deepcopy(decoder.config)
+    config.num_hidden_layers, config.layer_types = 1, ["full_attention"]
+    one_layer = type(decoder)(config).eval()
+    one_layer.load_state_dict(head | {"embed_tokens.weight": decoder.embed_tokens.weight})
+    return model.lm_head(one_layer(inputs_embeds=x[None], use_cache=False).last_hidden_state[0])
+
+
+def with_fp8_noise(model, inputs_of="", outputs_of=""):
+    """A copy that rounds to FP8 the inputs and outputs of the modules that these regexes find."""
+
+    def rounded(x):
+        scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 448
+        return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+    model = copy.deepcopy(model)
+    for name, module in model.named_modules():
+        if inputs_of and re.search(inputs_of, name) and isinstance(module, nn.Linear):
+            module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
+        if outputs_of and re.search(outputs_of, name):
+            module.register_forward_hook(lambda *call: rounded(call[2]))
+    return model
 
 
 def _processor(model, folder):

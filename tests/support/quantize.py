@@ -59,7 +59,8 @@ def mxfp4(weight):
 
 def fp8(**more_tensors):
     def quantize(weight):
-        scale = weight.float().abs().max() / 448
+        # A power of two, since vLLM rounds fused layers again to their largest scale.
+        scale = (weight.float().abs().max() / 448).log2().ceil().exp2()
         codes = (weight / scale).to(E4M3)
         more = {name: torch.tensor(value) for name, value in more_tensors.items()}
         return {"weight": codes, "weight_scale": scale} | more, codes.float() * scale
@@ -67,8 +68,45 @@ def fp8(**more_tensors):
     return quantize
 
 
+def fp8_blocks(weight):
+    rows, inputs = weight.shape
+    padded = torch.nn.functional.pad(weight.float(), (0, -inputs % 128, 0, -rows % 128))
+    scales = padded.unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).abs().amax((1, 3)) / 448
+    unit = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :inputs]
+    codes = (weight / unit).to(E4M3)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * unit
+
+
+def pack_nibbles(values, order=range(8)):
+    """[..., 8 * words] -> int32 [..., words], with element `order[k]` of a word in nibble k."""
+    values = torch.nn.functional.pad(values.long(), (0, -values.shape[-1] % 8))
+    nibbles = values.unflatten(-1, (-1, 8))[..., list(order)]
+    return (nibbles << 4 * torch.arange(8, device=values.device)).sum(-1).to(torch.int32)
+
+
+def int4(weight):
+    """Codes [N, K], zero points and FP16 scales [N, K / 128], and the values."""
+    groups = weight.float().unflatten(1, (-1, 128))
+    low, high = groups.aminmax(dim=2, keepdim=True)
+    scales = ((high - low) / 15).half()
+    zeros = (-low / scales).round().clamp(0, 15)
+    codes = (groups / scales + zeros).round().clamp(0, 15)
+    return codes.flatten(1), zeros[..., 0], scales[..., 0], ((codes - zeros) * scales).flatten(1)
+
+
+def awq(weight):
+    codes, zeros, scales, values = int4(weight)
+    qweight, qzeros = (pack_nibbles(t.T, (0, 2, 4, 6, 1, 3, 5, 7)) for t in (codes, zeros))
+    return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}, values
+
+
+def awq_embedding(weight):
+    codes, zeros, scales, values = int4(weight)
+    return {"qweight": pack_nibbles(codes), "qzeros": pack_nibbles(zeros), "scales": scales}, values
+
+
 def int8(weight):
-    scale = weight.float().abs().amax(1, keepdim=True) / 127
+    scale = weight.float().abs().amax(1, keepdim=True) / 63  # AVX2's products saturate beyond
     codes = (weight / scale).round().to(torch.int8)
     return {"weight": codes, "weight_scale": scale}, codes * scale
 
@@ -93,9 +131,12 @@ def replace_tensors(folder, tensors):
     save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
 
 
+def read_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
 def update_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    (folder / "config.json").write_text(json.dumps(read_config(folder) | changes))
 
 
 def quantize_folder(folder, rules, quantization_config):

@@ -18,14 +18,20 @@ class Request:
     prompt: list[int] | str
     steps: int = 8
     forced_token: int = 7
+    adapter: str | None = None
+    decode_only: bool = False  # a prompt's log-probabilities would bypass the prefix cache
 
     @property
     def has_image(self):
         return isinstance(self.prompt, str)
 
+    @property
+    def has_prefill(self):
+        return not (self.has_image or self.decode_only)
+
 
 class LogProbs(NamedTuple):
-    prefill: torch.Tensor | None  # [prompt - 1, vocabulary]; None with an image
+    prefill: torch.Tensor | None  # [prompt - 1, vocabulary]
     decode: torch.Tensor  # [steps, vocabulary]
 
 
@@ -33,9 +39,9 @@ def sample_image():
     return Image.fromarray(np.random.RandomState(0).randint(0, 256, (96, 128, 3), dtype=np.uint8))
 
 
-def unequal_prompts(*lengths):
+def unequal_prompts(*lengths, **options):
     random = np.random.RandomState(1)
-    return [Request(random.randint(0, 256, length).tolist()) for length in lengths]
+    return [Request(random.randint(0, 256, length).tolist(), **options) for length in lengths]
 
 
 def distance(got, expected):
@@ -58,6 +64,13 @@ def assert_within(errors, limit):
     print("distances:", {part: round(error, 5) for part, error in errors.items()})
     assert errors
     assert all(error <= limit for error in errors.values()), errors
+
+
+def assert_no_noisier(answers, expected, noisy):
+    """For FP8 activations, whose rounding alone puts the oracle's `noisy` run past the limit."""
+    limit = max(BF16_LIMIT, 1.5 * max(distances(noisy, expected).values()))
+    assert limit < 5 * BF16_LIMIT
+    assert_match(answers, expected, limit)
 
 
 def assert_match(answers, expected, limit=BF16_LIMIT):

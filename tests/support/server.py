@@ -9,10 +9,30 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
+from pathlib import Path
+from typing import NamedTuple
 
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.engine import SMALL_ENGINE, engine_environment
+
+
+class Server(NamedTuple):
+    client: openai.OpenAI
+    model: str
+    log_file: Path
+
+    def log(self):
+        return self.log_file.read_text()
+
+    def metric(self, name, engine=0):
+        with urllib.request.urlopen(str(self.client.base_url.join("/metrics"))) as page:
+            families = text_string_to_metric_families(page.read().decode())
+        samples = [s for family in families for s in family.samples if s.name == f"vllm:{name}"]
+        (value,) = (s.value for s in samples if s.labels["engine"] == str(engine))
+        return value
 
 
 def _flags(args):
@@ -26,7 +46,7 @@ def _flags(args):
 
 @contextlib.contextmanager
 def serve(model, environment=None, **engine_args):
-    """Yields the official client, once the server answers."""
+    """Yields a `Server`, once it answers."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -35,7 +55,7 @@ def serve(model, environment=None, **engine_args):
     del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *_flags(args)]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.NamedTemporaryFile("w+") as log:
         server = subprocess.Popen(
             command, env=environment, stdout=log, stderr=log, start_new_session=True
         )
@@ -45,7 +65,7 @@ def serve(model, environment=None, **engine_args):
                 assert server.poll() is None, "the server stopped"
                 assert time.monotonic() < deadline, "the server did not start"
                 time.sleep(1)
-            yield client
+            yield Server(client, str(model), Path(log.name))
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGTERM)

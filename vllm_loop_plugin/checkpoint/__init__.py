@@ -1,1 +1,1 @@
-"""Configs and tensor headers, read and checked without vLLM."""
+"""Configs and tensor headers, read and checked. Only `stored` needs vLLM."""

@@ -1,6 +1,7 @@
 """Strict reading of JSON objects. Each error names the field, its value and the remedy."""
 
 import difflib
+import re
 import reprlib
 import sys
 from collections.abc import Collection, Iterable, Sequence
@@ -70,6 +71,18 @@ class Fields:
             spelt = (str(c).lower() if isinstance(c, bool) else repr(c) for c in choices)
             self.refuse(key, f"Set it to {' or '.join(spelt)}.")
         return value
+
+    def layer_patterns(self, key: str) -> list[str]:
+        """Names of layers, or regular expressions after `re:`."""
+        patterns = self.values.get(key) or []
+        if not isinstance(patterns, list) or not all(isinstance(p, str) for p in patterns):
+            self.refuse(key, "Set it to a list of layer names.")
+        for pattern in (p for p in patterns if p.startswith("re:")):
+            try:
+                re.compile(pattern[3:])
+            except re.error as error:
+                self.refuse(key, f"Correct the regular expression {brief(pattern)}: {error}.")
+        return patterns
 
     def positive_number(self, key: str, default: float) -> float:
         value = self.values.get(key, default)

@@ -7,32 +7,39 @@ from safetensors import SafetensorError, safe_open
 
 Shape = tuple[int, ...]
 
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
-def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files of the model proper. Empty where the layout is not a standard one."""
-    index = folder / "model.safetensors.index.json"
-    if not index.is_file():
-        files = list(folder.glob("*.safetensors"))
-        return files if files == [folder / "model.safetensors"] else []
+
+def read_index(name: str, content: bytes) -> dict[str, str]:
+    """The file of each tensor."""
     try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-        return [folder / name for name in sorted(names)]
+        return {tensor: str(file) for tensor, file in json.loads(content)["weight_map"].items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{name} is no index of tensors ({error!r}). Download it again.") from None
+
+
+def read_header(path: Path) -> dict[str, Shape]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            names = file.keys()
+            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    except (SafetensorError, OSError) as error:
         raise ValueError(
-            f"{index} is no index of tensors ({error!r}). Download it again."
+            f"{path} is missing, cut short or no safetensors file ({error}). Download it "
+            "again; in a Git clone, run `git lfs pull`."
         ) from None
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files of the model proper. Empty where the layout is not a standard one."""
+    index = folder / INDEX
+    if not index.is_file():
+        files = list(folder.glob("*.safetensors"))
+        return files if files == [folder / SINGLE_FILE] else []
+    names = set(read_index(str(index), index.read_bytes()).values())
+    return [folder / name for name in sorted(names)]
+
+
 def read_shapes(folder: Path) -> dict[str, Shape]:
-    shapes: dict[str, Shape] = {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, framework="pt") as file:
-                names = file.keys()
-                shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
-        except (SafetensorError, OSError) as error:
-            raise ValueError(
-                f"{path} is missing, cut short or no safetensors file ({error}). Download it "
-                "again; in a Git clone, run `git lfs pull`."
-            ) from None
-    return shapes
+    headers = map(read_header, weight_files(folder))
+    return {name: shape for header in headers for name, shape in header.items()}

@@ -56,6 +56,19 @@ class RouterSettings:
         )
 
 
+def embedding_group_size(config: PreTrainedConfig) -> int:
+    """The columns that share a scale where the embedding is INT4, and otherwise 0."""
+    quantization = getattr(config, "quantization_config", None)
+    if not isinstance(quantization, dict) or quantization.get("embedding") is None:
+        return 0
+    fields = Fields("quantization_config.embedding", quantization["embedding"])
+    fields.allow_only("bits", "group_size", "layout", "zero_point")
+    for key, only in {"bits": 4, "layout": "row_major", "zero_point": True}.items():
+        fields.choice(key, (only,))
+    hidden = config.text_config.hidden_size
+    return fields.choice("group_size", [size for size in (32, 64, 128, 256) if hidden % size == 0])
+
+
 def check_layer_types(text_config: PreTrainedConfig) -> None:
     kinds, count = text_config.layer_types, text_config.num_hidden_layers
     fields = Fields("text_config", {"layer_types": kinds})

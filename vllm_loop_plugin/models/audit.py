@@ -11,14 +11,14 @@ import torch
 from vllm.config import VllmConfig
 
 from vllm_loop_plugin.checkpoint.headers import Shape
-from vllm_loop_plugin.models.manifest import needed_tensors
+from vllm_loop_plugin.models.manifest import PLAIN_DTYPES, needed_tensors
+from vllm_loop_plugin.quantization.names import checkpoint_names
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 _REMEDY = (
     "Check that config.json and --hf-overrides describe these weights, or download them again."
 )
-_PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def _essentials(shape: Shape) -> list[int]:
@@ -28,35 +28,38 @@ def _essentials(shape: Shape) -> list[int]:
 
 
 class TensorAudit:
-    def __init__(self, model: Any, decoder: Any, vllm_config: VllmConfig) -> None:
+    """`mapper` gives tensors the model's names, of which the two others are prefixes.
+
+    Below `decoder` no weight may be left over. Those below `unused` are dropped.
+    """
+
+    def __init__(
+        self, model: Any, vllm_config: VllmConfig, mapper: Any, decoder: str, unused: Iterable[str]
+    ) -> None:
         self._needed = list(needed_tensors(model, vllm_config))
         self._shapes = {t.fused: t.fused_shape for t in self._needed if t.fused}
         self._shapes |= {t.name: t.shape for t in self._needed}
+        self._dense = {name for t in self._needed if t.is_dense for name in (t.name, t.fused)}
         self._is_quantized = vllm_config.quant_config is not None
         # Rotations at run time keep weights in modules that are made while loading.
         self._may_have_more = bool(getattr(vllm_config.quant_config, "transform_config", None))
-        self._unused = model.unused_tensors
+        self._decoder, self._unused = decoder, tuple(unused)
+        self._awaits_checkpoint = vllm_config.load_config.load_format != "dummy"
         self._remap = getattr(model, "maybe_remap_mistral", None)
-
-        prefix = next(name for name, module in model.named_modules() if module is decoder)
-        self._decoder = f"{prefix}."
-        stored = range(vllm_config.model_config.hf_text_config.num_hidden_layers)
-        visited = dict(decoder.layers.named_children())
-        self._skipped = tuple(f"{prefix}.layers.{i}." for i in stored if str(i) not in visited)
-        mappers = [getattr(model, "hf_to_vllm_mapper", None)]
+        mappers = [mapper]
         if self._is_quantized:
             mappers.append(vllm_config.quant_config.get_checkpoint_weight_mapper())
-        self._renamers = [mapper.get_rename_mapper() for mapper in mappers if mapper is not None]
+        self._renamers = [each.get_rename_mapper() for each in mappers if each is not None]
 
     def check_headers(self, shapes: dict[str, Shape]) -> None:
         """Find what can be found before any weight is read."""
         seen = {self._check(name, shape) for name, shape in shapes.items()}
         self._refuse_missing(seen, loaded=None)
 
-    def load(
-        self, load_weights: Callable[[Weights], set[str]], weights: Weights, complete: bool
-    ) -> set[str]:
+    def load(self, load_weights: Callable[[Weights], set[str]], weights: Weights) -> set[str]:
         """Run the stock `load_weights`, checking each tensor on its way."""
+        # A trainer may update some of the weights later.
+        complete, self._awaits_checkpoint = self._awaits_checkpoint, False
         seen: set[str | None] = set()
         current = None
 
@@ -88,7 +91,7 @@ class TensorAudit:
         renamed = self._remap(name, torch.empty(shape, device="meta"))[0] if self._remap else name
         for renamer in self._renamers:
             renamed = renamer.map_name(renamed)
-        if name in self._unused or renamed.startswith(self._skipped):
+        if renamed.startswith(self._unused):
             return None
         if renamed in self._shapes:
             expected = self._shapes[renamed]
@@ -97,10 +100,11 @@ class TensorAudit:
                     f"Tensor {name} has shape {list(shape)}, but the config needs "
                     f"{list(expected or ())}. {_REMEDY}"
                 )
-            is_plain = not self._is_quantized or ".mhc_" in name
-            if is_plain and tensor is not None and tensor.dtype not in _PLAIN_DTYPES:
+            is_plain = not self._is_quantized or renamed in self._dense
+            if is_plain and tensor is not None and tensor.dtype not in PLAIN_DTYPES:
                 raise ValueError(
-                    f"Tensor {name} is {tensor.dtype}, but is not quantized. {_REMEDY}"
+                    f"Tensor {name} is {tensor.dtype}, but has no scale or is listed as not "
+                    f"quantized. {_REMEDY}"
                 )
         elif renamed.startswith(self._decoder) and renamed.endswith((".weight", ".bias")):
             # Some quantizers write a bias of zeros for layers that have none.
@@ -123,9 +127,7 @@ class TensorAudit:
             else:
                 arrived = loaded is None or parameter in loaded
             if not arrived:
-                missing.append(
-                    tensor.name.replace("language_model.model.", "model.language_model.")
-                )
+                missing.append(checkpoint_names(tensor.name, self._renamers)[-1])
         if missing:
             more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
             raise ValueError(f"The checkpoint lacks {', '.join(missing[:4])}{more}. {_REMEDY}")

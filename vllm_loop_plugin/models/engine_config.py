@@ -1,15 +1,16 @@
 """Checks the engine's settings for a looped model, before any worker starts."""
 
-import functools
-import hashlib
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
-import vllm_loop_plugin
 from vllm_loop_plugin import compat
-from vllm_loop_plugin.models.selection import NO_DRAFTS, plan_of
+from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.compile_key import add_to_compile_key
+from vllm_loop_plugin.models.drafts import prepare_draft
+from vllm_loop_plugin.models.families import SENSENOVA
+from vllm_loop_plugin.models.selection import plan_of
+from vllm_loop_plugin.quantization.exclusions import exclude_dense_layers, quant_method
 from vllm_loop_plugin.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,13 +34,31 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
             stock.verify_and_update_config(vllm_config)
         Settings.parse(vllm_config.additional_config)
         _refuse_unsupported(vllm_config)
-        add_plugin_to_compile_key(vllm_config)
-        logger.info("Loop plan: %s", plan_of(model_config.hf_config))
+        add_to_compile_key(vllm_config)
+        plan = plan_of(model_config.hf_config)
+        if model_config.architecture in SENSENOVA:
+            _complete_exclusions(model_config)
+        if vllm_config.speculative_config is not None:
+            prepare_draft(vllm_config, plan)
+        if vllm_config.observability_config.enable_mfu_metrics:
+            logger.warning(
+                "--enable-mfu-metrics counts the %d stored layers, but the model makes %d visits. "
+                "Multiply the layers' FLOPs and bytes by %.2f.",
+                plan.num_stored,
+                len(plan.visits),
+                len(plan.visits) / plan.num_stored,
+            )
+        logger.info("Loop plan: %s", plan)
+
+
+def _complete_exclusions(model_config: "ModelConfig") -> None:
+    """`loop_fp4` reads a list as it was meant. vLLM's AWQ and FP8 need each layer's full name."""
+    if quant_method(model_config.hf_config) in ("awq", "fp8"):
+        stored = StoredCheckpoint(model_config.model, model_config.revision)
+        exclude_dense_layers(model_config.hf_config, stored.tensors)
 
 
 def _refuse_unsupported(vllm_config: "VllmConfig") -> None:
-    if vllm_config.speculative_config is not None:
-        raise ValueError(NO_DRAFTS)
     stages = vllm_config.parallel_config.pipeline_parallel_size
     load_format = vllm_config.load_config.load_format
     transfer = vllm_config.kv_transfer_config
@@ -84,19 +103,3 @@ def _refuse_unsupported(vllm_config: "VllmConfig") -> None:
     ]:
         if asked:
             raise ValueError(f"{flag} does not work with a looped model: {reason}. {remedy}")
-
-
-def add_plugin_to_compile_key(vllm_config: "VllmConfig") -> None:
-    """vLLM's compile cache is keyed on `additional_config`, but not on code that builds models."""
-    if isinstance(vllm_config.additional_config, dict):
-        build = {"vllm_loop_plugin_build": _plugin_build()}
-        vllm_config.additional_config = vllm_config.additional_config | build
-
-
-@functools.cache
-def _plugin_build() -> str:
-    """The version and a digest of the source, since installs from Git share one version."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(vllm_loop_plugin.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return f"{vllm_loop_plugin.__version__}+{digest.hexdigest()[:12]}"

@@ -1,7 +1,7 @@
 """The tensors that a built model needs from its checkpoint, as they lie on disk."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from vllm_loop_plugin.checkpoint.headers import Shape
 from vllm_loop_plugin.loop.visits import is_repeat
 from vllm_loop_plugin.quantization.names import FUSED_LAYERS, part_of_shard, shard_rows
 
+PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _MATRICES = ("weight", "qweight", "weight_packed")
 _SCALES_BY_ROW = ("qzeros", "scales", "weight_scale", "weight_zero_point")
 # A quantized layer's other parameters, such as cache scales, are optional.
@@ -30,6 +31,7 @@ class Needed:
     # The tensor that holds this one in a checkpoint that is fused on disk, and its shape.
     fused: str | None = None
     fused_shape: Shape | None = None
+    is_dense: bool = False  # whether the model takes its values as they are
 
 
 def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
@@ -40,21 +42,27 @@ def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
         module = model.get_submodule(path)
         if is_repeat(path) or parameter.numel() == 0:
             continue
+        is_dense = leaf in ("weight", "bias") and parameter.dtype in PLAIN_DTYPES
         if isinstance(module, RoutedExperts):
             kind = leaf.partition("_")[2]
             if _is_stored(module, kind) and not parallel.enable_ep_weight_filter:
                 yield from _expert_tensors(module, path, leaf)
         elif not hasattr(module, "quant_method"):
             is_sharded = parallel.tensor_parallel_size > 1 and hasattr(parameter, "weight_loader")
-            yield Needed(name, None if is_sharded else tuple(parameter.shape))
+            yield Needed(name, None if is_sharded else tuple(parameter.shape), is_dense=is_dense)
         elif not _is_stored(module, leaf):
             continue
         elif isinstance(module, LinearBase):
-            yield from _linear_tensors(module, path, leaf, fused_layers)
-        elif isinstance(module, VocabParallelEmbedding) and leaf == "weight":
-            yield Needed(name, (module.org_vocab_size, *parameter.shape[1:]))
+            tensors = _linear_tensors(module, path, leaf, fused_layers)
+            yield from (replace(tensor, is_dense=is_dense) for tensor in tensors)
+        elif isinstance(module, VocabParallelEmbedding) and _is_table(parameter):
+            yield Needed(name, (module.org_vocab_size, parameter.shape[1]), is_dense=is_dense)
         else:
             yield Needed(name, None)
+
+
+def _is_table(parameter: torch.Tensor) -> bool:
+    return parameter.dim() == 2 and getattr(parameter, "output_dim", None) == 0
 
 
 def _is_stored(module: nn.Module, kind: str) -> bool:

@@ -1,5 +1,6 @@
 """Decides whether a model is ours, checks its config, and names the class that runs it."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedConfig
@@ -8,8 +9,15 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.checkpoint.fields import Fields, brief, is_integer
-from vllm_loop_plugin.checkpoint.sensenova import ROUTER_KEYS, RouterSettings, check_layer_types
+from vllm_loop_plugin.checkpoint.sensenova import (
+    ROUTER_KEYS,
+    RouterSettings,
+    check_layer_types,
+    embedding_group_size,
+)
+from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.loop.plan import RANGE_KEYS, Plan
+from vllm_loop_plugin.models.drafts import select_mtp
 from vllm_loop_plugin.models.families import (
     ARCHITECTURES,
     FAMILIES,
@@ -26,10 +34,6 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig
 
 logger = compat.get_logger(__name__)
-
-NO_DRAFTS = (
-    "Speculative decoding has not been tested with looped models. Remove --speculative-config."
-)
 
 
 def plan_of(config: PreTrainedConfig) -> Plan:
@@ -62,16 +66,33 @@ def select_model(model_config: "ModelConfig") -> None:
             "its loop. Remove the flag, or set it to 'vllm'."
         )
     if model_config.runner == "draft":
-        raise ValueError(NO_DRAFTS)
+        if not is_sensenova and config.model_type != "qwen3_5_mtp":
+            raise ValueError(
+                "--speculative-config takes its draft from a looped model, which has not been "
+                'tested. Remove the flag, or use "method": "ngram".'
+            )
+        select_mtp(config)
+        return
     source = model_config.hf_config_path or model_config.model
     revision = None if model_config.hf_config_path else model_config.revision
     stored = get_hf_file_to_dict("config.json", source, revision) or {}
     if is_sensenova:
+        _refuse_gguf(model_config)
         if callable(model_config.hf_overrides):  # it edits the file's settings, `counts` and all
             _drop_stale_counts(config, stored)
         _select_sensenova(config, stored)
     else:
         _select_looped(config, stored)
+
+
+def _refuse_gguf(model_config: "ModelConfig") -> None:
+    files = StoredCheckpoint(model_config.model, model_config.revision).files
+    kinds = {Path(name).suffix for name in (model_config.model, *files)}
+    if model_config.quantization == "gguf" or (".gguf" in kinds and ".safetensors" not in kinds):
+        raise ValueError(
+            f"{model_config.model} is to be read as GGUF, whose layers are numbered by visit and "
+            "which vLLM cannot load. Use the AWQ checkpoint or an NVFP4 one instead."
+        )
 
 
 def _select_looped(config: PreTrainedConfig, stored: dict[str, Any]) -> None:
@@ -126,6 +147,8 @@ def _select_sensenova(config: PreTrainedConfig, stored: dict[str, Any]) -> None:
     if isinstance(getattr(config, "mhc", None), dict):
         config.mhc = _complete(config.mhc, stored.get("mhc"), ROUTER_KEYS)
     RouterSettings.of(config)
+    embedding_group_size(config)
+    config.image_token_index = config.image_token_id  # what vLLM 0.32's drafter asks for
     for name in ("loop_settings", "mhc"):
         _warn_of_changes(name, getattr(config, name, None), stored.get(name))
     config.architectures = [(names or SENSENOVA)[0], SENSENOVA_BASE]

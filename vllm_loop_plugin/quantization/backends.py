@@ -25,7 +25,7 @@ def choose_backend(situation: Situation, can_be_w4a4: bool) -> Backend:
     """`can_be_w4a4`: the layer was made for FP4 inputs, and its shards share one global scale."""
     capability, asked = situation.capability or 0, situation.linear_backend
     is_tuned = capability >= 75 and situation.is_16_bit and situation.kernels == "auto"
-    if is_tuned and capability >= 100 and can_be_w4a4 and asked != "humming":
+    if is_tuned and capability >= 100 and can_be_w4a4 and asked not in ("humming", "marlin"):
         return Backend.NATIVE  # which honours the other settings itself
     has_humming = is_tuned and situation.has_humming
     if asked not in (("auto", "humming") if has_humming else ("auto",)):

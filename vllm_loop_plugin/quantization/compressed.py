@@ -9,6 +9,7 @@ from compressed_tensors.quantization import QuantizationScheme, preset_name_to_s
 from compressed_tensors.utils.match import is_match, match_targets
 from torch import nn
 
+from vllm_loop_plugin.checkpoint.fields import Fields
 from vllm_loop_plugin.quantization.formats import (
     COMPRESSED_MXFP4,
     COMPRESSED_NVFP4,
@@ -26,7 +27,7 @@ def _is_fp4(arguments: Any) -> bool:
 class CompressedTensors:
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
-        self._excluded = list(config.get("ignore") or [])
+        self._excluded = Fields("quantization_config", config).layer_patterns("ignore")
         # A group is a scheme, or a preset's name with a list of targets.
         groups = [
             preset_name_to_scheme(name, group)

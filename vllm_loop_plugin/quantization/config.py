@@ -6,10 +6,12 @@ import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.quantization import modelopt
 from vllm_loop_plugin.quantization.dialects import Dialect, read_dialect, scheme_of_layer
 from vllm_loop_plugin.quantization.formats import Fp4Format
-from vllm_loop_plugin.quantization.names import FUSED_LAYERS, checkpoint_names
+from vllm_loop_plugin.quantization.names import FUSED_LAYERS
+from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -57,7 +59,7 @@ class LoopFp4Config(QuantizationConfig):
     def __init__(self, dialect: Dialect) -> None:
         super().__init__()
         self._dialect = dialect
-        self._mappers: list[Any] = []
+        self._on_disk = ModulesOnDisk()
         self._ties_head = False
         if not isinstance(dialect, modelopt.ModelOpt):  # attention layers look for this
             self.kv_cache_scheme = dialect.config.get("kv_cache_scheme")
@@ -88,40 +90,56 @@ class LoopFp4Config(QuantizationConfig):
         assert dialect is not None, "select_loop_fp4 has checked the config"
         return cls(dialect)
 
-    def maybe_update_config(self, model_name: str, hf_config: Any = None, **_: Any) -> None:
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
         configs = (hf_config, hf_config.get_text_config())
         self._ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
+        self._on_disk = ModulesOnDisk(StoredCheckpoint(model_name, revision).tensors)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        self._mappers.append(hf_to_vllm_mapper)
+        self._on_disk.add_mapper(hf_to_vllm_mapper)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+        from vllm.model_executor.layers.linear import LinearBase
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+        scheme = None
+        if isinstance(layer, ParallelLMHead) and self._ties_head:
+            self._on_disk.check([prefix], is_quantized=False)
+        elif isinstance(layer, LinearBase | ParallelLMHead):
+            return self._linear_method(layer, prefix, isinstance(layer, LinearBase))
+        elif isinstance(layer, RoutedExperts):
+            parts = [f"{prefix}.0.{name}_proj" for name in ("gate", "up", "down")]
+            scheme = self._scheme(prefix, parts)
+        elif self._on_disk.has_scales(prefix):  # an embedding
+            scheme = self._scheme(prefix, [prefix])
+        if scheme is not None or isinstance(layer, AttentionLayerBase):
+            return self._dialect.stock_config(prefix, scheme).get_quant_method(layer, prefix)
+        return None
+
+    def _linear_method(self, layer: torch.nn.Module, prefix: str, needs_method: bool) -> Any:
+        from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
         from vllm_loop_plugin.quantization.linear import Fp4LinearMethod
 
-        scheme = None
-        if isinstance(layer, RoutedExperts):
-            parts = [f"{prefix}.0.{name}_proj" for name in ("gate", "up", "down")]
-            scheme = self._scheme(prefix, parts)
-        elif isinstance(layer, LinearBase) or (
-            isinstance(layer, ParallelLMHead) and not self._ties_head
-        ):
-            parent, dot, name = prefix.rpartition(".")
-            fused = (FUSED_LAYERS | self.packed_modules_mapping).get(name, [name])
-            scheme = self._scheme(prefix, [parent + dot + part for part in fused])
-            if isinstance(scheme, Fp4Format):
-                return Fp4LinearMethod(scheme, [self._names(parent + dot + p)[-1] for p in fused])
-        if scheme is not None or isinstance(layer, AttentionLayerBase):
-            return self._dialect.stock_config(prefix, scheme).get_quant_method(layer, prefix)
-        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
-
-    def _names(self, prefix: str) -> list[str]:
-        return checkpoint_names(prefix, self._mappers)
+        parent, dot, name = prefix.rpartition(".")
+        fused = (FUSED_LAYERS | self.packed_modules_mapping).get(name, [name])
+        parts = [parent + dot + part for part in fused]
+        present = self._on_disk.present(parts)
+        is_dense = all(map(self._on_disk.is_dense_after_all, present))
+        scheme = None if is_dense else self._scheme(prefix, present)
+        method = None
+        if isinstance(scheme, Fp4Format):
+            method = Fp4LinearMethod(scheme, [self._on_disk.names(part)[-1] for part in parts])
+        elif scheme is not None:
+            method = self._dialect.stock_config(prefix, scheme).get_quant_method(layer, prefix)
+        is_quantized = not isinstance(method, UnquantizedLinearMethod | None)
+        self._on_disk.check([prefix, *present], is_quantized, getattr(layer, "has_bias", False))
+        return method or (UnquantizedLinearMethod() if needs_method else None)
 
     def _scheme(self, prefix: str, parts: list[str]) -> Any:
-        spelt = {part: self._names(part) for part in parts}
-        return scheme_of_layer(self._dialect, self._names(prefix), spelt)
+        spelt = {part: self._on_disk.names(part) for part in parts}
+        return scheme_of_layer(self._dialect, self._on_disk.names(prefix), spelt)

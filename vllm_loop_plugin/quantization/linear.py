@@ -12,9 +12,10 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.platforms import current_platform
 
 from vllm_loop_plugin import compat
+from vllm_loop_plugin.compile_key import add_to_compile_key
 from vllm_loop_plugin.kernels.fp4 import humming_layout, reference
 from vllm_loop_plugin.kernels.fp4.cuda_source import Shape
-from vllm_loop_plugin.kernels.fp4.linear import fp4_linear, prepare_own_kernels
+from vllm_loop_plugin.kernels.fp4.linear import fp4_linear, prepare_humming, prepare_own_kernels
 from vllm_loop_plugin.quantization.backends import Backend, Situation, choose_backend
 from vllm_loop_plugin.quantization.formats import Fp4Format
 from vllm_loop_plugin.quantization.loading import Fp4Loader
@@ -43,7 +44,9 @@ class Fp4LinearMethod(LinearMethodBase):
 
     def __init__(self, fp4: Fp4Format, part_names: list[str]) -> None:
         self.fp4, self._part_names = fp4, part_names
-        self._is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
+        self._vllm_config = get_current_vllm_config()
+        self._is_dummy = self._vllm_config.load_config.load_format == "dummy"
+        self._factor_runs: Tensor | None = None
 
     def create_weights(
         self,
@@ -77,6 +80,9 @@ class Fp4LinearMethod(LinearMethodBase):
             self._pack(layer, weight)
         if self.backend is Backend.REFERENCE:
             self._keep(layer, weight.codes, weight.scales, weight.factors)
+        if hasattr(layer, "org_vocab_size"):
+            compat.let_lora_wrap(layer, self._dtype)
+        add_to_compile_key(self._vllm_config, self.backend.name)
         logger.info_once("loop_fp4 runs %s layers on %s.", self.fp4.name, self.backend.value)
 
     def _keep(self, layer: nn.Module, codes: Tensor, scales: Tensor, factors: Tensor) -> None:
@@ -85,11 +91,16 @@ class Fp4LinearMethod(LinearMethodBase):
 
     def _pack(self, layer: nn.Module, weight: reference.Fp4Weight) -> None:
         try:
-            packed = humming_layout.pack(weight, self._dtype)
+            packed = humming_layout.pack(weight, self._dtype, len(self._widths))
         except humming_layout.ScalesOutOfRangeError as error:
             logger.warning("%s runs on the slow reference: %s.", self._part_names[0], error)
             self.backend = Backend.REFERENCE
             return
+        if self._factor_runs is not None and not self._factor_runs.equal(packed.factor_runs):
+            raise ValueError(
+                f"{self._part_names[0]} was reloaded with other global scales, but the old ones "
+                "are part of the CUDA graphs. Restart the engine on the new checkpoint."
+            )
         self._keep(layer, packed.codes, packed.scales, packed.factors)
         layer.register_buffer("common_factor", packed.common_factor, persistent=False)
         layer.register_buffer("locks", packed.locks, persistent=False)
@@ -100,6 +111,7 @@ class Fp4LinearMethod(LinearMethodBase):
         ):
             logger.warning_once("loop_fp4 cannot use its own kernels: %s.", fault)
             self.backend = Backend.HUMMING
+        prepare_humming(packed, shape, self._situation.batch_invariant)
 
     def _prepare_native(self, layer: Any, weight: reference.Fp4Weight, input_scale: float) -> None:
         """Hands the layer to vLLM as if it had come from compressed-tensors."""
@@ -126,6 +138,7 @@ class Fp4LinearMethod(LinearMethodBase):
         weight = (getattr(layer, self.fp4.codes), layer.weight_scale, layer.factors)
         if self.backend is Backend.REFERENCE:
             return reference.linear(x, reference.Fp4Weight(*weight), bias)
+        assert self._factor_runs is not None
         packed = (*weight, self._factor_runs, layer.common_factor, layer.locks)
         use_own_kernels = self.backend is Backend.HOPPER
         return fp4_linear(x, *packed, bias, use_own_kernels, self._situation.batch_invariant)

@@ -1,6 +1,5 @@
 """Loads one FP4 linear layer: checks each tensor, and notes which shards have arrived."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +49,7 @@ class Fp4Loader:
         self._add(layer, fp4.codes, (rows, local_inputs // 2), torch.uint8, matrix)
         self._add(layer, "weight_scale", (rows, local_inputs // fp4.group), scale_type, matrix)
         if fp4.global_scale:
-            self._add(layer, fp4.global_scale, (rows,), torch.float32, {"output_dim": 0})
+            self._add(layer, fp4.global_scale, (rows,), torch.float32, {})
         required = filter(None, (fp4.codes, "weight_scale", fp4.global_scale))
         self._awaited = {kind: set(self._rows) for kind in required}
         self._optional = list(filter(None, (fp4.input_scale, *UNSUPPORTED_TENSORS)))
@@ -65,15 +64,19 @@ class Fp4Loader:
         dtype: torch.dtype,
         dims: dict[str, int],
     ) -> None:
+        # vLLM's reloading needs a function with a name, and an argument called `param`.
+        def load(param: Tensor, loaded_weight: Tensor, shard_id: ShardId = None) -> None:
+            self._load(kind, param, loaded_weight, shard_id)
+
         parameter = nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
-        set_weight_attrs(parameter, dims | {"weight_loader": functools.partial(self._load, kind)})
+        set_weight_attrs(parameter, dims | {"weight_loader": load})
         layer.register_parameter(kind, parameter)
 
     def _name(self, kind: str, shard: str | int | None) -> str:
         part = part_of_shard(list(self._rows).index(shard), len(self._rows), len(self._part_names))
         return f"{self._part_names[part]}.{kind}"
 
-    def _load(self, kind: str, parameter: Tensor, tensor: Tensor, shard_id: ShardId = None) -> None:
+    def _load(self, kind: str, parameter: Tensor, tensor: Tensor, shard_id: ShardId) -> None:
         # No id means all shards: the layer is not fused, or is fused on disk.
         ids = shard_id if isinstance(shard_id, tuple) else (shard_id,)
         shards = list(self._rows) if shard_id is None else list(ids)
@@ -81,10 +84,15 @@ class Fp4Loader:
         if kind in UNSUPPORTED_TENSORS:
             raise unsupported(f"{UNSUPPORTED_TENSORS[kind]}, which has the tensor {name}")
         if kind == fp4.input_scale:
+            if tensor.isnan().any():
+                raise ValueError(f"Tensor {name} holds NaN. {REMEDY}")
             self.input_scales += (tensor.reciprocal() if fp4.divides else tensor).flatten().tolist()
             return
         if kind == fp4.global_scale:
             tensor = fp4.multiplier(name, tensor).expand(sum(rows))
+            # Set only here: Falcon reorders the rows of any tensor whose parameter has it.
+            parameter = nn.Parameter(parameter.data, requires_grad=False)
+            set_weight_attrs(parameter, {"output_dim": 0})
         else:
             check = fp4.check_codes if kind == fp4.codes else fp4.check_scales
             tensor = check(name, tensor, sum(rows), self._inputs)
@@ -101,9 +109,11 @@ class Fp4Loader:
         loaded = {kind: getattr(layer, kind).data for kind in self._awaited}
         for kind in (*loaded, *self._optional):
             delattr(layer, kind)
+        self._awaited = {kind: set(self._rows) for kind in loaded}  # for a reload
         codes, scales = loaded[self._fp4.codes], loaded["weight_scale"].view(torch.uint8)
         ones = codes.new_ones(len(codes), dtype=torch.float32)
         if is_dummy:  # vLLM's random values need not be valid scales
+            self.input_scales = [1.0]
             unit = 0x38 if self._fp4.group == NVFP4_GROUP else 127
             return Fp4Weight(codes.random_(256), scales.random_(unit - 4, unit + 1), ones / 2048)
         return Fp4Weight(codes, scales, loaded.get(self._fp4.global_scale or "", ones))

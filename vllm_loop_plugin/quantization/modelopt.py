@@ -18,7 +18,13 @@ _TOWERS = ("vision_tower", "vision_model", "vit_large_projector")
 def is_modelopt(config: dict[str, Any]) -> bool:
     producer = config.get("producer")
     is_producer = isinstance(producer, dict) and producer.get("name") == "modelopt"
-    return is_producer or str(config.get("quant_method", "")).lower().startswith("modelopt")
+    nested = config.get("quantization")
+    is_legacy = isinstance(nested, dict) and "modelopt_quant_config" in nested
+    return (
+        is_producer
+        or is_legacy
+        or str(config.get("quant_method", "")).lower().startswith("modelopt")
+    )
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
@@ -42,10 +48,7 @@ class ModelOpt:
         fields = Fields("quantization_config", self.config)
         self._excluded: list[str] = []
         for key in ("ignore", "exclude_modules"):
-            patterns = self.config.get(key) or []
-            if not isinstance(patterns, list) or not all(isinstance(p, str) for p in patterns):
-                fields.refuse(key, "Set it to a list of layer names.")
-            self._excluded += patterns
+            self._excluded += fields.layer_patterns(key)
         self._layers: dict[str, dict[str, Any]] | None = None
         if _algorithm(self.config) == MIXED:
             layers = Fields(
@@ -90,16 +93,15 @@ class ModelOpt:
 
     def stock_config(self, prefix: str, scheme: Fp4Format | dict[str, Any] | None) -> Any:
         """vLLM's own config for one layer, with nothing left for its rules on names to decide."""
-        from vllm.model_executor.layers.quantization.modelopt import ModelOptMixedPrecisionConfig
+        from vllm.model_executor.layers.quantization import modelopt
 
+        if scheme is None:  # an attention layer, which takes cache scales if there are any
+            cache = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+            return modelopt.ModelOptFp8Config.from_config({"quantization": cache})
         if isinstance(scheme, Fp4Format):
             scheme = {"quant_algo": "NVFP4" if scheme.fp4_inputs else "W4A16_NVFP4"}
-        layer = {
-            "quant_algo": MIXED,
-            "quantized_layers": {prefix: scheme or {}},
-            "kv_cache_quant_algo": "FP8",  # takes a checkpoint's cache scales if it has any
-        }
-        return ModelOptMixedPrecisionConfig.from_config({"quantization": layer})
+        layer = {"quant_algo": MIXED, "quantized_layers": {prefix: scheme}}
+        return modelopt.ModelOptMixedPrecisionConfig.from_config({"quantization": layer})
 
 
 def _algorithm(recipe: dict[str, Any]) -> str:

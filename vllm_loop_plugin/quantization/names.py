@@ -8,6 +8,8 @@ FUSED_LAYERS = {
     "qkv_proj": ["q_proj", "k_proj", "v_proj"],
     "gate_up_proj": ["gate_proj", "up_proj"],
 }
+# Each FP4, FP8 or compressed-tensors layer has one of these.
+SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 
 
 def checkpoint_names(prefix: str, mappers: Iterable[Any]) -> list[str]:

@@ -59,7 +59,8 @@ def layer_config(n: int, k: int, group: int, dtype: torch.dtype, device: torch.d
     return prepare_layer_config(n, k, schema, torch_dtype=dtype, device=device, **padding)
 
 
-def pack(weight: Fp4Weight, dtype: torch.dtype) -> Packed:
+def pack(weight: Fp4Weight, dtype: torch.dtype, shards: int = 1) -> Packed:
+    """`factor_runs` is padded to `shards` rows: a compiled graph is reused for other weights."""
     if weight.group == NVFP4_GROUP:
         weight = _with_positive_scales(weight)
     else:
@@ -68,7 +69,8 @@ def pack(weight: Fp4Weight, dtype: torch.dtype) -> Packed:
 
     values, lengths = (t.tolist() for t in weight.factors.unique_consecutive(return_counts=True))
     runs = zip(pairwise(accumulate(lengths, initial=0)), values, strict=True)
-    factor_runs = torch.tensor([(*ends, v) for ends, v in runs], dtype=torch.float64, device="cpu")
+    rows = [(*ends, value) for ends, value in runs] + [(0, 0, 0.0)] * (shards - len(values))
+    factor_runs = torch.tensor(rows, dtype=torch.float64, device="cpu")
     common_factor = weight.factors.new_tensor([smallest_factor(values)])
     device = weight.codes.device
     tensors = transform_humming_tensors(

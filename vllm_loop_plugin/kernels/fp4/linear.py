@@ -70,9 +70,15 @@ def _multiply_with_humming(
     runs = weight.factor_runs.tolist()
     common = smallest_factor(factor for *_, factor in runs)
     for first, end, factor in runs:
-        if factor != common:
+        if first < end and factor != common:
             y[:, int(first) : int(end)] *= factor / common
     return y
+
+
+def prepare_humming(weight: Packed, shape: Shape, batch_invariant: bool) -> None:
+    """Humming compiles for all sizes at its first call, which vLLM's warm-up may never make."""
+    x = weight.codes.new_zeros(64, shape.k, dtype=shape.dtype)
+    _multiply_with_humming(x, weight, shape, batch_invariant)
 
 
 def prepare_own_kernels(shape: Shape, device: torch.device) -> str | None:

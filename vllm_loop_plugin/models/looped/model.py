@@ -21,8 +21,8 @@ else:
 class LoopedModel(_StockModel):
     """Goes before a stock class, whose forward and weight loading stay as they are."""
 
-    # Tensors that checkpoints carry and inference never reads.
-    unused_tensors: tuple[str, ...] = ()
+    # Modules of the decoder that checkpoints carry and inference never reads.
+    unused_modules: tuple[str, ...] = ()
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
@@ -35,13 +35,16 @@ class LoopedModel(_StockModel):
                 "VLLM_WEIGHT_OFFLOADING_DISABLE_UVA."
             )
         self.adapt_stored_layers(decoder, vllm_config)
-        apply_plan(
-            decoder, plan_of(vllm_config.model_config.hf_config), vllm_config.compilation_config
-        )
+        plan = plan_of(vllm_config.model_config.hf_config)
+        apply_plan(decoder, plan, vllm_config.compilation_config)
+
+        path = next(name for name, module in self.named_modules() if module is decoder)
+        skipped = (f"layers.{i}" for i in range(plan.num_stored) if i not in plan.visits)
+        unused = (f"{path}.{name}." for name in (*self.unused_modules, *skipped))
+        mapper = getattr(self, "hf_to_vllm_mapper", None)
+        self._audit = TensorAudit(self, vllm_config, mapper, f"{path}.", unused)
 
         load_format = vllm_config.load_config.load_format
-        self._audit = TensorAudit(self, decoder, vllm_config)
-        self._awaits_checkpoint = load_format != "dummy"
         folder = Path(vllm_config.model_config.model)
         # vLLM prefers Mistral's own files, and torchao rebuilds each matrix from several tensors.
         is_plain = vllm_config.model_config.quantization != "torchao"
@@ -56,6 +59,4 @@ class LoopedModel(_StockModel):
         """Change `decoder.layers` before they are repeated."""
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
-        # A trainer may update some of the weights later.
-        complete, self._awaits_checkpoint = self._awaits_checkpoint, False
-        return self._audit.load(super().load_weights, weights, complete)
+        return self._audit.load(super().load_weights, weights)

@@ -1,21 +1,40 @@
 """SenseNova-Loop on the Qwen3.5 that vLLM has for this platform."""
 
+import functools
 from typing import Any
 
+from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 
 from vllm_loop_plugin import compat
-from vllm_loop_plugin.checkpoint.sensenova import RouterSettings
+from vllm_loop_plugin.checkpoint.sensenova import RouterSettings, embedding_group_size
 from vllm_loop_plugin.models.families import SENSENOVA_BASE
 from vllm_loop_plugin.models.looped.model import LoopedModel
 from vllm_loop_plugin.models.sensenova.routed_layer import RoutedLayer
+from vllm_loop_plugin.models.substitution import substituting
+from vllm_loop_plugin.quantization.embedding import Int4EmbeddingMethod
 
 Qwen3_5: Any = compat.native_model_class(SENSENOVA_BASE)
 
 
+def _packed_embedding(group_size: int, dense: Any) -> VocabParallelEmbedding:
+    method = Int4EmbeddingMethod(group_size)
+    return VocabParallelEmbedding(dense.num_embeddings, dense.embedding_dim, quant_method=method)
+
+
 class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
-    unused_tensors = ("model.language_model.loop_gate.logits",)
+    unused_modules = ("loop_gate",)
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        group_size = embedding_group_size(vllm_config.model_config.hf_config)
+        packed = {"embed_tokens": functools.partial(_packed_embedding, group_size)}
+        with substituting(packed if group_size else {}):
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+        if vllm_config.lora_config is not None:
+            for table in (self.language_model.model.embed_tokens, self.language_model.lm_head):
+                compat.let_lora_wrap(table, vllm_config.model_config.dtype)
 
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
         routing = RouterSettings.of(vllm_config.model_config.hf_config)
@@ -25,3 +44,21 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
                 layer.linear_attn.dt_bias.data = layer.linear_attn.dt_bias.data.float()
             if routing is not None and index in routing.layers:
                 decoder.layers[index] = RoutedLayer(layer, index, routing, vllm_config)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: object,
+    ) -> Any:
+        output = super().forward(
+            input_ids, positions, intermediate_tensors, inputs_embeds, **kwargs
+        )
+        # A draft asks for the state after so many visits. One more stands for the final norm.
+        decoder = self.language_model.model
+        if decoder.end_layer + 1 in decoder.aux_hidden_state_layers:
+            hidden_states, features = output
+            return hidden_states, [*features, hidden_states]
+        return output

@@ -7,11 +7,10 @@ from torch import Tensor, nn
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.platforms import current_platform
 
 from vllm_loop_plugin.checkpoint.sensenova import RouterSettings
 from vllm_loop_plugin.kernels.routing import fused, reference
-from vllm_loop_plugin.settings import Settings
+from vllm_loop_plugin.settings import uses_gpu_kernels
 
 
 class Streams(NamedTuple):
@@ -31,8 +30,7 @@ class Router(nn.Module):
         self.bias = nn.Parameter(torch.empty(settings.rows, dtype=torch.float32), False)
         self.pre_scale = settings.pre_scale
         self.iterations = settings.iterations
-        kernels = Settings.parse(vllm_config.additional_config).kernels
-        self.is_fused = kernels == "auto" and current_platform.is_cuda()
+        self.is_fused = uses_gpu_kernels(vllm_config)
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     def forward(

@@ -1,0 +1,72 @@
+"""Looks inside an engine for `run_engine(probe=...)`. The prompt is too long for a CUDA graph."""
+
+import torch
+
+from tests.support.requests import unequal_prompts
+
+PROMPT = unequal_prompts(600)[0].prompt[::-1]
+NEXT_TOKEN = 7
+
+
+def _runner(llm):
+    return llm.collective_rpc(lambda worker: worker.model_runner)[0]
+
+
+def _draft(llm):
+    runner = _runner(llm)
+    return (getattr(runner, "speculator", None) or runner.drafter).model
+
+
+def _prefill(llm):
+    from vllm import SamplingParams
+
+    params = SamplingParams(max_tokens=1, allowed_token_ids=[NEXT_TOKEN], detokenize=False)
+    llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
+
+
+def _rows_of_prompt(calls):
+    """A hybrid model's prefill may stop at a cache block's border."""
+    return torch.cat(calls)[: len(PROMPT)].float().cpu()
+
+
+def mtp_logits(llm):
+    draft, calls = _draft(llm), []
+
+    def record(*args, **kwargs):
+        hidden_states = type(draft).forward(draft, *args, **kwargs)
+        if len(hidden_states) > 8:  # not a further draft token
+            calls.append(draft.compute_logits(hidden_states))
+        return hidden_states
+
+    draft.forward = record
+    _prefill(llm)
+    return _rows_of_prompt(calls)
+
+
+def dflash_features(llm):
+    calls = []
+    _draft(llm).model.fc.register_forward_pre_hook(
+        lambda _, inputs: calls.append(inputs[0].clone())
+    )
+    _prefill(llm)
+    return _rows_of_prompt(calls)
+
+
+def target_features(taps, llm):
+    """What the target would hand a draft, on an engine that cannot run one."""
+    model, calls = llm.apply_model(lambda model: model)[0], []
+
+    def record(module, inputs, output):
+        calls.append(torch.cat(output[1], dim=1))
+        return output[0]
+
+    model.set_aux_hidden_state_layers(taps)
+    model.register_forward_hook(record)
+    _prefill(llm)
+    return _rows_of_prompt(calls)
+
+
+def draft_counts(llm):
+    """Tokens drafted, and accepted."""
+    values = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+    return [values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")]

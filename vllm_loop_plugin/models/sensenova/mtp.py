@@ -1,0 +1,44 @@
+"""SenseNova-Loop's MTP head: Qwen3.5's, read from wherever the checkpoint keeps it."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models.utils import PPMissingLayer, WeightsMapper
+
+from vllm_loop_plugin import compat
+from vllm_loop_plugin.models.audit import TensorAudit, Weights
+from vllm_loop_plugin.models.families import MTP_BASE, SENSENOVA
+from vllm_loop_plugin.models.substitution import substituting
+
+Qwen3_5MTP: Any = compat.native_model_class(MTP_BASE)
+
+# The AWQ checkpoint's copy of the target's final norm, which the target has applied already.
+_UNUSED = ("model.main_norm.",)
+
+
+class SenseNovaLoopMTP(Qwen3_5MTP):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        if vllm_config.model_config.architecture not in SENSENOVA:
+            raise ValueError(
+                "The draft is a SenseNova-Loop checkpoint, whose MTP head fits no other model. "
+                "Name another one in --speculative-config."
+            )
+        # vLLM puts the target's in their place, and these may be packed.
+        shared = dict.fromkeys(("embed_tokens", "lm_head"), lambda _: PPMissingLayer())
+        with substituting(shared):
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+        draft = vllm_config.speculative_config.draft_model_config
+        files = draft.hf_config.mtp_files
+        self.allow_patterns_overrides = files[:1]  # vLLM stops at the first that exists
+        self.secondary_weights = [
+            DefaultModelLoader.Source(draft.model, draft.revision, allow_patterns_overrides=[file])
+            for file in files[1:]
+        ]
+        renamer = WeightsMapper(orig_to_new_prefix={"mtp.": "model."})
+        self._audit = TensorAudit(self, vllm_config, renamer, "model.", _UNUSED)
+
+    def load_weights(self, weights: Weights) -> set[str]:
+        own = ((name, tensor) for name, tensor in weights if name.startswith("mtp."))
+        return self._audit.load(super().load_weights, own)
