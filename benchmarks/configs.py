@@ -87,13 +87,22 @@ NVFP4 = {
     "quantization_config": {
         "quant_method": "modelopt",
         "quant_algo": "W4A16_NVFP4",
-        "ignore": [*_DENSE_LAYERS, "*.in_proj_ba"],
+        "ignore": [*_DENSE_LAYERS, "*.in_proj_ba", "mtp*"],
     }
 }
+_INT4 = {"bits": 4, "group_size": 128, "zero_point": True}
+_AWQ = _INT4 | {
+    "quant_method": "awq",
+    "lm_head": True,
+    "modules_to_not_convert": ["visual", "in_proj_a", "in_proj_b", "mtp"],
+}
+# Stock vLLM has no packed embedding, so the twin's is dense.
+AWQ = {"quantization_config": _AWQ | {"embedding": _INT4 | {"layout": "row_major"}}}
 
 # name -> our model, and the twin with its visits copied out that stock vLLM runs
 PAIRS: dict[str, tuple[Config, Config]] = {
     "sensenova": (SENSENOVA, qwen3_5(56)),
     "nvfp4": (SENSENOVA | NVFP4, qwen3_5(56) | NVFP4),
+    "awq": (SENSENOVA | AWQ, qwen3_5(56) | {"quantization_config": _AWQ}),
     "llama": (LOOPED_LLAMA, llama(40)),
 }

@@ -26,11 +26,11 @@ DECODE_ERROR_LIMIT = 0.1
 
 
 class RemoteEngine:
-    def __init__(self, config: Config, with_plugin: bool) -> None:
+    def __init__(self, config: Config, with_plugin: bool, options: Config | None = None) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(
-            target=worker.serve, args=(config, with_plugin, theirs), daemon=True
+            target=worker.serve, args=(config, with_plugin, options or {}, theirs), daemon=True
         )
         self._process.start()
         theirs.close()
@@ -40,11 +40,17 @@ class RemoteEngine:
         return self._pipe.recv()
 
 
+def median_times(
+    engines: list[RemoteEngine], call: tuple[Any, ...], rounds: int = 3
+) -> list[float]:
+    """The engines take turns. A first round warms them up."""
+    times = [[engine.call(*call) for engine in engines] for _ in range(1 + rounds)][1:]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
 def compare(name: str, engines: list[RemoteEngine], rounds: int) -> None:
     for label, call in WORKLOADS.items():
-        # The first round warms up.
-        times = [[engine.call(*call) for engine in engines] for _ in range(1 + rounds)][1:]
-        ours, twin = map(statistics.median, zip(*times, strict=True))
+        ours, twin = median_times(engines, call, rounds)
         print(f"| {name} | {label} | {ours:.2f} | {twin:.2f} | {twin / ours:.3f}x |", flush=True)
 
 

@@ -20,7 +20,7 @@ from vllm_loop_plugin.kernels.routing import fused, reference
 
 HIDDEN, STREAMS, ROWS, ITERATIONS = 4096, 2, 8, 20
 CALLS = 48
-TOKENS = (1, 16, 64, 256, 1024, 8192)
+TOKENS = (1, 16, 64, 256, 1024, 2048, 8192)
 
 
 def draw(*shape: int) -> torch.Tensor:

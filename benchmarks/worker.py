@@ -19,29 +19,35 @@ PREFILL_TOKENS = 8192
 DECODE_PROMPT_TOKENS = 128
 
 
+def _draw_int4_codes(model: torch.nn.Module) -> None:
+    """vLLM's random weights leave integers as they were allocated."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("qweight"):
+            parameter.data.random_(-(2**31), 2**31)
+
+
 class Engine:
-    def __init__(self, config: Config, folder: Path) -> None:
+    def __init__(self, config: Config, folder: Path, changes: Config) -> None:
         from vllm import LLM
 
         (folder / "config.json").write_text(json.dumps(config))
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,
+            "max_model_len": PREFILL_TOKENS + 128,
+            "max_num_seqs": 64,
+            "max_num_batched_tokens": PREFILL_TOKENS,
+            "max_logprobs": -1,
+            "enable_prefix_caching": False,
+            "kv_cache_memory_bytes": (9 if "vision_config" in config else 4) << 30,
+            "gpu_memory_utilization": 0.05,
+        }
         if "vision_config" in config:
             options["language_model_only"] = True
             if importlib.util.find_spec("flashinfer") is None:
                 options["gdn_prefill_backend"] = "triton"
-        self.llm = LLM(
-            str(folder),
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            max_model_len=PREFILL_TOKENS + 128,
-            max_num_seqs=64,
-            max_num_batched_tokens=PREFILL_TOKENS,
-            max_logprobs=-1,
-            enable_prefix_caching=False,
-            kv_cache_memory_bytes=(9 if "vision_config" in config else 4) << 30,
-            gpu_memory_utilization=0.05,
-            **options,
-        )
+        self.llm = LLM(str(folder), **(options | changes))
+        self.llm.apply_model(_draw_int4_codes)
         self.random = random.Random(0)
 
     def _prompt(self, length: int) -> list[int]:
@@ -73,9 +79,22 @@ class Engine:
         )
         return float((got - expected).std() / expected.std())
 
-    def decode_ms(self, batch: int) -> float:
-        long, short = (self._seconds(batch, DECODE_PROMPT_TOKENS, new) for new in (105, 5))
-        return 1000 * (long - short) / 100
+    def decode_ms(self, batch: int, tokens: int = 100) -> float:
+        long, short = (self._seconds(batch, DECODE_PROMPT_TOKENS, 5 + n) for n in (tokens, 0))
+        return 1000 * (long - short) / tokens
+
+    def repeated_token_ms(self) -> float:
+        """The time per token of continuing a prompt of one token repeated."""
+        times = [time.perf_counter()]
+        for new_tokens in (247, 7):
+            self._generate([[7] * DECODE_PROMPT_TOKENS], new_tokens, allowed_token_ids=[7])
+            times.append(time.perf_counter())
+        return 1000 * (2 * times[1] - times[0] - times[2]) / 240
+
+    def tokens_per_draft(self) -> float:
+        values = {metric.name: getattr(metric, "value", None) for metric in self.llm.get_metrics()}
+        accepted = values["vllm:spec_decode_num_accepted_tokens"]
+        return 1 + accepted / values["vllm:spec_decode_num_drafts"]
 
     def prefill_ms(self) -> float:
         return 1000 * self._seconds(1, PREFILL_TOKENS, 1)
@@ -107,12 +126,12 @@ class Engine:
         )
 
 
-def serve(config: Config, with_plugin: bool, pipe: Connection) -> None:
+def serve(config: Config, with_plugin: bool, options: Config, pipe: Connection) -> None:
     """Answers (method, arguments) messages until the pipe closes."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ["VLLM_PLUGINS"] = "vllm_loop_plugin" if with_plugin else ""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with tempfile.TemporaryDirectory() as folder:
-        engine = Engine(config, Path(folder))
+        engine = Engine(config, Path(folder), options)
         for method, arguments in iter(pipe.recv, None):
             pipe.send(getattr(engine, method)(*arguments))

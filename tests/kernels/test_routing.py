@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import DEVICE, HAS_GPU, goldens
-from vllm_loop_plugin.kernels.routing import fused, reference
+from vllm_loop_plugin.kernels.routing import fused, one_pass, reference
 
 gpu = pytest.mark.gpu
 HALF = torch.bfloat16 if HAS_GPU else torch.float16
@@ -118,6 +118,25 @@ def test_every_token_count_at_full_width(streams):
         weight, bias = arguments[3].double(), arguments[4].double()
         x = torch.nn.functional.rms_norm(got[1].flatten(1).double(), [streams * 4096], eps=1e-6)
         assert error(got[2], x @ weight.T + bias) < 2e-6
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("tokens", "case"),
+    [
+        (2049, {"hidden": 1280, "identity": True}),
+        (2049, {"hidden": 256, "iterations": 1}),
+        (9001, {"hidden": 256, "iterations": 1000, "spread": 200.0}),
+    ],
+)
+def test_thousands_of_tokens_at_other_sizes(tokens, case):
+    arguments = random_case(tokens, streams=2, **case)
+    assert_same_route(fused.route(*arguments), reference.route(*arguments))
+
+
+@pytest.mark.parametrize(("hidden", "rows"), [(4096, 8), (256, 4)])
+def test_the_one_pass_kernel_compiles_without_a_gpu(hidden, rows):
+    assert one_pass.compile_kernel(hidden, rows, 20)[:4] == b"\x7fELF"
 
 
 def test_batch_invariant_variant_ignores_the_other_tokens():

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+_NUMBERS: dict[type, Any] = {int: ctypes.c_int, float: ctypes.c_float}
+
 
 def _checked(result: tuple[Any, ...]) -> Any:
     """The bindings return (status, *values)."""
@@ -60,10 +62,11 @@ class Kernel:
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [pdl], 1
 
-    def __call__(self, blocks: int, *arguments: torch.Tensor | int | None) -> None:
-        """A tensor is passed as its address, None as a null pointer and an integer as `int`."""
-        values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a or 0 for a in arguments)
-        types = tuple(ctypes.c_int if isinstance(a, int) else ctypes.c_void_p for a in arguments)
+    def __call__(self, blocks: int, *arguments: torch.Tensor | float | None) -> None:
+        """A tensor is passed as its address, None as a null pointer, and a number in 32 bits."""
+        given = (0 if a is None else a for a in arguments)
+        values = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a for a in given)
+        types = tuple(_NUMBERS.get(type(a), ctypes.c_void_p) for a in arguments)
         self._config.gridDimX = blocks
         self._config.hStream = self._driver.CUstream(torch.cuda.current_stream().cuda_stream)
         _checked(self._driver.cuLaunchKernelEx(self._config, self._function, (values, types), 0))

@@ -6,7 +6,7 @@ import triton
 from torch import Tensor
 
 from vllm_loop_plugin.kernels.ops import custom_op, supports_pdl
-from vllm_loop_plugin.kernels.routing import triton_kernels
+from vllm_loop_plugin.kernels.routing import one_pass, triton_kernels
 
 # Up to this many (token, router row) pairs, reading the router once per token is cheaper
 # than a second launch.
@@ -56,6 +56,11 @@ def route(
             *operands, weight, bias, norm_weight, *outputs, norm_eps, pre_scale, iterations,
             BLOCK_H=block_h, num_warps=8, **sizes,
         )  # fmt: skip
+        return outputs
+
+    inputs = (*operands, weight, bias, norm_weight)
+    if one_pass.takes(inputs, streams) and not batch_invariant:
+        one_pass.route(inputs, outputs, norm_eps, pre_scale, iterations)
         return outputs
 
     slab = max(block_h // SLABS, TILE["BLOCK_H"])

@@ -1,0 +1,60 @@
+"""What a draft costs and gains at full size, at batch 1.
+
+    python -m benchmarks.drafts [MODEL ...]
+
+Weights are random and say nothing of acceptance, so vLLM's synthetic acceptance stands in.
+"""
+
+import argparse
+
+from benchmarks.configs import PAIRS
+from benchmarks.engine import DECODE_ERROR_LIMIT, RemoteEngine, median_times
+from benchmarks.timing import describe_machine
+
+DRAFTS = {
+    "plain": None,
+    # The n-gram draft costs next to nothing, and always continues a prompt of one token repeated.
+    "verify": {"method": "ngram", "num_speculative_tokens": 5},
+    "mtp": {
+        "method": "mtp",
+        "num_speculative_tokens": 1,
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_rates": [0.7],
+    },
+}
+
+
+def start(model: str) -> list[RemoteEngine]:
+    options = {"max_num_seqs": 1, "kv_cache_memory_bytes": 3 << 29, "disable_log_stats": False}
+    return [
+        RemoteEngine(PAIRS[model][0], True, options | {"speculative_config": draft})
+        for draft in DRAFTS.values()
+    ]
+
+
+def compare(model: str, engines: list[RemoteEngine]) -> None:
+    assert all(engine.call("decode_error") < DECODE_ERROR_LIMIT for engine in engines)
+    plain, verify, mtp = engines
+    one, six = median_times([plain, verify], ("repeated_token_ms",))
+    assert verify.call("tokens_per_draft") > 5.9
+    print(f"| {model} | A step that verifies 6 tokens | {6 * six:.2f} | {one:.2f} |", end=" ")
+    print(f"{6 * six / one:.3f}x the time |")
+    one, drafted = median_times([plain, mtp], ("decode_ms", 1, 400))
+    label = f"A token with MTP, {mtp.call('tokens_per_draft') - 1:.0%} accepted"
+    print(f"| {model} | {label} | {drafted:.2f} | {one:.2f} | {one / drafted:.3f}x the speed |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="of sensenova, nvfp4, awq; the first by default")
+    engines = {model: start(model) for model in parser.parse_args().models or ["sensenova"]}
+    for engine in (engine for group in engines.values() for engine in group):
+        engine.call("decode_error")  # all have started before any is timed
+    print(describe_machine())
+    print("| Model | Workload | ms | A plain step, ms | Ratio |\n|---|---|---|---|---|")
+    for model, group in engines.items():
+        compare(model, group)
+
+
+if __name__ == "__main__":
+    main()
