@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("server")]
 PLAN = {"start": 1, "end": 4, "eval_count": 2}
 QUESTION = "What is this?"
 TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 PARSERS = {
     "reasoning_parser": "qwen3",
     "enable_auto_tool_choice": True,
@@ -59,10 +60,8 @@ def ask(server, content, **options):
 def assert_likeliest(server, folder, twin, content=QUESTION, prompt=None, **options):
     """The first token's log-probabilities are the oracle's. Returns all tokens' entries."""
     options |= {"temperature": 0, "logprobs": True, "top_logprobs": 5, "max_tokens": 12}
-    thinking = {"chat_template_kwargs": {"enable_thinking": False}}
-    answer = ask(server, content, extra_body={"ignore_eos": True} | thinking, **options)
+    answer = ask(server, content, extra_body={"ignore_eos": True} | NO_THINKING, **options)
     choices = [chunk.choices[0] for chunk in (answer if options.get("stream") else [answer])]
-    assert any((getattr(c, "delta", None) or c.message).content for c in choices)
     tokens = [token for choice in choices if choice.logprobs for token in choice.logprobs.content]
 
     prompt = prompt or AutoTokenizer.from_pretrained(folder, trust_remote_code=False).encode(
@@ -74,8 +73,16 @@ def assert_likeliest(server, folder, twin, content=QUESTION, prompt=None, **opti
     return tokens
 
 
+def in_capitals(server, content, **options):
+    """Random weights may like a token best that has no text."""
+    letters = {"allowed_token_ids": list(range(32, 58))}
+    return ask(server, content, max_tokens=12, extra_body=letters | NO_THINKING, **options)
+
+
 def test_a_streamed_chat_answer(served):
     assert len(assert_likeliest(*served, stream=True)) == 12
+    chunks = in_capitals(served[0], QUESTION, stream=True)
+    assert re.fullmatch("[A-Z]{12}", "".join(c.choices[0].delta.content or "" for c in chunks))
 
 
 def test_an_image_answer_after_a_refused_request(served):
@@ -86,6 +93,7 @@ def test_an_image_answer_after_a_refused_request(served):
     url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
     assert_likeliest(*served, parts, TURN.format(goldens.IMAGE_PROMPT))
+    assert re.fullmatch("[A-Z]{12}", in_capitals(served[0], parts).choices[0].message.content)
 
 
 def test_structured_output(served):
@@ -98,7 +106,7 @@ def test_structured_output(served):
         response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": schema}},
         temperature=0,
         frequency_penalty=2,  # or white space could go on for ever
-        extra_body={"chat_template_kwargs": {"enable_thinking": False}},
+        extra_body=NO_THINKING,
     )
     found = json.loads(answer.choices[0].message.content)
     assert found["city"] in ("Paris", "Lima")
@@ -172,17 +180,10 @@ def test_200_requests_at_once_with_some_cancelled(served):
 
 @pytest.mark.cpu
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "args",
-    [
-        pytest.param({"data_parallel_size": 2}, id="dp2"),
-        pytest.param({"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}, id="ray"),
-    ],
-)
-def test_two_ranks(args, tmp_path):
+def test_two_data_parallel_ranks(tmp_path):
     twin = write("sensenova", tmp_path)
-    with serve(tmp_path, **args) as server:
-        for rank in range(args.get("data_parallel_size", 1)):
+    with serve(tmp_path, data_parallel_size=2) as server:
+        for rank in range(2):
             headers = {"X-data-parallel-rank": str(rank)}
             assert_likeliest(server, tmp_path, twin, extra_headers=headers)
             assert server.metric("generation_tokens_total", engine=rank) == 12

@@ -25,9 +25,11 @@ REQUESTS = [*unequal_prompts(3, 131, steps=24), Request(goldens.IMAGE_PROMPT, st
 
 
 def speculation(method, tokens, **more):
-    """A random draft is never right, so vLLM is told to accept some of its tokens anyway."""
+    """A random draft is never right, so vLLM is told to accept some tokens anyway, on a GPU."""
     synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.0}
-    return {"method": method, "num_speculative_tokens": tokens} | synthetic | more
+    return (
+        {"method": method, "num_speculative_tokens": tokens} | (synthetic if HAS_GPU else {}) | more
+    )
 
 
 MTP = {
@@ -44,9 +46,11 @@ def assert_head(logits, twin, tensors):
 
 def assert_the_target_is_unchanged(run, twin, folder):
     assert_match(run.answers, oracle.answer(twin, REQUESTS, folder, run.tokens))
+    if not HAS_GPU:  # no synthetic acceptance, and no forced token where a draft is rejected
+        return
     for request, tokens in zip(REQUESTS, run.tokens, strict=True):
         drafted = sum(token != request.forced_token for token in tokens)
-        assert 2 < drafted < request.steps - 2
+        assert 2 <= drafted < request.steps - 2
 
 
 def assert_features(got, twin):

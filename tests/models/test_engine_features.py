@@ -12,7 +12,6 @@ from tests.support import quantize as q
 from tests.support.engine import run_engine
 from tests.support.requests import (
     BF16_LIMIT,
-    Request,
     assert_match,
     assert_no_noisier,
     distances,
@@ -64,7 +63,7 @@ def test_a_preempted_request(kind, tmp_path):
 
 def test_a_peft_adapter_acts_on_every_visit(kind, tmp_path):
     model, twin = write(kind, tmp_path)
-    plain = unequal_prompts(70)
+    plain = unequal_prompts(70, decode_only=True)  # vLLM's LoRA has no prompt logprobs on a CPU
     without = oracle.answer(twin(), plain)
     targets = r".*layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)"
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=targets))
@@ -75,8 +74,9 @@ def test_a_peft_adapter_acts_on_every_visit(kind, tmp_path):
     adapted.merge_and_unload()
     merged = oracle.answer(twin(), plain)
 
-    requests = [*plain, Request(plain[0].prompt, adapter=str(tmp_path / "adapter"))]
-    run = run_engine(tmp_path, requests, enable_lora=True, max_lora_rank=8)
+    requests = [*plain, replace(plain[0], adapter=str(tmp_path / "adapter"))]
+    # On a CPU, vLLM gives a request without an adapter the last slot, so that must be empty.
+    run = run_engine(tmp_path, requests, enable_lora=True, max_lora_rank=8, max_loras=2)
     assert_match(run.answers, without + merged)
     assert min(distances(without, merged).values()) > 3 * BF16_LIMIT
 

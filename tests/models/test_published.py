@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.support import goldens, oracle, published
+from tests.support import DEVICE, goldens, oracle, published
 from tests.support import quantize as q
-from tests.support.configs import load_model
+from tests.support.configs import engine_config, load_model, single_rank
 from tests.support.engine import run_engine
 from tests.support.requests import Request, assert_match, assert_no_noisier, unequal_prompts
 
@@ -38,6 +38,18 @@ def test_checkpoint_matches_its_twin(layout, args, tmp_path):
     assert ("loop_fp4 runs NVFP4 layers on" in run.log) == (layout[:5] in ("nvfp4", "mixed"))
 
 
+def write_bf16_that_fp8_holds_exactly(folder):
+    def quantize(weight):
+        tensors, values = q.fp8()(weight)
+        values[0, 0] = 448 * tensors["weight_scale"]  # so that vLLM finds the same scale
+        return {"weight": values.bfloat16()}, values
+
+    tensors = oracle.read_tensors(goldens.write_case("release", folder))
+    stored, dense = q.quantize_tensors(tensors, {"_proj|blocks|merger": quantize})
+    q.replace_tensors(folder, stored)
+    return dense
+
+
 @engine
 @gpu
 @pytest.mark.parametrize(
@@ -52,14 +64,13 @@ def test_checkpoint_matches_its_twin(layout, args, tmp_path):
 )
 def test_fp8_inputs_add_only_their_rounding(layout, noise, tmp_path):
     if layout == "online":
-        tensors = oracle.read_tensors(goldens.write_case("release", tmp_path))
-        _, rounded = q.quantize_tensors(tensors, {"_proj|blocks|merger": q.fp8()})
+        tensors = write_bf16_that_fp8_holds_exactly(tmp_path)
         run = run_engine(tmp_path, REQUESTS, quantization="fp8")
     else:
-        tensors = rounded = published.WRITERS[layout](tmp_path)
+        tensors = published.WRITERS[layout](tmp_path)
         run = run_engine(tmp_path, REQUESTS)
-    noisy = oracle.with_fp8_noise(oracle.sensenova(tmp_path, rounded), **noise)
-    twins = (oracle.sensenova(tmp_path, tensors), noisy)
+    exact = oracle.sensenova(tmp_path, tensors)
+    twins = (exact, oracle.with_fp8_noise(exact, **noise))
     assert_no_noisier(run.answers, *(oracle.answer(twin, REQUESTS, tmp_path) for twin in twins))
 
 
@@ -104,6 +115,20 @@ def test_the_awq_embedding_stays_packed_and_is_exact(tmp_path):
     assert sum(tensor.nbytes for tensor in embedding.parameters()) < 0.55 * table.numel()
     ids = torch.randperm(len(table))
     assert torch.equal(embedding(ids.to(embedding.qweight.device)).cpu(), table[ids].bfloat16())
+
+
+def test_lora_can_wrap_the_packed_embedding_and_head(tmp_path):
+    from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+    from vllm.model_executor.model_loader import get_model
+
+    table = published.awq(tmp_path)["model.language_model.embed_tokens.weight"]
+    config = engine_config(tmp_path, enable_lora=True)
+    with single_rank(config):
+        model = get_model(vllm_config=config)
+        manager = LRUCacheWorkerLoRAManager(config, torch.device(DEVICE), model.embedding_modules)
+        manager.create_lora_manager(model, config)
+    embedding = model.language_model.model.embed_tokens.base_layer
+    assert torch.equal(embedding(torch.arange(5, device=DEVICE)).cpu(), table[:5].bfloat16())
 
 
 @pytest.mark.parametrize(

@@ -310,7 +310,7 @@ def test_weights_can_be_reloaded(tmp_path):
     with single_rank(config):
         model = get_model(vllm_config=config)
         for parameter in model.parameters():  # as after a deep sleep
-            parameter.data.view(torch.uint8).zero_()
+            parameter.untyped_storage().fill_(0)
         reload.initialize_layerwise_reload(model)
         model.load_weights(oracle.read_tensors(tmp_path).items())
         reload.finalize_layerwise_reload(model, config.model_config)
