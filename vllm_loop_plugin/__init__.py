@@ -32,7 +32,14 @@ def _register() -> None:
     from vllm_loop_plugin import compat
     from vllm_loop_plugin.checkpoint.sensenova import SenseNovaLoopConfig
     from vllm_loop_plugin.models.engine_config import LoopedEngineConfig
-    from vllm_loop_plugin.models.families import FAMILIES, LOOPED, MTP, SENSENOVA
+    from vllm_loop_plugin.models.families import (
+        FAMILIES,
+        GPT_OSS,
+        GPT_OSS_BASE,
+        LOOPED,
+        MTP,
+        SENSENOVA,
+    )
     from vllm_loop_plugin.models.selection import select_model
     from vllm_loop_plugin.quantization.config import LOOP_FP4, LoopFp4Config
 
@@ -45,6 +52,8 @@ def _register() -> None:
         ModelRegistry.register_model(architecture, model_class)
         compat.register_config_hook(architecture, LoopedEngineConfig)
     ModelRegistry.register_model(MTP, f"{_MODELS}.sensenova.mtp:{MTP}")
+    ModelRegistry.register_model(GPT_OSS, f"{_MODELS}.gpt_oss:{GPT_OSS}")
+    compat.register_config_hook(GPT_OSS, compat.stock_config_hook(GPT_OSS_BASE))
     compat.register_hf_config(SenseNovaLoopConfig)
     compat.register_quantization(LOOP_FP4, LoopFp4Config)
     compat.before_model_resolution(select_model)

@@ -176,7 +176,7 @@ def test_batch_invariance():
 
 @gpu
 def test_another_layout_is_noticed(monkeypatch):
-    check, arguments = linear._find_fault.__wrapped__, (16, BF16, torch.device("cuda", 0))
+    check, arguments = linear.find_fault.__wrapped__, (16, BF16, torch.device("cuda", 0))
     assert check(*arguments) is None
 
     def other_layout(*arguments):

@@ -1,6 +1,11 @@
 import pytest
 
-from vllm_loop_plugin.quantization.backends import Backend, Situation, choose_backend
+from vllm_loop_plugin.quantization.backends import (
+    Backend,
+    Situation,
+    choose_backend,
+    choose_expert_backend,
+)
 
 
 @pytest.mark.parametrize(
@@ -37,3 +42,32 @@ def test_a_backend_that_cannot_be_honoured_is_refused(capability, asked):
 def test_marlin_is_refused_on_fp4_tensor_cores_too():
     with pytest.raises(ValueError, match="--linear-backend is marlin"):
         choose_backend(Situation(120, linear_backend="marlin"), can_be_w4a4=True)
+
+
+@pytest.mark.parametrize(
+    ("situation", "asked", "backend"),
+    [
+        (Situation(None), "auto", Backend.REFERENCE),
+        (Situation(90), "auto", Backend.HOPPER),
+        (Situation(90), "humming", Backend.HUMMING),
+        (Situation(90), "marlin", Backend.MARLIN),
+        (Situation(90, batch_invariant=True), "auto", Backend.HUMMING),
+        (Situation(89), "auto", Backend.HUMMING),
+        (Situation(89, has_humming=False), "auto", Backend.MARLIN),
+    ],
+)
+def test_choice_for_experts(situation, asked, backend):
+    assert choose_expert_backend(situation, asked) is backend
+
+
+@pytest.mark.parametrize(
+    ("situation", "asked"),
+    [
+        (Situation(90), "triton"),
+        (Situation(None), "marlin"),
+        (Situation(90, batch_invariant=True), "marlin"),
+    ],
+)
+def test_an_expert_backend_that_cannot_be_honoured_is_refused(situation, asked):
+    with pytest.raises(ValueError, match=f"--moe-backend is {asked}"):
+        choose_expert_backend(situation, asked)

@@ -59,6 +59,13 @@ MODELS = {
         "Qwen3MoeForCausalLM",
         SIZES | {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128},
     ),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        SIZES
+        | _WINDOWS
+        | {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size": 160}
+        | {"hidden_size": 320, "max_position_embeddings": 131072},
+    ),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", _QWEN3_5),
     "qwen3_5_text": ("Qwen3_5ForCausalLM", _QWEN3_5["text_config"]),
     "gemma3": (
@@ -85,15 +92,15 @@ def write_model(family, folder, **config_changes):
     class_name, config = MODELS[family]
     model_class = getattr(hf, class_name)
     model = model_class(model_class.config_class(**(config | config_changes))).eval()
-    scales_by_weight = family in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+    scales_by_weight = family in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss")
     for name, parameter in model.named_parameters():
         values = draw(name, tuple(parameter.shape), seed=0).float()
         if "norm" in name and (scales_by_weight or "vision_tower" in name):
             values += name.endswith("weight")
         elif "embed_tokens" in name and model.config.tie_word_embeddings:
             values /= 16  # or a token's own logit would drown all the layers do
-        elif ".experts." in name:
-            values *= parameter.shape[1] ** 0.5
+        elif ".experts." in name:  # drawn as if all of an expert's values were one row
+            values *= parameter.shape[2 if family == "gpt_oss" and values.dim() == 3 else 1] ** 0.5
         parameter.data = values.bfloat16()
     model.save_pretrained(folder)
     if family == "gemma3":

@@ -6,6 +6,7 @@ LOOPED = "LoopedForCausalLM"
 SENSENOVA = ("SenseNovaLoopForConditionalGeneration", "Qwen3_5LoopForConditionalGeneration")
 SENSENOVA_MODEL_TYPE = "sensenova_loop"
 SENSENOVA_BASE = "Qwen3_5ForConditionalGeneration"
+GPT_OSS, GPT_OSS_BASE = "Fp4GptOssForCausalLM", "GptOssForCausalLM"
 MTP, MTP_BASE = "SenseNovaLoopMTP", "Qwen3_5MTP"
 
 

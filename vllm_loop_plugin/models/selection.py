@@ -21,6 +21,8 @@ from vllm_loop_plugin.models.drafts import select_mtp
 from vllm_loop_plugin.models.families import (
     ARCHITECTURES,
     FAMILIES,
+    GPT_OSS,
+    GPT_OSS_BASE,
     LOOPED,
     SENSENOVA,
     SENSENOVA_BASE,
@@ -28,7 +30,7 @@ from vllm_loop_plugin.models.families import (
     family_of,
 )
 from vllm_loop_plugin.models.overrides import refuse_stray_settings
-from vllm_loop_plugin.quantization.config import select_loop_fp4
+from vllm_loop_plugin.quantization.config import LOOP_FP4, select_loop_fp4
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -57,6 +59,8 @@ def select_model(model_config: "ModelConfig") -> None:
     is_served = current_platform.is_cuda() or current_platform.is_cpu()
     select_loop_fp4(model_config, by_default=is_sensenova and is_served)
     if not is_ours:
+        if asked == {GPT_OSS_BASE} and model_config.quantization == LOOP_FP4:
+            config.architectures = [GPT_OSS, GPT_OSS_BASE]
         return
 
     compat.warn_if_vllm_is_untested()

@@ -5,8 +5,9 @@ from enum import Enum
 
 
 class Backend(Enum):
-    HOPPER = "the plugin's kernels for few and many tokens, and Humming between (W4A16)"
+    HOPPER = "the plugin's kernels and Humming (W4A16)"
     HUMMING = "Humming (W4A16)"
+    MARLIN = "Marlin (W4A16)"
     NATIVE = "vLLM's kernel for FP4 tensor cores (W4A4)"
     REFERENCE = "the PyTorch reference (W4A16), which is slow"
 
@@ -20,11 +21,20 @@ class Situation:
     linear_backend: str = "auto"
     batch_invariant: bool = False
 
+    @property
+    def is_tuned(self) -> bool:
+        return (self.capability or 0) >= 75 and self.is_16_bit and self.kernels == "auto"
+
+    def best_with_humming(self, asked: str) -> Backend:
+        # A sum must not depend on the number of tokens, and so neither must the kernel.
+        is_ours = self.capability == 90 and asked == "auto" and not self.batch_invariant
+        return Backend.HOPPER if is_ours else Backend.HUMMING
+
 
 def choose_backend(situation: Situation, can_be_w4a4: bool) -> Backend:
     """`can_be_w4a4`: the layer was made for FP4 inputs, and its shards share one global scale."""
     capability, asked = situation.capability or 0, situation.linear_backend
-    is_tuned = capability >= 75 and situation.is_16_bit and situation.kernels == "auto"
+    is_tuned = situation.is_tuned
     if is_tuned and capability >= 100 and can_be_w4a4 and asked not in ("humming", "marlin"):
         return Backend.NATIVE  # which honours the other settings itself
     has_humming = is_tuned and situation.has_humming
@@ -34,9 +44,18 @@ def choose_backend(situation: Situation, can_be_w4a4: bool) -> Backend:
             f"--linear-backend is {asked}, which loop_fp4 cannot run here with exact scales. "
             "Remove the flag, or name one of vLLM's own methods with --quantization."
         )
-    if not has_humming:
+    return situation.best_with_humming(asked) if has_humming else Backend.REFERENCE
+
+
+def choose_expert_backend(situation: Situation, asked: str) -> Backend:
+    """`asked` is `--moe-backend`."""
+    if situation.is_tuned and situation.has_humming and asked in ("auto", "humming"):
+        return situation.best_with_humming(asked)
+    if situation.is_tuned and asked in ("auto", "marlin") and not situation.batch_invariant:
+        return Backend.MARLIN
+    if asked == "auto":
         return Backend.REFERENCE
-    # A sum must not depend on the number of tokens, and so neither must the kernel.
-    if capability == 90 and asked == "auto" and not situation.batch_invariant:
-        return Backend.HOPPER
-    return Backend.HUMMING
+    raise ValueError(
+        f"--moe-backend is {asked}, which loop_fp4 cannot run here. Remove the flag, or name one "
+        "of vLLM's own methods with --quantization."
+    )

@@ -9,6 +9,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.quantization import modelopt
 from vllm_loop_plugin.quantization.dialects import Dialect, read_dialect, scheme_of_layer
+from vllm_loop_plugin.quantization.expert_dialects import DEEPSEEK_V4_METHOD, ExpertsOnly
 from vllm_loop_plugin.quantization.formats import Fp4Format
 from vllm_loop_plugin.quantization.names import FUSED_LAYERS
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
@@ -41,26 +42,34 @@ def select_loop_fp4(model_config: "ModelConfig", by_default: bool) -> None:
                 "hf_quant_config.json", model_config.model, model_config.revision
             )
             stored["quantized_layers"] = modelopt.flatten(beside or {}).get("quantized_layers")
+    if config.model_type == "deepseek_v4" and stored.get("quant_method") == "fp8":
+        experts = getattr(config, "expert_dtype", "fp4")
+        stored = stored | {"quant_method": DEEPSEEK_V4_METHOD, "expert_dtype": experts}
     dialect = read_dialect(stored)
+    if isinstance(dialect, ExpertsOnly) and config.model_type not in ("gpt_oss", "deepseek_v4"):
+        dialect = None
     if dialect is not None and dialect.has_fp4:
         dialect.refuse_unsupported()
         config.quantization_config, model_config.quantization = dialect.config, LOOP_FP4
     elif asked:
         kind = stored.get("quant_algo") or stored.get("format") or stored.get("quant_method")
         raise ValueError(
-            f"--quantization is {LOOP_FP4}, but the checkpoint has no FP4 layer from ModelOpt or "
-            f"compressed-tensors: it is {kind or 'not quantized'}. Remove the flag."
+            f"--quantization is {LOOP_FP4}, but the checkpoint has no FP4 layer in a format that "
+            f"it reads: it is {kind or 'not quantized'}. Remove the flag."
         )
 
 
 class LoopFp4Config(QuantizationConfig):
-    """FP4 linear layers get our method, and layers in any other format vLLM's own."""
+    """FP4 linear layers and experts get our methods, and layers in any other format vLLM's own."""
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__()
         self._dialect = dialect
         self._on_disk = ModulesOnDisk()
         self._ties_head = False
+        self.weight_block_size = dialect.config.get("weight_block_size")  # DeepSeek-V4 asks
+        # Where only experts are FP4, one config of vLLM's serves all other layers.
+        self._stock = dialect.stock_config("", None) if isinstance(dialect, ExpertsOnly) else None
         if not isinstance(dialect, modelopt.ModelOpt):  # attention layers look for this
             self.kv_cache_scheme = dialect.config.get("kv_cache_scheme")
 
@@ -99,6 +108,8 @@ class LoopFp4Config(QuantizationConfig):
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._on_disk.add_mapper(hf_to_vllm_mapper)
+        if self._stock is not None:
+            self._stock.apply_vllm_mapper(hf_to_vllm_mapper)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -106,14 +117,21 @@ class LoopFp4Config(QuantizationConfig):
         from vllm.model_executor.layers.linear import LinearBase
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+        from vllm_loop_plugin.quantization.experts import Fp4ExpertsMethod
+
         scheme = None
-        if isinstance(layer, ParallelLMHead) and self._ties_head:
+        if isinstance(layer, RoutedExperts):
+            parts = [f"{prefix}.0.{name}_proj" for name in ("gate", "up", "down")]
+            scheme = self._scheme(prefix, parts)
+            if isinstance(scheme, Fp4Format):
+                return Fp4ExpertsMethod(scheme, layer)
+        elif self._stock is not None:
+            self._stock.packed_modules_mapping = self.packed_modules_mapping
+            return self._stock.get_quant_method(layer, prefix)
+        elif isinstance(layer, ParallelLMHead) and self._ties_head:
             self._on_disk.check([prefix], is_quantized=False)
         elif isinstance(layer, LinearBase | ParallelLMHead):
             return self._linear_method(layer, prefix, isinstance(layer, LinearBase))
-        elif isinstance(layer, RoutedExperts):
-            parts = [f"{prefix}.0.{name}_proj" for name in ("gate", "up", "down")]
-            scheme = self._scheme(prefix, parts)
         elif self._on_disk.has_scales(prefix):  # an embedding
             scheme = self._scheme(prefix, [prefix])
         if scheme is not None or isinstance(layer, AttentionLayerBase):

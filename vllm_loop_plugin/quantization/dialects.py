@@ -1,9 +1,14 @@
-"""What the two makers of FP4 checkpoints have in common."""
+"""What the makers of FP4 checkpoints have in common."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from vllm_loop_plugin.checkpoint.fields import Fields
+from vllm_loop_plugin.quantization.expert_dialects import (
+    DEEPSEEK_V4_METHOD,
+    GPT_OSS_METHODS,
+    ExpertsOnly,
+)
 from vllm_loop_plugin.quantization.modelopt import ModelOpt, is_modelopt
 
 
@@ -27,6 +32,8 @@ def read_dialect(quantization_config: object) -> Dialect | None:
         from vllm_loop_plugin.quantization.compressed import CompressedTensors
 
         return CompressedTensors(config)
+    if config.get("quant_method") in (*GPT_OSS_METHODS, DEEPSEEK_V4_METHOD):
+        return ExpertsOnly(config)
     return None
 
 

@@ -14,6 +14,7 @@ UNSUPPORTED_TENSORS = {
     "svdquant_lora_a": "ModelOpt's SVDQuant",
     "svdquant_lora_b": "ModelOpt's SVDQuant",
 }
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def unsupported(what: str) -> ValueError:
@@ -36,11 +37,17 @@ class Fp4Format:
     fp4_inputs: bool = False  # whether it was made for W4A4
 
     def check_codes(self, name: str, tensor: Tensor, rows: int, inputs: int) -> Tensor:
-        _check(name, tensor, (torch.uint8,), [(rows, inputs // 2)])
+        _check(name, tensor, (torch.uint8, torch.int8), [(rows, inputs // 2)])
+        return tensor.view(torch.uint8)
+
+    def check_bias(self, name: str, tensor: Tensor, rows: int) -> Tensor:
+        _check(name, tensor, _FLOATS, [(rows,)])
         return tensor
 
     def check_scales(self, name: str, tensor: Tensor, rows: int, inputs: int) -> Tensor:
         is_e4m3 = self.group == NVFP4_GROUP
+        if not is_e4m3 and tensor.dtype in _FLOATS:
+            tensor = _as_e8m0(name, tensor)
         dtypes = (torch.float8_e4m3fn,) if is_e4m3 else (torch.uint8, torch.float8_e8m0fnu)
         _check(name, tensor, dtypes, [(rows, inputs // self.group)])
         bits = tensor.view(torch.uint8)  # a cast would convert E8M0 by value
@@ -50,12 +57,34 @@ class Fp4Format:
 
     def multiplier(self, name: str, tensor: Tensor) -> Tensor:
         """A global scale as the FP32 number to multiply by."""
-        _check(name, tensor, (torch.float32, torch.bfloat16, torch.float16), [(), (1,)])
+        _check(name, tensor, _FLOATS, [(), (1,)])
         value = tensor.float().reshape(())
         value = value.reciprocal() if self.divides else value
         if not (value.isfinite() and value >= 0):
             raise ValueError(f"Tensor {name} is {tensor.item()}, which is no scale. {REMEDY}")
         return value
+
+
+def _as_e8m0(name: str, scales: Tensor) -> Tensor:
+    mantissas, exponents = scales.double().frexp()
+    is_power = (mantissas == 0.5) & (exponents >= -126)
+    if not is_power.all():
+        found = scales[~is_power][0].item()
+        raise ValueError(
+            f"Tensor {name} holds {found}, but MXFP4's scales are powers of two. {REMEDY}"
+        )
+    return (exponents + 126).to(torch.uint8)
+
+
+def random_fp4(fp4: Fp4Format, codes: Tensor, scale_bits: Tensor) -> float:
+    """Fills a weight for `load_format="dummy"`, whose values need not be valid scales.
+
+    Returns its global scale.
+    """
+    codes.random_(256)
+    unit, factor = (0x38, 2.0**-11) if fp4.group == NVFP4_GROUP else (127 - 11, 1.0)
+    scale_bits.random_(unit - 4, unit + 1)
+    return factor
 
 
 def _check(
@@ -73,3 +102,4 @@ COMPRESSED_NVFP4 = Fp4Format(
     "NVFP4", NVFP4_GROUP, "weight_packed", "weight_global_scale", "input_global_scale", divides=True
 )
 COMPRESSED_MXFP4 = Fp4Format("MXFP4", MXFP4_GROUP, "weight_packed")
+PLAIN_MXFP4 = Fp4Format("MXFP4", MXFP4_GROUP, "weight")

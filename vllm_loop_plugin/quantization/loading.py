@@ -12,6 +12,7 @@ from vllm_loop_plugin.quantization.formats import (
     REMEDY,
     UNSUPPORTED_TENSORS,
     Fp4Format,
+    random_fp4,
     unsupported,
 )
 from vllm_loop_plugin.quantization.names import part_of_shard, shard_rows
@@ -112,8 +113,7 @@ class Fp4Loader:
         self._awaited = {kind: set(self._rows) for kind in loaded}  # for a reload
         codes, scales = loaded[self._fp4.codes], loaded["weight_scale"].view(torch.uint8)
         ones = codes.new_ones(len(codes), dtype=torch.float32)
-        if is_dummy:  # vLLM's random values need not be valid scales
+        if is_dummy:
             self.input_scales = [1.0]
-            unit = 0x38 if self._fp4.group == NVFP4_GROUP else 127
-            return Fp4Weight(codes.random_(256), scales.random_(unit - 4, unit + 1), ones / 2048)
+            return Fp4Weight(codes, scales, ones * random_fp4(self._fp4, codes, scales))
         return Fp4Weight(codes, scales, loaded.get(self._fp4.global_scale or "", ones))

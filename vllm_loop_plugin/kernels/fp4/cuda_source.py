@@ -1,7 +1,7 @@
 """Compiles the FP4 kernels, each for one layer's shape."""
 
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ class Shape(NamedTuple):
         return self.k + -self.k % PAD_K
 
 
-def compile_for_hopper(file: str, shape: Shape, **more_defines: int) -> bytes:
+def compile_for_hopper(file: Any, shape: Shape, **more_defines: int) -> bytes:
     defines = {
         "N": shape.n,
         "K": shape.k,
@@ -29,5 +29,5 @@ def compile_for_hopper(file: str, shape: Shape, **more_defines: int) -> bytes:
         "GROUP": shape.group,
         "BF16": int(shape.dtype == torch.bfloat16),
     }
-    source = "".join(files(__package__).joinpath(name).read_text() for name in ("decode.cuh", file))
+    source = (files(__package__) / "decode.cuh").read_text() + file.read_text()
     return compile_cubin(source, defines | more_defines, "sm_90")

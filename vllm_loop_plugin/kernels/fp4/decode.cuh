@@ -19,6 +19,19 @@ __device__ __forceinline__ u32 narrow(float low, float high) {
   return pair;
 }
 
+__device__ __forceinline__ float widen(unsigned short bits) {
+  float value;
+  asm("cvt.f32." T16 " %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ __forceinline__ void mma(float (&sum)[4], const u32 (&w)[4], u32 x0, u32 x1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." T16 "." T16 ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x0), "r"(x1));
+}
+
 __device__ __forceinline__ u32 multiply(u32 a, u32 b) {
   u32 product;
   asm("mul.rn." T16 "x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));

@@ -48,13 +48,6 @@ __device__ __forceinline__ void copy_inputs(u32 to, const void* from, bool valid
 
 // ---- Products
 
-__device__ __forceinline__ void mma(float (&sum)[4], const u32 (&w)[4], u32 x0, u32 x1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." T16 "." T16 ".f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x0), "r"(x1));
-}
-
 // One warp's DEPTH tiles of a stage. Each pointer is already the lane's own.
 __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], const char* codes,
                                                const char* scales, u32 inputs) {
@@ -98,12 +91,6 @@ __device__ __forceinline__ float4 load_from_block(const float* own, int block) {
       "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote];}"
       : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
       : "r"((u32)__cvta_generic_to_shared(own)), "r"(block));
-  return value;
-}
-
-__device__ __forceinline__ float widen(unsigned short bits) {
-  float value;
-  asm("cvt.f32." T16 " %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
 

@@ -2,6 +2,7 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
 from typing import NamedTuple
 
 import torch
@@ -62,7 +63,7 @@ def choose_schedule(shape: Shape, tokens: int, processors: int) -> Schedule:
 
 def compile_variant(shape: Shape, schedule: Schedule) -> bytes:
     defines = {name.upper(): value for name, value in schedule._asdict().items()}
-    return compile_for_hopper("few_tokens.cu", shape, **defines)
+    return compile_for_hopper(files(__package__) / "few_tokens.cu", shape, **defines)
 
 
 @functools.cache

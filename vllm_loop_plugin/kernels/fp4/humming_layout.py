@@ -43,7 +43,9 @@ class Packed(NamedTuple):
 
 
 @functools.cache
-def layer_config(n: int, k: int, group: int, dtype: torch.dtype, device: torch.device) -> Any:
+def layer_config(
+    n: int, k: int, group: int, dtype: torch.dtype, device: torch.device, experts: int = 0
+) -> Any:
     """Humming's description of a layer."""
     from humming import dtypes
     from humming.schema import HummingWeightSchema
@@ -56,35 +58,54 @@ def layer_config(n: int, k: int, group: int, dtype: torch.dtype, device: torch.d
         weight_scale_2_type="tensor",
     )
     padding = {"pad_n_to_multiple": PAD_N, "pad_k_to_multiple": PAD_K}
-    return prepare_layer_config(n, k, schema, torch_dtype=dtype, device=device, **padding)
+    return prepare_layer_config(
+        n, k, schema, num_experts=experts, torch_dtype=dtype, device=device, **padding
+    )
 
 
 def pack(weight: Fp4Weight, dtype: torch.dtype, shards: int = 1) -> Packed:
     """`factor_runs` is padded to `shards` rows: a compiled graph is reused for other weights."""
-    if weight.group == NVFP4_GROUP:
-        weight = _with_positive_scales(weight)
-    else:
-        weight = _with_scales_in_window(weight, dtype)
-    from humming.transform import transform_humming_tensors
-
+    weight = with_plain_scales(weight, dtype)
     values, lengths = (t.tolist() for t in weight.factors.unique_consecutive(return_counts=True))
     runs = zip(pairwise(accumulate(lengths, initial=0)), values, strict=True)
     rows = [(*ends, value) for ends, value in runs] + [(0, 0, 0.0)] * (shards - len(values))
     factor_runs = torch.tensor(rows, dtype=torch.float64, device="cpu")
     common_factor = weight.factors.new_tensor([smallest_factor(values)])
-    device = weight.codes.device
+    codes, scales = repack(weight.codes, weight.scales, common_factor, dtype)
+    return Packed(
+        codes, scales, weight.factors, factor_runs, common_factor, new_locks(codes.device)
+    )
+
+
+def repack(
+    codes: Tensor, scales: Tensor, factor: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The codes and plain scales of one weight, or of a stack of experts, in Humming's layout."""
+    from humming.transform import transform_humming_tensors
+
+    *experts, n, half_k = codes.shape
+    group = 2 * half_k // scales.shape[-1]
     tensors = transform_humming_tensors(
-        layer_config(*weight.shape, weight.group, dtype, device),
+        layer_config(n, 2 * half_k, group, dtype, codes.device, *experts),
         {
-            "weight": weight.codes.contiguous().view(torch.int32),
-            "weight_scale": weight.scales.view(SCALE_TYPES[weight.group]),
-            "weight_scale_2": common_factor,
+            "weight": codes.contiguous().view(torch.int32),
+            "weight_scale": scales.view(SCALE_TYPES[group]),
+            "weight_scale_2": factor,
         },
     )
+    return tensors["weight"], tensors["weight_scale"]
+
+
+def new_locks(device: torch.device) -> Tensor:
     processors = torch.cuda.get_device_properties(device).multi_processor_count
-    locks = torch.zeros(8 * processors, dtype=torch.int32, device=device)
-    codes, scales = tensors["weight"], tensors["weight_scale"]
-    return Packed(codes, scales, weight.factors, factor_runs, common_factor, locks)
+    return torch.zeros(8 * processors, dtype=torch.int32, device=device)
+
+
+def with_plain_scales(weight: Fp4Weight, dtype: torch.dtype) -> Fp4Weight:
+    """The same values, with only such scales as the kernels decode exactly."""
+    if weight.group == NVFP4_GROUP:
+        return _with_positive_scales(weight)
+    return _with_scales_in_window(weight, dtype)
 
 
 def smallest_factor(factors: Iterable[float]) -> float:

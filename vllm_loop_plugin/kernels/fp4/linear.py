@@ -83,7 +83,7 @@ def prepare_humming(weight: Packed, shape: Shape, batch_invariant: bool) -> None
 
 def prepare_own_kernels(shape: Shape, device: torch.device) -> str | None:
     """Compiles them for a layer, or says why they cannot be used."""
-    if fault := _find_fault(shape.group, shape.dtype, device):
+    if fault := find_fault(shape.group, shape.dtype, device):
         return fault
     few_tokens.variants_for(shape, device)
     many_tokens.decoder_for(shape, device)
@@ -91,7 +91,7 @@ def prepare_own_kernels(shape: Shape, device: torch.device) -> str | None:
 
 
 @functools.cache
-def _find_fault(group: int, dtype: torch.dtype, device: torch.device) -> str | None:
+def find_fault(group: int, dtype: torch.dtype, device: torch.device) -> str | None:
     """Another version of Humming may pack weights otherwise, and NVRTC may be missing."""
     shape, generator = Shape(320, 256, group, dtype), torch.Generator(device).manual_seed(0)
     draw = functools.partial(torch.randint, generator=generator, device=device, dtype=torch.uint8)

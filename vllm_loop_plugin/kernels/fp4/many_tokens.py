@@ -1,6 +1,7 @@
 """For thousands of tokens: decode the weight into a scratch buffer, and let cuBLAS multiply."""
 
 import functools
+from importlib.resources import files
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ def pays(shape: Shape, tokens: int) -> bool:
 
 
 def compile_decoder(shape: Shape) -> bytes:
-    return compile_for_hopper("many_tokens.cu", shape, WARPS=_WARPS)
+    return compile_for_hopper(files(__package__) / "many_tokens.cu", shape, WARPS=_WARPS)
 
 
 @functools.cache
