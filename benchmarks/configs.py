@@ -99,10 +99,37 @@ _AWQ = _INT4 | {
 # Stock vLLM has no packed embedding, so the twin's is dense.
 AWQ = {"quantization_config": _AWQ | {"embedding": _INT4 | {"layout": "row_major"}}}
 
+_MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+# Qwen3-30B-A3B's sizes, with MXFP4 experts.
+QWEN3_MOE = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "vocab_size": 151936,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "format": "mxfp4-pack-quantized",
+        "config_groups": {"experts": {"targets": ["Linear"], "weights": _MXFP4}},
+        "ignore": ["lm_head", "re:.*self_attn", "re:.*mlp.gate$"],
+    },
+}
+
 # name -> our model, and the twin with its visits copied out that stock vLLM runs
 PAIRS: dict[str, tuple[Config, Config]] = {
     "sensenova": (SENSENOVA, qwen3_5(56)),
     "nvfp4": (SENSENOVA | NVFP4, qwen3_5(56) | NVFP4),
     "awq": (SENSENOVA | AWQ, qwen3_5(56) | {"quantization_config": _AWQ}),
     "llama": (LOOPED_LLAMA, llama(40)),
+    "experts": (QWEN3_MOE, QWEN3_MOE),
 }
+OUR_FLAGS: dict[str, Config] = {"experts": {"quantization": "loop_fp4"}}

@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 from benchmarks import worker
-from benchmarks.configs import PAIRS, Config
+from benchmarks.configs import OUR_FLAGS, PAIRS, Config
 from benchmarks.timing import copy_bytes_per_microsecond, describe_machine
 
 WORKLOADS = {
@@ -61,7 +61,10 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
     args = parser.parse_args()
     pairs = {
-        name: [RemoteEngine(PAIRS[name][0], True), RemoteEngine(PAIRS[name][1], False)]
+        name: [
+            RemoteEngine(PAIRS[name][0], True, OUR_FLAGS.get(name)),
+            RemoteEngine(PAIRS[name][1], False),
+        ]
         for name in args.pairs or ["sensenova"]
     }
     errors = {name: [e.call("decode_error") for e in engines] for name, engines in pairs.items()}

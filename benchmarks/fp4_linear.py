@@ -6,7 +6,6 @@ enough copies of that weight to keep them out of L2.
 
 import functools
 import multiprocessing
-import statistics
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -17,10 +16,12 @@ from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 from benchmarks.timing import (
+    COLD_BYTES,
     capture,
     copy_bytes_per_microsecond,
     describe_machine,
     median_microseconds,
+    summarize,
 )
 from tests.support import quantize
 from tests.support.configs import single_rank
@@ -38,7 +39,6 @@ CASES = [(kind, n, k) for kind in ("nvfp4", "mxfp4") for n, k in SHAPES]
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096)
 # "stock" is what vLLM picks by itself. For MXFP4 that rounds the inputs to 8 bits.
 KERNELS = ("ours", "humming", "marlin", "cublas", "stock")
-COLD_BYTES = 150 << 20  # over twice the L2 of a Hopper card
 
 
 def draw_weight(kind: str, n: int, k: int) -> reference.Fp4Weight:
@@ -124,21 +124,6 @@ def compile_all() -> None:
         list(pool.map(compile_case, CASES))
 
 
-def summarize(cells: dict[tuple[str, int, int, int], dict[str, float]], rivals: list[str]) -> None:
-    for label, is_few in {"M <= 16": True, "M > 16": False}.items():
-        ratios = {
-            cell: min(times[rival] for rival in rivals) / times["ours"]
-            for cell, times in cells.items()
-            if (cell[3] <= 16) == is_few
-        }
-        worst, mean = (
-            min(ratios, key=ratios.__getitem__),
-            statistics.geometric_mean(ratios.values()),
-        )
-        print(f"Against {' and '.join(rivals)}, {label}: geometric mean {mean:.3f}x,", end=" ")
-        print(f"worst cell {ratios[worst]:.2f}x at {worst}")
-
-
 def main() -> None:
     print(f"{describe_machine()}; times in microseconds")
     bandwidth, cells = copy_bytes_per_microsecond(), {}
@@ -151,8 +136,8 @@ def main() -> None:
                 cells[kind, n, k, tokens] = times
                 row = " | ".join(f"{time:.1f}" for time in (*times.values(), floor))
                 print(f"| {kind} | {n} x {k} | {tokens} | {row} |", flush=True)
-    summarize(cells, ["humming", "marlin"])
-    summarize(cells, ["stock"])
+    summarize(cells, ["humming", "marlin"], most_few_tokens=16)
+    summarize(cells, ["stock"], most_few_tokens=16)
 
 
 if __name__ == "__main__":

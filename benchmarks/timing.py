@@ -2,10 +2,13 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
+from typing import Any
 
 import torch
+
+COLD_BYTES = 150 << 20  # over twice the L2 of a Hopper card
 
 
 def describe_machine() -> str:
@@ -59,3 +62,21 @@ def copy_bytes_per_microsecond() -> float:
     target = torch.empty_like(source)
     graphs = {"copy": capture(lambda: torch.neg(source, out=target))}
     return 2 * source.nbytes / median_microseconds(graphs)["copy"]
+
+
+def summarize(
+    cells: Mapping[Any, Mapping[str, float]], rivals: Sequence[str], most_few_tokens: int
+) -> None:
+    """Our speed against the fastest rival of each cell. A cell's key ends with its tokens."""
+    for sign, is_few in {"<=": True, ">": False}.items():
+        ratios = {
+            cell: min(times[rival] for rival in rivals) / times["ours"]
+            for cell, times in cells.items()
+            if (cell[-1] <= most_few_tokens) == is_few
+        }
+        worst = min(ratios, key=ratios.__getitem__)
+        print(
+            f"Against {', '.join(rivals)}, M {sign} {most_few_tokens}: geometric mean "
+            f"{statistics.geometric_mean(ratios.values()):.3f}x, "
+            f"worst cell {ratios[worst]:.2f}x at {worst}"
+        )

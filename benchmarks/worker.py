@@ -100,12 +100,15 @@ class Engine:
         return 1000 * self._seconds(1, PREFILL_TOKENS, 1)
 
     def bytes_read_per_token(self) -> int:
-        """The weights of every visit, and the head."""
+        """The weights of every visit, and the head. Of experts, only those that a token uses."""
+        config = self.llm.model_config.hf_text_config
+        share = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_experts", 1)
 
         def count(model: Any) -> int:
             model = getattr(model, "language_model", model)
             parts = [*model.model.layers, model.lm_head]
-            return sum(tensor.nbytes for part in parts for tensor in part.parameters())
+            tensors = (item for part in parts for item in part.named_parameters())
+            return int(sum(t.nbytes * (share if ".experts." in name else 1) for name, t in tensors))
 
         return self.llm.apply_model(count)[0]
 
