@@ -8,9 +8,9 @@ from torch.nn.functional import gelu, silu
 from vllm.config import KernelConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
-from tests.support import DEVICE
+from tests.support import DEVICE, families
 from tests.support import quantize as q
-from tests.support.configs import single_rank
+from tests.support.configs import load_model, single_rank
 from vllm_loop_plugin.quantization.config import LoopFp4Config
 
 BACKENDS = pytest.mark.parametrize(
@@ -181,3 +181,27 @@ def test_a_bad_tensor_is_named_with_its_layer_and_expert(name, tensor, problem):
 def test_another_activation_is_refused():
     with pytest.raises(ValueError, match=f"the activation gelu of {PREFIX}"):
         load(COMPRESSED_MXFP4, *draw(mxfp4), activation="gelu")
+
+
+def test_a_config_that_targets_experts_by_their_own_names():
+    names = ("w1", "w2", "w3")
+    stored, dense = draw(mxfp4, names=names)
+    config = q.compressed_config(q.compressed_group("mxfp4", [r"re:.*experts\.\d+\.w[123]$"]))
+    layer = load(config, stored, dense, ckpt_names=names)
+    assert_mixes(layer, dense)
+    assert layer.w13_weight_packed.numel() > 0  # the name by which vLLM offloads it
+
+
+def test_stacked_experts_are_refused():
+    layer_tensors, dense = draw(mxfp4)
+    stacked = {"0.up_proj.weight_packed": torch.zeros(4, 160, 160).byte()}
+    with pytest.raises(ValueError, match=f"the stacked experts of {PREFIX}"):
+        load(COMPRESSED_MXFP4, layer_tensors | stacked, dense)
+
+
+def test_experts_that_the_config_excludes_but_are_quantized(tmp_path):
+    families.write_model("qwen3_moe", tmp_path, num_hidden_layers=1)
+    config = q.modelopt_config(ignore=["lm_head", "*.mlp"])
+    q.quantize_folder(tmp_path, {"_proj": q.nvfp4("modelopt")}, config)
+    with pytest.raises(ValueError, match=r"experts.0.gate_proj.weight_scale, but the config"):
+        load_model(tmp_path, quantization="loop_fp4")

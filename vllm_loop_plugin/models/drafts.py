@@ -73,5 +73,6 @@ def find_mtp_head(checkpoint: StoredCheckpoint) -> dict[str, str]:
     raise ValueError(
         f"--speculative-config asks for MTP, but {checkpoint.model} has no mtp.* tensors: not in "
         "its index, in a file beside it, or in mtp/. Remove the flag, or download the head: "
-        "vLLM fetches it by itself only when MTP is asked for online."
+        "vLLM fetches it by itself only when MTP is asked for online. Offline, it must be in "
+        "HF_HUB_CACHE, not in --download-dir."
     )

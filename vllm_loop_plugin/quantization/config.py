@@ -121,8 +121,12 @@ class LoopFp4Config(QuantizationConfig):
 
         scheme = None
         if isinstance(layer, RoutedExperts):
-            parts = [f"{prefix}.0.{name}_proj" for name in ("gate", "up", "down")]
-            scheme = self._scheme(prefix, parts)
+            names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
+            parts = [f"{prefix}.0.{name}" for name in names if name]
+            is_dense = all(map(self._on_disk.is_dense_after_all, parts))
+            scheme = None if is_dense else self._scheme(prefix, parts)
+            if scheme is None:
+                self._on_disk.check(parts, is_quantized=False)
             if isinstance(scheme, Fp4Format):
                 return Fp4ExpertsMethod(scheme, layer)
         elif self._stock is not None:

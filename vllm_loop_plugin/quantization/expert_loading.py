@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_loop_plugin.kernels.experts.reference import Projection
-from vllm_loop_plugin.quantization.formats import REMEDY, Fp4Format, random_fp4
+from vllm_loop_plugin.quantization.formats import REMEDY, Fp4Format, random_fp4, unsupported
 
 # vLLM's id of a projection -> its stack of parameters, and its rows in an expert's matrix
 _PLACES = {
@@ -83,6 +83,8 @@ class ExpertLoader:
         return f"{self._prefix}.{expert}.{self._names[shard]}.{kind}"
 
     def _load(self, kind: str, parameter: Tensor, tensor: Tensor, shard: str, expert: int) -> bool:
+        if kind == self._fp4.codes and tensor.dim() == 3:
+            raise unsupported(f"the stacked experts of {self._prefix}")
         if expert not in self._local_ids:
             return False
         if kind == self._fp4.input_scale:  # inputs stay in 16 bits

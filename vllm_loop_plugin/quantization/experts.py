@@ -28,8 +28,6 @@ _ACTIVATIONS = {
     "swigluoai": Activation(slope=1.702, offset=1.0, limit=7.0),
     "swigluoai_uninterleave": Activation(),
 }
-# The names of a `Projection`'s tensors on the layer, where vLLM can offload and reload them.
-_PARAMETERS = ("weight", "weight_scale", "factors", "bias", "common_factors")
 
 
 def activation_of(layer: Any) -> Activation:
@@ -51,7 +49,12 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
             raise unsupported("LoRA on experts (--lora-target-modules can leave them out)")
         if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
             raise unsupported(f"--all2all-backend {parallel.all2all_backend}")
+        is_gathered = parallel.dp_size > 1 or parallel.pcp_size > 1 or parallel.sp_size > 1
+        if self.moe.has_hash_routing and is_gathered:  # vLLM gathers the rows but not their ids
+            raise unsupported("routing by token id with data, context or sequence parallelism")
         self.fp4, self._activation = fp4, activation_of(layer)
+        # A `Projection`'s tensors on the layer. vLLM offloads them by the checkpoint's names.
+        self._names = (fp4.codes, "weight_scale", "factors", "bias", "common_factors")
         self._is_dummy = config.load_config.load_format == "dummy"
         self._situation = current_situation(fp4, layer.params_dtype)
         self.backend = choose_expert_backend(self._situation, config.kernel_config.moe_backend)
@@ -73,7 +76,7 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         experts = self._pack(self._describe(*self._loader.finish(layer, self._is_dummy)), layer)
         for stack, projection in (("w13", experts.gate_up), ("w2", experts.down)):
-            for name, tensor in zip(_PARAMETERS, projection, strict=True):
+            for name, tensor in zip(self._names, projection, strict=True):
                 parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
                 layer.register_parameter(f"{stack}_{name}", parameter)
         logger.info_once("loop_fp4 runs %s experts on %s.", self.fp4.name, self.backend.value)
@@ -116,7 +119,7 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
         if layer.apply_router_weight_on_input:  # only with one expert for each token
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         gate_up, down = (
-            Projection(*(getattr(layer, f"{stack}_{name}") for name in _PARAMETERS))
+            Projection(*(getattr(layer, f"{stack}_{name}") for name in self._names))
             for stack in ("w13", "w2")
         )
         ids, weights = topk_ids.int().contiguous(), topk_weights.float().contiguous()
