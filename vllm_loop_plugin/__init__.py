@@ -37,10 +37,12 @@ def _register() -> None:
         GPT_OSS,
         GPT_OSS_BASE,
         LOOPED,
+        MINICPM3,
         MTP,
         SENSENOVA,
     )
     from vllm_loop_plugin.models.selection import select_model
+    from vllm_loop_plugin.parsers import register_parsers
     from vllm_loop_plugin.quantization.config import LOOP_FP4, LoopFp4Config
 
     models = {
@@ -52,8 +54,10 @@ def _register() -> None:
         ModelRegistry.register_model(architecture, model_class)
         compat.register_config_hook(architecture, LoopedEngineConfig)
     ModelRegistry.register_model(MTP, f"{_MODELS}.sensenova.mtp:{MTP}")
+    ModelRegistry.register_model(MINICPM3, f"{_MODELS}.minicpm3.model:{MINICPM3}")
     ModelRegistry.register_model(GPT_OSS, f"{_MODELS}.gpt_oss:{GPT_OSS}")
     compat.register_config_hook(GPT_OSS, compat.stock_config_hook(GPT_OSS_BASE))
     compat.register_hf_config(SenseNovaLoopConfig)
     compat.register_quantization(LOOP_FP4, LoopFp4Config)
+    register_parsers()
     compat.before_model_resolution(select_model)

@@ -52,9 +52,13 @@ def incompatible_vllm(error: Exception) -> str:
     )
 
 
-def warn_if_vllm_is_untested() -> None:
+def is_vllm_tested() -> bool:
     release = _vllm_release()
-    if release is None or release > NEWEST_TESTED_VLLM:
+    return release is not None and release <= NEWEST_TESTED_VLLM
+
+
+def warn_if_vllm_is_untested() -> None:
+    if not is_vllm_tested():
         logger.warning_once(
             "vllm-loop-plugin was tested up to vLLM %d.%d, and this is %s. If the model "
             "misbehaves, upgrade the plugin or install a tested vLLM.",

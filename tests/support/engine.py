@@ -55,7 +55,7 @@ def run_engine(model, requests, *, earlier=(), probe=None, environment=None, **e
     `probe` is then called with the `LLM`, in the engine's process.
     """
     args = SMALL_ENGINE | engine_args
-    if args.get("tensor_parallel_size", 1) == 1:
+    if args.get("tensor_parallel_size", 1) == args.get("pipeline_parallel_size", 1) == 1:
         args["distributed_executor_backend"] = "uni"
     with tempfile.TemporaryDirectory() as folder:
         job = Path(folder, "job")
@@ -78,17 +78,20 @@ def _as_matrix(steps, vocabulary):
     return torch.tensor([[step[token].logprob for token in range(vocabulary)] for step in steps])
 
 
+def _prompt(request):
+    if request.has_image:
+        return {"prompt": request.prompt, "multi_modal_data": {"image": sample_image()}}
+    if request.embeddings is not None:
+        return {"prompt_embeds": request.embeddings}
+    return {"prompt_token_ids": request.prompt}
+
+
 def _answer(llm, requests):
     from vllm import SamplingParams
     from vllm.lora.request import LoRARequest
 
     vocabulary = llm.model_config.get_vocab_size()
-    prompts = [
-        {"prompt": request.prompt, "multi_modal_data": {"image": sample_image()}}
-        if request.has_image
-        else {"prompt_token_ids": request.prompt}
-        for request in requests
-    ]
+    prompts = list(map(_prompt, requests))
     params = [
         SamplingParams(
             max_tokens=request.steps,
@@ -113,12 +116,23 @@ def _answer(llm, requests):
     return answers, tokens, [output.num_cached_tokens for output in outputs]
 
 
+def _packed_bytes(module, config):
+    """With AVX-512, vLLM hands a matrix to oneDNN and leaves an empty parameter."""
+    if not hasattr(module, "cpu_linear") or module.weight.numel():
+        return 0
+    if hasattr(module, "embedding_dim"):
+        is_tied = getattr(config, "tie_word_embeddings", False)
+        return 0 if is_tied else 2 * module.num_embeddings_padded * module.embedding_dim
+    return 2 * module.input_size * module.output_size
+
+
 def _weights_and_caches(model):
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
     storages = {p.untyped_storage().data_ptr(): p.untyped_storage() for p in model.parameters()}
     caches = sum(isinstance(module, AttentionLayerBase) for module in model.modules())
-    return sum(storage.nbytes() for storage in storages.values()), caches
+    packed = sum(_packed_bytes(module, model.config) for module in model.modules())
+    return packed + sum(storage.nbytes() for storage in storages.values()), caches
 
 
 def _main(job):

@@ -43,6 +43,35 @@ _SIGLIP = {
     "vision_use_head": False,
 }
 
+_FACTORS = [1.05912, 1.12419, 1.25969, 1.53804, 2.09398, 3.14469, 4.93795, 7.52454]
+_FACTORS += [18 - factor for factor in reversed(_FACTORS)]
+# MiniCPM3-4B's attention and rotary settings, in a narrower and shallower model.
+_MINICPM3 = {key: SIZES[key] for key in ("vocab_size", "intermediate_size", "num_hidden_layers")}
+_MINICPM3 |= {
+    "hidden_size": 320,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 40,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 64,
+    "scale_emb": 12,
+    "scale_depth": 1.4,
+    "dim_model_base": 64,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 10000.0,
+        "factor": 1.0,
+        "original_max_position_embeddings": 32768,
+        "short_factor": _FACTORS,
+        "long_factor": _FACTORS,
+    },
+}
+
 # model_type -> the class in transformers, and its config
 MODELS = {
     "llama": ("LlamaForCausalLM", SIZES),
@@ -80,6 +109,7 @@ MODELS = {
         },
     ),
     "gemma3_text": ("Gemma3ForCausalLM", _GEMMA_TEXT),
+    "minicpm3": ("MiniCPM3ForCausalLM", _MINICPM3),
 }
 IMAGE_REQUESTS = {
     "qwen3_5": [Request(goldens.IMAGE_PROMPT)],
@@ -92,13 +122,14 @@ def write_model(family, folder, **config_changes):
     class_name, config = MODELS[family]
     model_class = getattr(hf, class_name)
     model = model_class(model_class.config_class(**(config | config_changes))).eval()
-    scales_by_weight = family in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss")
+    scales_by_weight = not family.startswith(("qwen3_5", "gemma"))
     for name, parameter in model.named_parameters():
         values = draw(name, tuple(parameter.shape), seed=0).float()
         if "norm" in name and (scales_by_weight or "vision_tower" in name):
             values += name.endswith("weight")
         elif "embed_tokens" in name and model.config.tie_word_embeddings:
-            values /= 16  # or a token's own logit would drown all the layers do
+            # Or a token's own logit would drown all the layers do.
+            values /= 16 * getattr(model.config, "scale_emb", 1)
         elif ".experts." in name:  # drawn as if all of an expert's values were one row
             values *= parameter.shape[2 if family == "gpt_oss" and values.dim() == 3 else 1] ** 0.5
         parameter.data = values.bfloat16()

@@ -23,6 +23,8 @@ def visits_of(settings, num_layers):
 def copy_out_config(config, visits):
     config = copy.deepcopy(config)
     text = config.get_text_config()
+    if text.model_type == "minicpm3":  # its residuals are divided by the root of the depth
+        text.scale_depth *= (len(visits) / text.num_hidden_layers) ** 0.5
     text.num_hidden_layers = len(visits)
     if getattr(text, "layer_types", None):
         text.layer_types = [text.layer_types[layer] for layer in visits]

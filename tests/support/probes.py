@@ -70,3 +70,11 @@ def draft_counts(llm):
     """Tokens drafted, and accepted."""
     values = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     return [values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")]
+
+
+def cached_values(llm):
+    """How many values a token takes in all caches."""
+    config = llm.llm_engine.vllm_config
+    caches = [layer.kv_cache for layer in config.compilation_config.static_forward_context.values()]
+    tokens = config.cache_config.num_gpu_blocks * config.cache_config.block_size
+    return sum(cache.numel() for cache in caches) / tokens

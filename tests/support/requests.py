@@ -20,6 +20,7 @@ class Request:
     forced_token: int = 7
     adapter: str | None = None
     decode_only: bool = False  # a prompt's log-probabilities would bypass the prefix cache
+    embeddings: torch.Tensor | None = None  # sent in place of the prompt
 
     @property
     def has_image(self):

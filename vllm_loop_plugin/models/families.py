@@ -7,6 +7,7 @@ SENSENOVA = ("SenseNovaLoopForConditionalGeneration", "Qwen3_5LoopForConditional
 SENSENOVA_MODEL_TYPE = "sensenova_loop"
 SENSENOVA_BASE = "Qwen3_5ForConditionalGeneration"
 GPT_OSS, GPT_OSS_BASE = "Fp4GptOssForCausalLM", "GptOssForCausalLM"
+MINICPM3, MINICPM3_BASE = "LatentMiniCPM3ForCausalLM", "MiniCPM3ForCausalLM"
 MTP, MTP_BASE = "SenseNovaLoopMTP", "Qwen3_5MTP"
 
 
@@ -15,7 +16,7 @@ class Family:
     """A model whose forward runs `layers` in order, and whose layers share no state."""
 
     architecture: str
-    # Another of vLLM's classes to build on, and the config fields that make it this model.
+    # Another architecture or "module:class" to build on, and config fields that it needs.
     built_on: str | None = None
     config: dict[str, object] = field(default_factory=dict)
 
@@ -40,6 +41,7 @@ FAMILIES = {
     "qwen3_5_text": Family("Qwen3_5ForCausalLM"),
     "gemma3": Family("Gemma3ForConditionalGeneration"),
     "gemma3_text": Family("Gemma3ForCausalLM"),
+    "minicpm3": Family(MINICPM3_BASE, built_on="vllm_loop_plugin.models.minicpm3.model:MiniCPM3"),
 }
 ARCHITECTURES = frozenset([LOOPED, *SENSENOVA, *(family.looped for family in FAMILIES.values())])
 

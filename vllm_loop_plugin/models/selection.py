@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedConfig
+from vllm import envs
 from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
@@ -24,6 +25,8 @@ from vllm_loop_plugin.models.families import (
     GPT_OSS,
     GPT_OSS_BASE,
     LOOPED,
+    MINICPM3,
+    MINICPM3_BASE,
     SENSENOVA,
     SENSENOVA_BASE,
     SENSENOVA_MODEL_TYPE,
@@ -61,6 +64,8 @@ def select_model(model_config: "ModelConfig") -> None:
     if not is_ours:
         if asked == {GPT_OSS_BASE} and model_config.quantization == LOOP_FP4:
             config.architectures = [GPT_OSS, GPT_OSS_BASE]
+        elif asked == {MINICPM3_BASE} and is_served and _replaces_minicpm3(model_config):
+            config.architectures = [MINICPM3, MINICPM3_BASE]
         return
 
     compat.warn_if_vllm_is_untested()
@@ -87,6 +92,13 @@ def select_model(model_config: "ModelConfig") -> None:
         _select_sensenova(config, stored)
     else:
         _select_looped(config, stored)
+
+
+def _replaces_minicpm3(model_config: "ModelConfig") -> bool:
+    """Nobody asked for ours, so in any doubt stock's model stays."""
+    is_plain = model_config.model_impl in ("auto", "vllm") and model_config.runner != "draft"
+    has_experts = getattr(model_config.hf_config, "num_experts", 0)
+    return is_plain and not has_experts and not envs.VLLM_MLA_DISABLE and compat.is_vllm_tested()
 
 
 def _refuse_gguf(model_config: "ModelConfig") -> None:

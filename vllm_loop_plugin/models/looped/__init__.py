@@ -1,6 +1,7 @@
 """Ordinary models with layers repeated: one class per family, made when vLLM asks for it."""
 
 import functools
+import pkgutil
 from typing import Any
 
 from vllm_loop_plugin import compat
@@ -18,6 +19,7 @@ def __getattr__(name: str) -> Any:
         )
     for family in FAMILIES.values():
         if name == family.looped:
-            stock = compat.native_model_class(family.built_on or family.architecture)
+            base = family.built_on or family.architecture
+            stock = pkgutil.resolve_name(base) if ":" in base else compat.native_model_class(base)
             return type(name, (LoopedModel, stock), {"__module__": __name__})
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""MiniCPM3 with the latent cache that it was designed for."""

@@ -1,0 +1,108 @@
+"""vLLM's MLA back ends at MiniCPM3's sizes. As they come, they take only DeepSeek's."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.attention import mla_attention as mla
+from vllm.v1.attention.backend import MultipleOf
+
+from vllm_loop_plugin.models.minicpm3.choice import Latent
+
+if TYPE_CHECKING:
+    _Stock = Any
+else:
+    _Stock = object
+
+
+def gather_context(cache: Tensor, block_table: Tensor, chunk: Any) -> Tensor:
+    """The cached rows of one of vLLM's context chunks: [blocks, block, width] -> [rows, width]."""
+    request = chunk.token_to_seq[: chunk.num_context_tokens]
+    position = torch.arange(len(request), device=cache.device)
+    position += chunk.starts[request] - chunk.cu_seq_lens[request]
+    blocks = block_table[chunk.request_slice][request, position // cache.shape[1]]
+    return cache[blocks, position % cache.shape[1]]
+
+
+class _AnyWidthImpl(_Stock):
+    def _compute_prefill_context(
+        self, q: Tensor, cache: Tensor, metadata: Any, k_scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Attends to what is cached already. vLLM's gather kernel has no rows of 288."""
+        prefill, total = metadata.prefill, None
+        for chunk in prefill.chunked_context.chunks:
+            rows = gather_context(cache, prefill.block_table, chunk)
+            if rows.element_size() == 1:
+                rows = (rows.float() * k_scale).to(q.dtype)
+            latent, k_rope = rows.split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
+            heads = self.kv_b_proj(latent.contiguous())[0].unflatten(1, (self.num_heads, -1))
+            k_nope, v = heads.split([self.qk_nope_head_dim, self.v_head_dim], dim=-1)
+            k = self._concat_k_nope_k_pe(k_nope, k_rope[:, None])
+            part = prefill.prefill_backend.run_prefill_context_chunk(
+                chunk, q[chunk.token_slice], k, v
+            )
+            total = total or mla.init_mla_context_partial(prefill.chunked_context, *part, len(q))
+            mla.accumulate_mla_context_chunk(chunk, *part, *total)
+        assert total is not None
+        return total
+
+
+class _TorchImpl(_AnyWidthImpl):
+    def forward_mqa(
+        self, q: tuple[Tensor, Tensor], cache: Tensor, metadata: Any, layer: Any
+    ) -> tuple[Tensor, None]:
+        """One token of each request, absorbed: all heads share a row as key and as value."""
+        queries, decode, outputs = torch.cat(q, dim=-1), metadata.decode, []
+        lengths = decode.seq_lens.tolist()
+        for query, blocks, length in zip(queries, decode.block_table, lengths, strict=True):
+            rows = cache[blocks[: -(-length // cache.shape[1])]].flatten(0, 1)[:length].float()
+            weights = (self.scale * query.float() @ rows.T).softmax(-1)
+            outputs.append(weights @ rows[:, : self.kv_lora_rank])
+        return torch.stack(outputs).to(queries.dtype), None
+
+
+class _AnyWidthBuilder(_Stock):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        stock: Any = self.metadata_cls
+        # The metadata uses `head_dim` only to refuse it.
+        self.metadata_cls: Any = lambda head_dim, **fields: stock(**fields)
+
+
+class _PaddedValues(_Stock):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.requires_v_padding = True  # FlashAttention has no keys of 96 with values of 64
+
+
+def _mixed(mixin: type, stock: type) -> type:
+    return type(f"MiniCPM3{stock.__name__}", (mixin, stock), {"__module__": __name__})
+
+
+@functools.cache
+def backend_classes(latent: Latent) -> dict[str, type]:
+    """`MLAAttention`'s arguments. Each stock module imports only on its own platform."""
+    stock: Any
+    if latent is Latent.CPU_MLA:
+        from vllm.v1.attention.backends.mla import cpu_mla
+        from vllm.v1.attention.backends.mla.prefill import cpu_sdpa
+
+        stock, prefill = cpu_mla.CPUMLABackend, cpu_sdpa.CPUSDPAMLAPrefillBackend
+    else:
+        from vllm.v1.attention.backends.mla.prefill.flash_attn import FlashAttnPrefillBackend
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+        stock = AttentionBackendEnum[latent.name].get_class()
+        prefill = _mixed(_PaddedValues, FlashAttnPrefillBackend)
+    impl = _mixed(_TorchImpl if latent is Latent.CPU_MLA else _AnyWidthImpl, stock.get_impl_cls())
+    builder = _mixed(_AnyWidthBuilder, stock.get_builder_cls())
+
+    class MiniCPM3Backend(stock):
+        get_impl_cls = staticmethod(lambda: impl)
+        get_builder_cls = staticmethod(lambda: builder)
+        get_supported_head_sizes = staticmethod(list[int])  # any
+        get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(16)])
+        supports_block_size = staticmethod(lambda size: (size or 0) % 16 == 0)
+
+    return {"attn_backend": MiniCPM3Backend, "prefill_backend_cls": prefill}

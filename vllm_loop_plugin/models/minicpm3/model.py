@@ -1,0 +1,112 @@
+"""vLLM's MiniCPM3 around our attention."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from torch import Tensor
+from vllm import envs
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.models import minicpm3 as stock
+from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, make_layers
+from vllm.platforms import current_platform
+from vllm.sequence import IntermediateTensors
+
+from vllm_loop_plugin import compat
+from vllm_loop_plugin.compile_key import add_to_compile_key
+from vllm_loop_plugin.models.audit import TensorAudit
+from vllm_loop_plugin.models.minicpm3.attention import FUSED_INPUTS, MiniCPM3Attention, fuses_inputs
+from vllm_loop_plugin.models.minicpm3.choice import Latent, choose_attention, refuse_unsupported
+
+logger = compat.get_logger(__name__)
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+def _choose(vllm_config: VllmConfig) -> Latent | None:
+    refuse_unsupported(vllm_config)
+    choice: Latent | str
+    if envs.VLLM_MLA_DISABLE:
+        choice = "VLLM_MLA_DISABLE is set"
+    elif envs.VLLM_BATCH_INVARIANT:
+        choice = "its absorbed and expanded forms are not batch-invariant"
+    elif current_platform.is_cuda():
+        choice = choose_attention(vllm_config, current_platform.get_device_capability().to_int())
+    elif current_platform.is_cpu():
+        choice = choose_attention(vllm_config, None)
+    else:
+        choice = "this platform has no back end for it"
+    if isinstance(choice, str):
+        logger.info_once("MiniCPM3 runs without its latent cache: %s.", choice)
+        return None
+    logger.info_once("MiniCPM3 runs its latent cache on %s.", choice.value)
+    return choice
+
+
+class _Layer(stock.MiniCPM3DecoderLayer):
+    def __init__(self, latent: Latent | None, *args: Any, prefix: str) -> None:
+        self.latent = latent
+        super().__init__(*args, prefix=prefix)
+
+    def _init_attn_block(self) -> None:
+        self.input_layernorm = RMSNorm(self.hidden_size, self.config.rms_norm_eps)
+        configs = (self.config, self.cache_config, self.quant_config)
+        self.self_attn = MiniCPM3Attention(*configs, self.latent, f"{self.prefix}.self_attn")
+
+
+class _Decoder(stock.MiniCPM3Model):
+    def _init_layers(self, prefix: str, config: Any, cache_config: Any, quant_config: Any) -> None:
+        latent = _choose(get_current_vllm_config())
+        add_to_compile_key(get_current_vllm_config(), str(latent))
+        self._fuses_inputs = fuses_inputs(config, quant_config, latent)
+        make = functools.partial(_Layer, latent, config, cache_config, quant_config)
+        self.start_layer, self.end_layer, self.layers = make_layers(
+            config.num_hidden_layers, make, f"{prefix}.layers"
+        )
+
+    def load_weights(self, weights: Weights) -> set[str]:
+        stacked = {
+            f".{part}.": (f".{fused}.", shard)
+            for fused, parts in MiniCPM3.packed_modules_mapping.items()
+            for shard, part in enumerate(parts)
+            if fused != FUSED_INPUTS or self._fuses_inputs
+        }
+        mapper = WeightsMapper(orig_to_new_stacked=stacked)
+        return AutoWeightsLoader(self).load_weights(weights, mapper=mapper)
+
+
+class MiniCPM3(stock.MiniCPM3ForCausalLM):
+    """What `LoopedForCausalLM` builds on, which has an audit of its own."""
+
+    packed_modules_mapping: ClassVar = {
+        "gate_up_proj": ["gate_proj", "up_proj"],
+        FUSED_INPUTS: ["q_a_proj", "kv_a_proj_with_mqa"],
+    }
+
+    def _init_model(self, *, vllm_config: VllmConfig, prefix: str = "") -> _Decoder:
+        return _Decoder(vllm_config=vllm_config, prefix=prefix)
+
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Any:
+        output = super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
+        if isinstance(output, IntermediateTensors):
+            # The next stage ignores it, but stock's None would stall a CPU's pipeline.
+            output["residual"] = output["hidden_states"]
+        return output
+
+
+class LatentMiniCPM3ForCausalLM(MiniCPM3):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        own = range(self.model.start_layer, self.model.end_layer)
+        other_stages = (f"model.layers.{i}." for i in range(len(self.model.layers)) if i not in own)
+        self._audit = TensorAudit(self, vllm_config, None, "model.", other_stages)
+
+    def load_weights(self, weights: Weights) -> set[str]:
+        return self._audit.load(super().load_weights, weights)
