@@ -123,8 +123,7 @@ class LoopFp4Config(QuantizationConfig):
         if isinstance(layer, RoutedExperts):
             names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
             parts = [f"{prefix}.0.{name}" for name in names if name]
-            is_dense = all(map(self._on_disk.is_dense_after_all, parts))
-            scheme = None if is_dense else self._scheme(prefix, parts)
+            scheme = self._scheme(prefix, parts)
             if scheme is None:
                 self._on_disk.check(parts, is_quantized=False)
             if isinstance(scheme, Fp4Format):
@@ -151,8 +150,7 @@ class LoopFp4Config(QuantizationConfig):
         fused = (FUSED_LAYERS | self.packed_modules_mapping).get(name, [name])
         parts = [parent + dot + part for part in fused]
         present = self._on_disk.present(parts)
-        is_dense = all(map(self._on_disk.is_dense_after_all, present))
-        scheme = None if is_dense else self._scheme(prefix, present)
+        scheme = self._scheme(prefix, present)
         method = None
         if isinstance(scheme, Fp4Format):
             method = Fp4LinearMethod(scheme, [self._on_disk.names(part)[-1] for part in parts])
@@ -163,5 +161,7 @@ class LoopFp4Config(QuantizationConfig):
         return method or (UnquantizedLinearMethod() if needs_method else None)
 
     def _scheme(self, prefix: str, parts: list[str]) -> Any:
+        if all(map(self._on_disk.is_dense_after_all, parts)):
+            return None
         spelt = {part: self._on_disk.names(part) for part in parts}
         return scheme_of_layer(self._dialect, self._on_disk.names(prefix), spelt)

@@ -4,6 +4,7 @@ from enum import Enum
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 
 
 class Latent(Enum):
@@ -24,8 +25,7 @@ def refuse_unsupported(config: Any) -> None:
         raise ValueError(
             f"--kv-cache-dtype is {cache}, which has DeepSeek's sizes and not MiniCPM3's. Use fp8."
         )
-    vocabulary = config.model_config.get_vocab_size()
-    if (vocabulary + -vocabulary % 64) % ranks:  # as vLLM pads it
+    if pad_vocab_size(config.model_config.get_vocab_size()) % ranks:
         raise ValueError(
             f"--tensor-parallel-size is {ranks}, which does not divide MiniCPM3's padded "
             "vocabulary. Use 1, 2, 4 or 8."

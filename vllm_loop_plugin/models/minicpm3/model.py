@@ -1,7 +1,6 @@
 """vLLM's MiniCPM3 around our attention."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -15,13 +14,11 @@ from vllm.sequence import IntermediateTensors
 
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.compile_key import add_to_compile_key
-from vllm_loop_plugin.models.audit import TensorAudit
+from vllm_loop_plugin.models.audit import TensorAudit, Weights
 from vllm_loop_plugin.models.minicpm3.attention import FUSED_INPUTS, MiniCPM3Attention, fuses_inputs
 from vllm_loop_plugin.models.minicpm3.choice import Latent, choose_attention, refuse_unsupported
 
 logger = compat.get_logger(__name__)
-
-Weights = Iterable[tuple[str, Tensor]]
 
 
 def _choose(vllm_config: VllmConfig) -> Latent | None:
