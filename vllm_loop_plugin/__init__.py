@@ -43,7 +43,7 @@ def _register() -> None:
     )
     from vllm_loop_plugin.models.selection import select_model
     from vllm_loop_plugin.parsers import register_parsers
-    from vllm_loop_plugin.quantization.config import LOOP_FP4, LoopFp4Config
+    from vllm_loop_plugin.quantization.registry import METHODS
 
     models = {
         LOOPED: f"{_MODELS}.looped:{LOOPED}",
@@ -58,6 +58,7 @@ def _register() -> None:
     ModelRegistry.register_model(GPT_OSS, f"{_MODELS}.gpt_oss:{GPT_OSS}")
     compat.register_config_hook(GPT_OSS, compat.stock_config_hook(GPT_OSS_BASE))
     compat.register_hf_config(SenseNovaLoopConfig)
-    compat.register_quantization(LOOP_FP4, LoopFp4Config)
+    for name, config_class in METHODS.items():
+        compat.register_quantization(name, config_class)
     register_parsers()
     compat.before_model_resolution(select_model)

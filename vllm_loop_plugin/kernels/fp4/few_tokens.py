@@ -1,64 +1,18 @@
-"""Schedules, compiles and launches `few_tokens.cu`."""
+"""Compiles and launches `few_tokens.cu`."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from vllm_loop_plugin.kernels.fp4.cuda_source import Shape, compile_for_hopper
 from vllm_loop_plugin.kernels.fp4.humming_layout import Packed
+from vllm_loop_plugin.kernels.fp4.schedule import Schedule, choose_schedule
 from vllm_loop_plugin.kernels.nvrtc import Kernel
 
 VARIANTS = (8, 16, 32)  # the most tokens that each takes
-# Within half an SM's shared memory, the next kernel can start to fetch its weights early.
-_HALF_AN_SM = 113 * 1024
-
-
-class Schedule(NamedTuple):
-    """How the work is divided; `few_tokens.cu` explains the names."""
-
-    tokens: int
-    warps_n: int
-    warps_k: int
-    split: int
-    depth: int = 4
-    stages: int = 3
-
-    def shared_bytes(self, shape: Shape) -> int:
-        warps, tile = self.warps_n * self.warps_k, 512 + 64 * 16 // shape.group
-        inputs = self.tokens * (self.warps_k * self.depth * 32 + 16)
-        sums = self.warps_k * self.tokens * (64 * self.warps_n + 4) * 4
-        return max(self.stages * (warps * self.depth * tile + inputs), sums)
-
-    def blocks(self, shape: Shape) -> int:
-        return -(-shape.n // (64 * self.warps_n)) * self.split
-
-
-def choose_schedule(shape: Shape, tokens: int, processors: int) -> Schedule:
-    """One block to an SM, with as little work as that allows.
-
-    Decoding takes almost as long as the memory does, so an SM with two blocks ends late.
-    """
-
-    def fits(schedule: Schedule) -> bool:
-        # A cluster stays within a group of 16 or 18 SMs, so large ones leave SMs unused.
-        usable = processors if schedule.split <= 2 or schedule.warps_n == 1 else processors * 6 // 7
-        has_work = shape.k >= 16 * schedule.depth * schedule.warps_k * schedule.split
-        return schedule.blocks(shape) <= usable and (schedule.split == 1 or has_work)
-
-    candidates = [
-        Schedule(tokens, warps_n, warps_k, split)
-        for split in (1, 2, 4, 8)
-        for warps_n, warps_k in ((1, 8), (2, 4), (3, 4), (4, 2))
-    ]
-    many_waves = Schedule(tokens, warps_n=4, warps_k=2 if tokens < 32 else 1, split=1)
-    best = min(filter(fits, candidates), key=lambda s: s.warps_n / s.split, default=many_waves)
-    if best.warps_n > 1 and best.shared_bytes(shape) > _HALF_AN_SM:
-        return best._replace(stages=2)
-    return best
 
 
 def compile_variant(shape: Shape, schedule: Schedule) -> bytes:

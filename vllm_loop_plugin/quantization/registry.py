@@ -1,0 +1,5 @@
+"""The quantization methods that vLLM is given, by the name that selects each."""
+
+from vllm_loop_plugin.quantization.config import LOOP_FP4, LoopFp4Config
+
+METHODS: dict[str, type] = {LOOP_FP4: LoopFp4Config}
