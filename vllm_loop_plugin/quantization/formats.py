@@ -14,7 +14,7 @@ UNSUPPORTED_TENSORS = {
     "svdquant_lora_a": "ModelOpt's SVDQuant",
     "svdquant_lora_b": "ModelOpt's SVDQuant",
 }
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def unsupported(what: str) -> ValueError:
@@ -37,19 +37,19 @@ class Fp4Format:
     fp4_inputs: bool = False  # whether it was made for W4A4
 
     def check_codes(self, name: str, tensor: Tensor, rows: int, inputs: int) -> Tensor:
-        _check(name, tensor, (torch.uint8, torch.int8), [(rows, inputs // 2)])
+        check_tensor(name, tensor, (torch.uint8, torch.int8), [(rows, inputs // 2)])
         return tensor.view(torch.uint8)
 
     def check_bias(self, name: str, tensor: Tensor, rows: int) -> Tensor:
-        _check(name, tensor, _FLOATS, [(rows,)])
+        check_tensor(name, tensor, FLOATS, [(rows,)])
         return tensor
 
     def check_scales(self, name: str, tensor: Tensor, rows: int, inputs: int) -> Tensor:
         is_e4m3 = self.group == NVFP4_GROUP
-        if not is_e4m3 and tensor.dtype in _FLOATS:
+        if not is_e4m3 and tensor.dtype in FLOATS:
             tensor = _as_e8m0(name, tensor)
         dtypes = (torch.float8_e4m3fn,) if is_e4m3 else (torch.uint8, torch.float8_e8m0fnu)
-        _check(name, tensor, dtypes, [(rows, inputs // self.group)])
+        check_tensor(name, tensor, dtypes, [(rows, inputs // self.group)])
         bits = tensor.view(torch.uint8)  # a cast would convert E8M0 by value
         if ((bits | 0x80 if is_e4m3 else bits) == 0xFF).any():
             raise ValueError(f"Tensor {name} holds NaN. {REMEDY}")
@@ -57,7 +57,7 @@ class Fp4Format:
 
     def multiplier(self, name: str, tensor: Tensor) -> Tensor:
         """A global scale as the FP32 number to multiply by."""
-        _check(name, tensor, _FLOATS, [(), (1,)])
+        check_tensor(name, tensor, FLOATS, [(), (1,)])
         value = tensor.float().reshape(())
         value = value.reciprocal() if self.divides else value
         if not (value.isfinite() and value >= 0):
@@ -87,7 +87,7 @@ def random_fp4(fp4: Fp4Format, codes: Tensor, scale_bits: Tensor) -> float:
     return factor
 
 
-def _check(
+def check_tensor(
     name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], shapes: list[tuple[int, ...]]
 ) -> None:
     if tensor.dtype not in dtypes or tensor.shape not in shapes:

@@ -1,0 +1,201 @@
+"""Between one layer's tensors in Nunchaku's layouts and a plain `Weight`, bit for bit.
+
+Stored shapes only give sizes: each tensor is in the order in which Nunchaku's warps read it.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_loop_plugin.kernels.fp4.reference import NVFP4_GROUP
+from vllm_loop_plugin.kernels.svdquant.reference import INT4_GROUP, Weight, from_nibbles, to_nibbles
+from vllm_loop_plugin.quantization.formats import FLOATS, REMEDY, check_tensor
+from vllm_loop_plugin.quantization.nunchaku.format import Scheme
+
+OLDER_NAMES = {
+    "lora_down": "proj_down",
+    "lora_up": "proj_up",
+    "smooth": "smooth_factor",
+    "smooth_orig": "smooth_factor_orig",
+}
+_SVDQUANT = ("qweight", "wscales", "smooth_factor", "proj_down", "proj_up")
+
+
+def required_kinds(scheme: Scheme) -> tuple[str, ...]:
+    if scheme is Scheme.AWQ:
+        return ("qweight", "wscales", "wzeros")
+    return (*_SVDQUANT, "bias") if scheme is Scheme.UNSIGNED_INT4 else _SVDQUANT
+
+
+def optional_kinds(scheme: Scheme) -> tuple[str, ...]:
+    if scheme is Scheme.AWQ:
+        return ("bias",)
+    outer_scales = ("wtscale", "wcscales") if scheme is Scheme.NVFP4 else ()
+    return ("bias", "smooth_factor_orig", *outer_scales)
+
+
+def awq_can_hold(n: int, k: int) -> bool:
+    """AWQ's layout has no padding; SVDQuant's holds any size."""
+    return n % 4 == 0 and k % INT4_GROUP == 0
+
+
+class _Layout(NamedTuple):
+    """The stored values, viewed as `sizes` and permuted by `order`, are the `padded` tensor."""
+
+    stored: tuple[int, ...]  # counting codes, not bytes
+    padded: tuple[int, ...]
+    logical: tuple[int, ...]
+    sizes: tuple[int, ...]
+    order: tuple[int, ...]
+    fill: int = 0
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(self.sizes).permute(self.order).reshape(self.padded)
+
+    def crop(self, padded: Tensor) -> Tensor:
+        return padded[tuple(map(slice, self.logical))]
+
+    def write(self, tensor: Tensor) -> Tensor:
+        assert tensor.shape == self.logical, (tensor.shape, self.logical)
+        padded = tensor.new_full(self.padded, self.fill)
+        self.crop(padded).copy_(tensor)
+        inverse = [self.order.index(axis) for axis in range(len(self.order))]
+        permuted = padded.view([self.sizes[axis] for axis in self.order]).permute(inverse)
+        return permuted.reshape(self.stored).contiguous()
+
+
+def _up_to(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def _svdquant_layouts(n: int, k: int, rank: int, is_fp4: bool) -> dict[str, _Layout]:
+    rows, inputs, ranks = _up_to(n, 128), _up_to(k, 128), _up_to(rank, 16)
+    group, tiles = NVFP4_GROUP if is_fp4 else INT4_GROUP, (rows // 128, inputs // 64)
+
+    def vector(size: int, padded: int) -> _Layout:
+        return _Layout((padded,), (padded,), (size,), (padded // 16, 4, 2, 2), (0, 2, 1, 3), fill=1)
+
+    def branch(padded: int) -> tuple[int, ...]:
+        return (padded // 16, ranks // 16, 8, 4, 2, 2, 2)
+
+    codes = ((*tiles, 8, 8, 4, 2, 2, 8), (0, 2, 5, 3, 1, 6, 4, 7))
+    scale_shapes = ((inputs // group, rows), (rows, inputs // group), (n, math.ceil(k / group)))
+    scales = (
+        ((*tiles, 8, 4, 4, 4), (0, 4, 3, 2, 1, 5))
+        if is_fp4
+        else ((*tiles, 8, 4, 2, 2), (0, 2, 4, 3, 5, 1))
+    )
+    down = (branch(inputs), (1, 4, 2, 0, 5, 3, 6))
+    up = (branch(rows), (0, 4, 2, 1, 5, 3, 6))
+    return {
+        "qweight": _Layout((rows, inputs), (rows, inputs), (n, k), *codes),
+        "wscales": _Layout(*scale_shapes, *scales, fill=1),
+        "proj_down": _Layout((inputs, ranks), (ranks, inputs), (rank, k), *down),
+        "proj_up": _Layout((rows, ranks), (rows, ranks), (n, rank), *up),
+        **dict.fromkeys(("smooth_factor", "smooth_factor_orig"), vector(k, inputs)),
+        **dict.fromkeys(("bias", "wcscales"), vector(n, rows)),
+        "wtscale": _Layout((1,), (1,), (1,), (1,), (0,)),
+    }
+
+
+def _awq_layouts(n: int, k: int, pads_groups: bool = True) -> dict[str, _Layout]:
+    groups = k // INT4_GROUP
+    rows = _up_to(groups, 16) if pads_groups else groups
+    codes = ((n // 4, groups, 4, 2, 8, 4), (0, 2, 1, 3, 5, 4))
+    by_group = _Layout((rows, n), (n, rows), (n, groups), (rows, n), (1, 0))
+    return {
+        "qweight": _Layout((n // 4, 4 * k), (n, k), (n, k), *codes),
+        **dict.fromkeys(("wscales", "wzeros"), by_group),
+        "bias": _Layout((n,), (n,), (n,), (n,), (0,)),
+    }
+
+
+def check_sizes(module: str, scheme: Scheme, n: int, k: int) -> None:
+    if scheme is Scheme.AWQ and not awq_can_hold(n, k):
+        raise ValueError(
+            f"{module} has {n} outputs and {k} inputs, but AWQ holds only multiples of 4 and "
+            f"{INT4_GROUP}. Keep the layer dense, and list it in quantization_config.ignore."
+        )
+
+
+def unpack_tensor(
+    name: str, kind: str, tensor: Tensor, scheme: Scheme, n: int, k: int, rank: int
+) -> Tensor:
+    """Checks one stored tensor of an [n, k] layer, and returns it in order, without padding."""
+    if scheme is Scheme.AWQ:
+        layout = _awq_layouts(n, k, pads_groups=tensor.shape[:1] != (k // INT4_GROUP,))[kind]
+    else:
+        layout = _svdquant_layouts(n, k, rank, scheme is Scheme.NVFP4)[kind]
+    if kind == "qweight":
+        dtype = torch.int32 if scheme is Scheme.AWQ else torch.int8
+        shape = (layout.stored[0], layout.stored[1] // (2 * dtype.itemsize))
+        check_tensor(name, tensor, (dtype,), [shape])
+        is_signed = scheme in (Scheme.INT4, Scheme.UNSIGNED_INT4)
+        return layout.crop(layout.read(from_nibbles(tensor.contiguous(), is_signed)))
+    is_e4m3 = kind == "wscales" and scheme is Scheme.NVFP4
+    shapes = [layout.stored, ()] if kind == "wtscale" else [layout.stored]
+    check_tensor(name, tensor, (torch.float8_e4m3fn,) if is_e4m3 else FLOATS, shapes)
+    padded = layout.read(tensor)
+    values = layout.crop(padded)
+    if kind.startswith("proj_") and padded.movedim(int(kind == "proj_up"), 0)[rank:].any():
+        raise ValueError(f"Tensor {name} has a rank above the config's {rank}. {REMEDY}")
+    if not values.float().isfinite().all():
+        raise ValueError(f"Tensor {name} holds NaN or infinity. {REMEDY}")
+    if kind == "smooth_factor" and not values.all():
+        raise ValueError(f"Tensor {name} holds 0, but inputs are divided by it. {REMEDY}")
+    return values
+
+
+def assemble(unpacked: Mapping[str, Tensor], scheme: Scheme) -> Weight:
+    """From the results of `unpack_tensor`, by kind."""
+    codes, factors = unpacked["qweight"], None
+    if scheme is Scheme.NVFP4:
+        factors = codes.new_ones(len(codes), dtype=torch.float32)
+        factors = factors * unpacked.get("wtscale", 1) * unpacked.get("wcscales", 1)
+    optional = map(unpacked.get, ("smooth_factor", "proj_down", "proj_up", "bias"))
+    smoothing, down, up, bias = optional
+    offsets, is_unsigned = unpacked.get("wzeros"), scheme is Scheme.UNSIGNED_INT4
+    scales = unpacked["wscales"]
+    return Weight(codes, scales, offsets, factors, smoothing, down, up, bias, is_unsigned)
+
+
+def unpack(tensors: Mapping[str, Tensor], scheme: Scheme, n: int, k: int, rank: int = 0) -> Weight:
+    """`tensors` are those of one [n, k] layer, by the last part of their names."""
+    kinds = {OLDER_NAMES.get(name, name): (name, tensor) for name, tensor in tensors.items()}
+    unpacked = {
+        kind: unpack_tensor(name, kind, tensor, scheme, n, k, rank)
+        for kind, (name, tensor) in kinds.items()
+    }
+    return assemble(unpacked, scheme)
+
+
+def pack(weight: Weight) -> dict[str, Tensor]:
+    """A layer's tensors by the last part of their names. They share no memory with the weight.
+
+    Factors are stored in the dtype of the smoothing, so round them to it before the codes.
+    """
+    n, k = weight.codes.shape
+    values = {"qweight": weight.codes, "wscales": weight.scales}
+    if weight.offsets is not None:
+        check_sizes("The layer", Scheme.AWQ, n, k)
+        layouts, dtype = _awq_layouts(n, k), weight.scales.dtype
+        values["wzeros"] = weight.offsets
+    else:
+        if weight.smoothing is None or weight.down is None or weight.up is None:
+            raise ValueError("An SVDQuant layer needs smoothing and a branch, if only of rank 0.")
+        layouts, dtype = _svdquant_layouts(n, k, weight.rank, weight.is_fp4), weight.smoothing.dtype
+        values |= dict.fromkeys(("smooth_factor", "smooth_factor_orig"), weight.smoothing)
+        values |= {"proj_down": weight.down, "proj_up": weight.up}
+    values["bias"] = weight.codes.new_zeros(n, dtype=dtype) if weight.bias is None else weight.bias
+    if weight.factors is not None:
+        factors = weight.factors.to(dtype)
+        assert weight.is_fp4, "only nvfp4 has factors"
+        assert factors.float().equal(weight.factors), f"the factors must be exact in {dtype}"
+        is_one_factor = bool((factors == factors[0]).all())
+        values |= {"wtscale": factors[:1]} if is_one_factor else {"wcscales": factors}
+    stored = {kind: layouts[kind].write(tensor) for kind, tensor in values.items()}
+    words = torch.int8 if weight.offsets is None else torch.int32
+    return stored | {"qweight": to_nibbles(stored["qweight"]).view(words)}
