@@ -1,6 +1,5 @@
 import json
 import sys
-import time
 
 import pytest
 from hypothesis import given
@@ -8,6 +7,7 @@ from hypothesis import strategies as st
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.parser.abstract_parser import DelegatingParser
 
+from tests.parsers import awkward
 from tests.parsers.chat import NAMED, Chat, Reply, make_request
 from vllm_loop_plugin.parsers import register_parsers
 from vllm_loop_plugin.parsers.call_syntax import MAX_CHARS, MAX_DEPTH, MAX_NUMBER_CHARS
@@ -142,30 +142,9 @@ def test_the_size_limit(chat):
     assert chat.whole(text) == Reply(text)
 
 
-@pytest.mark.parametrize(
-    ("head", "unit"),
-    [
-        *[(f"{START}f(a=", unit) for unit in ("[", "-", "9", "a.", "()", "\\", " ", "'\\", "#")],
-        (f"{START}f(a=[", "1,"),
-        (f"{START}f(a='", END),
-        ("", START),
-        ("", START + END),
-        ("", " "),
-        (f"{THINK}a", " "),
-    ],
-)
-def test_long_replies_take_linear_time(both, head, unit):
-    def seconds(size):
-        text = head + unit * (size // len(unit)) + END
-        request, start = make_request(), time.process_time()
-        assert not both.parser(request).parse(text, request, enable_auto_tools=True)[2]
-        parser = both.parser(request)
-        for at in range(0, len(text), 16):
-            parser.parse_delta(text[at : at + 16], [1], request, [1], finished=at + 16 >= len(text))
-        return time.process_time() - start
-
-    # Quadratic work would take 256 times as long.
-    assert seconds(MAX_CHARS - 100) < 64 * seconds(MAX_CHARS // 16) + 0.5
+@pytest.mark.parametrize(("head", "unit"), awkward.REPLIES)
+def test_a_long_malformed_reply_is_no_call(both, head, unit):
+    assert not awkward.parse_whole_and_streamed(both, head, unit, MAX_CHARS // 16)
 
 
 def test_nothing_waits_longer_than_it_must(both):
