@@ -1,11 +1,14 @@
 """The expert kernels without a layer. `tests/quantization/test_experts.py` runs each back end."""
 
+import copy
+
 import pytest
 import torch
 
 from tests.support import DEVICE
-from vllm_loop_plugin.kernels.experts import few_tokens, glue
+from vllm_loop_plugin.kernels.experts import few_tokens, glue, reference
 from vllm_loop_plugin.kernels.experts.reference import Activation, Experts, Projection, Routing
+from vllm_loop_plugin.kernels.experts.slabs import pack_in_slabs
 from vllm_loop_plugin.kernels.fp4.cuda_source import Shape
 
 
@@ -32,3 +35,19 @@ def test_glue_skips_padding_and_the_rows_of_absent_experts():
 @pytest.mark.parametrize(("group", "dtype"), [(16, torch.float16), (32, torch.bfloat16)], ids=str)
 def test_the_kernel_compiles_without_a_gpu(group, dtype, is_down):
     assert few_tokens.compile_kernel(Shape(2880, 2880, group, dtype), 10, is_down)[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize("padding", [0, 4])
+def test_packing_in_slabs_is_packing_at_once(padding):
+    def pack(projection):
+        codes = torch.nn.functional.pad(projection.codes.mT.contiguous(), (0, padding))
+        common = projection.factors.amin(1)
+        return [projection._replace(codes=codes.view(torch.int32), common_factors=common)]
+
+    codes = torch.randint(256, (37, 8, 6), dtype=torch.uint8)
+    whole = reference.Projection(codes, codes[..., :2].clone(), torch.rand(37, 2), None)
+    expected, address = pack(copy.deepcopy(whole)), codes.data_ptr()
+    packed = pack_in_slabs(pack, whole)
+    torch.testing.assert_close(packed, expected, rtol=0, atol=0)
+    assert (packed[0].codes.data_ptr() == address) == (padding == 0)
+    assert codes.numel() == 0

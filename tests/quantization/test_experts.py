@@ -178,6 +178,29 @@ def test_a_bad_tensor_is_named_with_its_layer_and_expert(name, tensor, problem):
     assert f"{PREFIX}.{name}" in str(raised.value)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "hidden", "width"),
+    [("auto", 2048, 768), ("auto", 2880, 2880), ("marlin", 2048, 768)],
+)
+def test_packing_needs_less_than_one_more_layer(backend, hidden, width):
+    stored, dense = draw(mxfp4, hidden, width, count=1)
+    stored = {f"{e}{name[1:]}": tensor for e in range(32) for name, tensor in stored.items()}
+    torch.cuda.reset_peak_memory_stats()
+    layer = load(COMPRESSED_MXFP4, stored, 32 * dense, backend)
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    print("layers more:", extra / sum(tensor.nbytes for tensor in stored.values()))
+    assert extra < sum(tensor.nbytes for tensor in stored.values())
+    assert_mixes(layer, 32 * dense)
+
+
+def test_routing_by_token_id_is_refused_where_rows_are_gathered():
+    layer = load(COMPRESSED_MXFP4, *draw(mxfp4))
+    layer.moe_config.has_hash_routing, layer.moe_config.moe_parallel_config.dp_size = True, 2
+    with single_rank(VllmConfig()), pytest.raises(ValueError, match="routing by token id"):
+        type(layer.quant_method)(layer.quant_method.fp4, layer)
+
+
 def test_another_activation_is_refused():
     with pytest.raises(ValueError, match=f"the activation gelu of {PREFIX}"):
         load(COMPRESSED_MXFP4, *draw(mxfp4), activation="gelu")

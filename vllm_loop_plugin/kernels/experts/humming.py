@@ -9,12 +9,16 @@ from torch import Tensor
 
 from vllm_loop_plugin.kernels.experts import glue
 from vllm_loop_plugin.kernels.experts.reference import Experts, Projection, Routing
+from vllm_loop_plugin.kernels.experts.slabs import pack_in_slabs
 from vllm_loop_plugin.kernels.fp4 import humming_layout
 from vllm_loop_plugin.kernels.fp4.reference import Fp4Weight
 
 
 def pack(experts: Experts, dtype: torch.dtype) -> Experts:
-    gate_up, down = (_pack(projection, dtype) for projection in (experts.gate_up, experts.down))
+    """Uses up `experts`."""
+    (gate_up,), (down,) = (
+        pack_in_slabs(lambda slab: [_pack(slab, dtype)], projection) for projection in experts[:2]
+    )
     return experts._replace(gate_up=gate_up, down=down)
 
 
@@ -28,7 +32,6 @@ def _pack(projection: Projection, dtype: torch.dtype) -> Projection:
         torch.stack([getattr(weight, name) for weight in exact])
         for name in ("codes", "scales", "factors")
     )
-    del exact
     common = Projection(codes, scales, factors, bias).smallest_factors()
     codes, scales = humming_layout.repack(codes, scales, common, dtype)
     return Projection(codes, scales, factors / common[:, None], bias, common)

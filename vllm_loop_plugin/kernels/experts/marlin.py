@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from vllm_loop_plugin.kernels.experts import glue
 from vllm_loop_plugin.kernels.experts.reference import Experts, Projection, Routing
+from vllm_loop_plugin.kernels.experts.slabs import pack_in_slabs
 from vllm_loop_plugin.kernels.fp4.reference import NVFP4_GROUP
 
 PAD_HIDDEN, PAD_WIDTH = 256, 128
@@ -33,6 +34,16 @@ def _padded(projection: Projection, group: int, rows: int, inputs: int) -> list[
 
 
 def pack(experts: Experts, dtype: torch.dtype) -> Experts:
+    """Uses up `experts`."""
+
+    def pack_slab(gate_up: Projection, down: Projection) -> tuple[Projection, Projection]:
+        return _pack(experts._replace(gate_up=gate_up, down=down), dtype)[:2]
+
+    gate_up, down = pack_in_slabs(pack_slab, *experts[:2])
+    return experts._replace(gate_up=gate_up, down=down)
+
+
+def _pack(experts: Experts, dtype: torch.dtype) -> Experts:
     """`common_factors` become the global scales as Marlin wants them, and `factors` the rest."""
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4 as stock
 
