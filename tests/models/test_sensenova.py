@@ -1,9 +1,11 @@
 """SenseNova-Loop in a real engine, against the publisher's outputs and against transformers."""
 
+import importlib.util
+
 import pytest
 
 from tests.support import goldens, oracle
-from tests.support.engine import CHUNKS_OF_64, run_engine
+from tests.support.engine import CHUNKS_OF_64, TWO_RANKS, run_engine
 from tests.support.requests import (
     BF16_LIMIT,
     assert_match,
@@ -12,7 +14,6 @@ from tests.support.requests import (
 )
 
 engine, full, cpu, gpu = pytest.mark.engine, pytest.mark.full, pytest.mark.cpu, pytest.mark.gpu
-TWO_RANKS = {"tensor_parallel_size": 2}
 REFERENCE_KERNELS = {"additional_config": {"vllm_loop_plugin": {"kernels": "reference"}}}
 
 
@@ -39,9 +40,9 @@ def test_the_oracle_gives_the_publishers_outputs(case, tmp_path):
     [
         *(pytest.param(case, {}, id=case) for case in goldens.CASES),
         *(pytest.param(case, CHUNKS_OF_64, id=f"{case}-chunks") for case in goldens.CASES),
-        pytest.param("release", TWO_RANKS, id="release-tp2", marks=cpu),
-        pytest.param("preview", TWO_RANKS, id="preview-tp2", marks=[cpu, full]),
-        pytest.param("four-streams", TWO_RANKS, id="four-streams-tp2", marks=[cpu, full]),
+        pytest.param("release", TWO_RANKS, id="release-tp2"),
+        pytest.param("preview", TWO_RANKS, id="preview-tp2", marks=full),
+        pytest.param("four-streams", TWO_RANKS, id="four-streams-tp2", marks=full),
         pytest.param("release", REFERENCE_KERNELS, id="release-reference", marks=[gpu, full]),
     ],
 )
@@ -53,6 +54,17 @@ def test_golden_case_in_a_batch_of_unequal_prompts(case, args, tmp_path):
     assert_within(goldens.errors(case, *run.answers[:2]), BF16_LIMIT)
     assert_match(run.answers[2:], oracle.answer(oracle.sensenova(folder), others))
     assert run.log.count("Loop plan: ") == 1
+
+
+@engine
+@gpu  # vLLM has no Ray executor for CPUs
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+def test_the_ray_executor(tmp_path):
+    folder, args = goldens.write_case("release", tmp_path), {"distributed_executor_backend": "ray"}
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0"}
+    run = run_engine(folder, goldens.requests("release"), environment=quiet, **args)
+    assert_within(goldens.errors("release", *run.answers), BF16_LIMIT)
+    assert "Ray" in run.log
 
 
 @engine

@@ -26,6 +26,15 @@ SMALL_ENGINE = {
 if HAS_GPU and importlib.util.find_spec("flashinfer") is None:
     SMALL_ENGINE["gdn_prefill_backend"] = "triton"
 CHUNKS_OF_64 = {"long_prefill_token_threshold": 64}
+TWO_RANKS = {"tensor_parallel_size": 2}
+if torch.cuda.device_count() == 1:
+    TWO_RANKS |= {
+        "worker_cls": "tests.support.one_gpu.SharingWorker",
+        "distributed_executor_backend": "mp",
+        "disable_custom_all_reduce": True,
+        "enforce_eager": True,  # Gloo cannot be captured in a CUDA graph
+        "environment": {"VLLM_DISABLE_PYNCCL": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"},
+    }
 
 
 class Run(NamedTuple):
@@ -56,7 +65,7 @@ def run_engine(model, requests, *, earlier=(), probe=None, environment=None, **e
     """
     args = SMALL_ENGINE | engine_args
     if args.get("tensor_parallel_size", 1) == args.get("pipeline_parallel_size", 1) == 1:
-        args["distributed_executor_backend"] = "uni"
+        args.setdefault("distributed_executor_backend", "uni")
     with tempfile.TemporaryDirectory() as folder:
         job = Path(folder, "job")
         job.write_bytes(pickle.dumps((str(model), earlier, requests, probe, args)))
