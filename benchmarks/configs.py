@@ -124,6 +124,35 @@ QWEN3_MOE = {
     },
 }
 
+_FACTORS = [1.0591, 1.1242, 1.2597, 1.5380, 2.0940, 3.1447, 4.9380, 7.5245]
+_FACTORS += [18 - factor for factor in reversed(_FACTORS)]
+MINICPM3 = {
+    "architectures": ["MiniCPM3ForCausalLM"],
+    "model_type": "minicpm3",
+    "dtype": "bfloat16",
+    "num_hidden_layers": 62,
+    "hidden_size": 2560,
+    "intermediate_size": 6400,
+    "vocab_size": 73448,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 40,
+    "q_lora_rank": 768,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 32,
+    "rms_norm_eps": 1e-5,
+    "scale_emb": 12,
+    "scale_depth": 1.4,
+    "dim_model_base": 256,
+    "max_position_embeddings": 32768,
+    "rope_scaling": {
+        "type": "longrope",
+        "original_max_position_embeddings": 32768,
+        "short_factor": _FACTORS,
+        "long_factor": _FACTORS,
+    },
+}
+
 # name -> our model, and the twin with its visits copied out that stock vLLM runs
 PAIRS: dict[str, tuple[Config, Config]] = {
     "sensenova": (SENSENOVA, qwen3_5(56)),

@@ -39,6 +39,15 @@ class RemoteEngine:
         self._pipe.send((method, arguments))
         return self._pipe.recv()
 
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def print_profiles(engine: RemoteEngine) -> None:
+    for workload in [(1, 1, 20), (64, 1, 20), (1, worker.PREFILL_TOKENS, 1)]:
+        print(f"batch, prompt, steps = {workload}\n{engine.call('profile', *workload)}")
+
 
 def median_times(
     engines: list[RemoteEngine], call: tuple[Any, ...], rounds: int = 3
@@ -80,8 +89,7 @@ def main() -> None:
         print(f"{name}: reading the weights takes {floor:.2f} ms a step;", end=" ")
         print("decode is {:.3f} (ours) and {:.3f} (twin) from prefill".format(*errors[name]))
         for engine in engines if args.profile else ():
-            for workload in [(1, 1, 20), (64, 1, 20), (1, worker.PREFILL_TOKENS, 1)]:
-                print(f"batch, prompt, steps = {workload}\n{engine.call('profile', *workload)}")
+            print_profiles(engine)
     if not all(error < DECODE_ERROR_LIMIT for error, _ in errors.values()):
         sys.exit("Our output is wrong for a model, so it was not timed.")
 

@@ -96,8 +96,15 @@ class Engine:
         accepted = values["vllm:spec_decode_num_accepted_tokens"]
         return 1 + accepted / values["vllm:spec_decode_num_drafts"]
 
+    def generate_ms(self, batch: int, prompt_tokens: int, new_tokens: int) -> float:
+        return 1000 * self._seconds(batch, prompt_tokens, new_tokens)
+
     def prefill_ms(self) -> float:
-        return 1000 * self._seconds(1, PREFILL_TOKENS, 1)
+        return self.generate_ms(1, PREFILL_TOKENS, 1)
+
+    def cache_tokens(self) -> int:
+        cache = self.llm.llm_engine.vllm_config.cache_config
+        return cache.num_gpu_blocks * cache.block_size
 
     def bytes_read_per_token(self) -> int:
         """The weights of every visit, and the head. Of experts, only those that a token uses."""

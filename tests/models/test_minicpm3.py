@@ -11,7 +11,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support import HAS_GPU, families, oracle, probes
 from tests.support import quantize as q
-from tests.support.engine import CHUNKS_OF_64, run_engine
+from tests.support.engine import CHUNKS_OF_64, TWO_RANKS, run_engine
 from tests.support.requests import (
     BF16_LIMIT,
     FP32_LIMIT,
@@ -25,7 +25,6 @@ from tests.support.server import serve
 pytestmark = pytest.mark.engine
 cpu, gpu, full = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.full
 
-LATENT = {"attention_backend": "FLASH_ATTN_MLA"} if HAS_GPU else {}
 # The CPU engine makes a pipeline's buffers only while it warms up for compiling.
 TWO_STAGES = {"pipeline_parallel_size": 2, "enforce_eager": False}
 TWO_STAGES |= {"compilation_config": {"backend": "eager"}}
@@ -50,7 +49,7 @@ def write(folder, **changes):
     "args",
     [
         pytest.param({"dtype": "float32"}, id="cpu", marks=cpu),
-        pytest.param({"attention_backend": "FLASH_ATTN_MLA"}, id="fa3", marks=gpu),
+        pytest.param({}, id="fa3", marks=gpu),
         pytest.param({"attention_backend": "TRITON_MLA"}, id="triton", marks=gpu),
     ],
 )
@@ -73,21 +72,22 @@ def test_prefill_decode_and_a_long_prefill_after_a_prefix_hit(args, tmp_path):
     [
         pytest.param({"q_lora_rank": None}, {}, id="plain-queries"),
         pytest.param({"tie_word_embeddings": False}, {"dtype": "float16"}, id="fp16", marks=full),
-        pytest.param({}, {"tensor_parallel_size": 2}, id="tp2", marks=[cpu, full]),
+        pytest.param({}, TWO_RANKS, id="tp2", marks=full),
         pytest.param({}, TWO_STAGES, id="pp2", marks=[cpu, full]),
     ],
 )
 def test_chunked_prefill(changes, args, tmp_path):
     model = write(tmp_path, **changes)
-    run = run_engine(tmp_path, REQUESTS, **CHUNKS_OF_64, **LATENT, **args)
+    run = run_engine(tmp_path, REQUESTS, **CHUNKS_OF_64, **args)
     assert_match(run.answers, oracle.answer(model, REQUESTS))
     assert "runs its latent cache" in run.log
 
 
 @gpu
 def test_an_fp8_cache(tmp_path):
-    model, args = write(tmp_path), {"kv_cache_dtype": "fp8", "attention_backend": "TRITON_MLA"}
-    run = run_engine(tmp_path, REQUESTS, **CHUNKS_OF_64, **args)
+    model = write(tmp_path)
+    run = run_engine(tmp_path, REQUESTS, **CHUNKS_OF_64, kv_cache_dtype="fp8")
+    assert "runs its latent cache on Triton" in run.log
     noisy = oracle.with_fp8_noise(model, outputs_of="kv_a_layernorm|q_b_proj")
     assert_no_noisier(run.answers, *(oracle.answer(twin, REQUESTS) for twin in (model, noisy)))
 
@@ -96,9 +96,7 @@ def test_an_fp8_cache(tmp_path):
 def test_ngram(tmp_path):
     model, requests = write(tmp_path), unequal_prompts(40, 9, steps=12)
     draft = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
-    run = run_engine(
-        tmp_path, requests, speculative_config=draft, probe=probes.draft_counts, **LATENT
-    )
+    run = run_engine(tmp_path, requests, speculative_config=draft, probe=probes.draft_counts)
     assert_match(run.answers, oracle.answer(model, requests, tokens=run.tokens))
     assert min(run.probed) > 0
 
@@ -108,7 +106,7 @@ def test_input_embeddings_are_used_as_given(tmp_path):
     model, (request,) = write(tmp_path), unequal_prompts(20, decode_only=True)
     embeddings = 12 * model.model.embed_tokens.weight.data[request.prompt]
     embedded = replace(request, embeddings=embeddings.bfloat16())
-    run = run_engine(tmp_path, [embedded], enable_prompt_embeds=True, **LATENT)
+    run = run_engine(tmp_path, [embedded], enable_prompt_embeds=True)
     assert_match(run.answers, oracle.answer(model, [request]))
 
 
@@ -116,8 +114,33 @@ def test_fp4_weights_in_every_projection(tmp_path):
     twin = families.write_model("minicpm3", tmp_path, num_hidden_layers=2)
     dense = q.quantize_folder(tmp_path, {"_proj": q.nvfp4("modelopt")}, q.modelopt_config())
     twin.load_state_dict(dense, strict=False)
-    run = run_engine(tmp_path, REQUESTS, quantization="loop_fp4", **CHUNKS_OF_64, **LATENT)
+    run = run_engine(tmp_path, REQUESTS, quantization="loop_fp4", **CHUNKS_OF_64)
     assert_match(run.answers, oracle.answer(twin, REQUESTS))
+
+
+@gpu
+@pytest.mark.parametrize("dialect", ["fp8", "modelopt"])
+def test_fp8_weights_in_every_projection(dialect, tmp_path):
+    twin = families.write_model("minicpm3", tmp_path, num_hidden_layers=2)
+    config = {"quant_method": "fp8", "activation_scheme": "static"}
+    config = config if dialect == "fp8" else q.modelopt_config("FP8")
+    # With this scale an input of 1 is rounded as badly as any.
+    dense = q.quantize_folder(tmp_path, {"_proj": q.fp8(input_scale=1 / 17)}, config)
+    twin.load_state_dict(dense, strict=False)
+    run = run_engine(tmp_path, REQUESTS, **CHUNKS_OF_64)
+    noisy = oracle.with_fp8_noise(twin, inputs_of="_proj")
+    assert_no_noisier(run.answers, *(oracle.answer(model, REQUESTS) for model in (twin, noisy)))
+    assert "runs its latent cache" in run.log
+
+
+@gpu
+def test_gptq_weights_in_every_projection(tmp_path):
+    twin = families.write_model("minicpm3", tmp_path, num_hidden_layers=2, hidden_size=640)
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+    twin.load_state_dict(q.quantize_folder(tmp_path, {"_proj": q.gptq}, config), strict=False)
+    run = run_engine(tmp_path, REQUESTS, **CHUNKS_OF_64)
+    assert_match(run.answers, oracle.answer(twin, REQUESTS))
+    assert "runs its latent cache" in run.log
 
 
 def test_a_peft_adapter_on_all_eight_projections(tmp_path):

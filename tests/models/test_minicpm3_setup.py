@@ -12,6 +12,7 @@ from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model
 from vllm_loop_plugin.models.minicpm3.backends import gather_context
 from vllm_loop_plugin.models.minicpm3.choice import Latent, choose_attention, refuse_unsupported
+from vllm_loop_plugin.models.minicpm3.latent import recover_weight
 
 
 @pytest.fixture
@@ -44,7 +45,10 @@ def choose(folder, capability, backend, cache):
     [
         (None, None, "auto", Latent.CPU_MLA),
         (None, None, "fp8", "--kv-cache-dtype is fp8"),
-        (90, None, "auto", "on a GPU, it takes --attention-backend FLASH_ATTN_MLA or TRITON_MLA"),
+        (90, None, "auto", Latent.FLASH_ATTN_MLA),
+        (90, None, "fp8", Latent.TRITON_MLA),
+        (80, None, "auto", Latent.TRITON_MLA),
+        (120, None, "auto", Latent.TRITON_MLA),
         (90, "FLASH_ATTN", "auto", "--attention-backend is FLASH_ATTN"),
         (90, "FLASH_ATTN_MLA", "auto", Latent.FLASH_ATTN_MLA),
         (86, "TRITON_MLA", "auto", Latent.TRITON_MLA),
@@ -53,6 +57,29 @@ def choose(folder, capability, backend, cache):
 )
 def test_the_choice_of_attention(capability, backend, cache, expected, folder):
     assert choose(folder, capability, backend, cache) == expected
+
+
+@pytest.mark.parametrize(("capability", "cache"), [(75, "auto"), (86, "fp8"), (90, "fp8_e5m2")])
+def test_a_gpu_without_a_back_end_keeps_stocks_cache(capability, cache, folder):
+    assert "this GPU has no back end" in choose(folder, capability, None, cache)
+
+
+def test_other_sizes_keep_stocks_cache(folder):
+    q.update_config(folder, kv_lora_rank=192)
+    assert "do not have MiniCPM3-4B's sizes" in choose(folder, 90, None, "auto")
+
+
+@pytest.mark.parametrize("input_scale", [1 / 17, 1 / 19, 0.0123, 0.5])
+def test_a_weight_is_recovered_through_fp8_inputs(input_scale):
+    weight = torch.randn(256, 80)
+
+    def apply(layer, x, bias):
+        return ((x.float() / input_scale).to(q.E4M3).float() * input_scale @ weight).to(x.dtype)
+
+    linear = SimpleNamespace(
+        input_size_per_partition=256, quant_method=SimpleNamespace(apply=apply)
+    )
+    torch.testing.assert_close(recover_weight(linear, weight.bfloat16()), weight, rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,20 @@ def awq_embedding(weight):
     return {"qweight": pack_nibbles(codes), "qzeros": pack_nibbles(zeros), "scales": scales}, values
 
 
+def gptq(weight):
+    """Symmetric, in groups of 128. A zero point of 8 is stored as 7."""
+    groups = weight.float().unflatten(1, (-1, 128))
+    scales = (groups.abs().amax(2, keepdim=True) / 7).bfloat16().half()
+    codes = (groups / scales).round()
+    tensors = {
+        "qweight": pack_nibbles(codes.flatten(1) + 8).T,
+        "qzeros": pack_nibbles(torch.full_like(scales[..., 0].T, 7)),
+        "scales": scales[..., 0].T,
+        "g_idx": torch.arange(weight.shape[1], dtype=torch.int32) // 128,
+    }
+    return tensors, (codes * scales).flatten(1)
+
+
 def int8(weight):
     scale = weight.float().abs().amax(1, keepdim=True) / 63  # AVX2's products saturate beyond
     codes = (weight / scale).round().to(torch.int8)

@@ -1,6 +1,7 @@
 """What all kernels share: registration with `torch.library`, and facts about the GPU."""
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -39,3 +40,15 @@ def supports_pdl(device: torch.device) -> bool:
     """Whether a kernel can start while the one before it ends (Hopper and later)."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def pdl_options(device: torch.device) -> dict[str, Any]:
+    """Launch options for a Triton kernel that calls `triton_pdl.await_inputs`."""
+    return {"PDL": True, "launch_pdl": True} if supports_pdl(device) else {"PDL": False}
+
+
+@functools.cache
+def runs_hopper_kernels(device: torch.device) -> bool:
+    """Whether our CUDA C++ can be compiled for this device."""
+    is_hopper = supports_pdl(device) and torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper and importlib.util.find_spec("cuda.bindings") is not None

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.ops import custom_op, supports_pdl
+from vllm_loop_plugin.kernels.ops import custom_op, pdl_options
 from vllm_loop_plugin.kernels.routing import one_pass, triton_kernels
 
 # Up to this many (token, router row) pairs, reading the router once per token is cheaper
@@ -16,8 +16,7 @@ SLABS = 16  # parts into which `merge_and_project` cuts a token's columns
 
 
 def _launch_options(like: Tensor) -> dict[str, Any]:
-    pdl = supports_pdl(like.device)
-    return {"PDL": pdl, "enable_fp_fusion": False} | ({"launch_pdl": True} if pdl else {})
+    return pdl_options(like.device) | {"enable_fp_fusion": False}
 
 
 def _route_outputs(

@@ -1,7 +1,6 @@
 """Compiles and launches `one_pass.cu`."""
 
 import functools
-import importlib.util
 from collections.abc import Sequence
 from importlib.resources import files
 
@@ -9,16 +8,10 @@ import torch
 from torch import Tensor
 
 from vllm_loop_plugin.kernels.nvrtc import Kernel, compile_cubin
+from vllm_loop_plugin.kernels.ops import runs_hopper_kernels
 
 FEWEST_TOKENS = 2048  # below this, fetching the router into every SM does not pay
 _WIDEST = 4096  # whose router fits an SM
-
-
-@functools.cache
-def _runs_on(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    is_hopper = is_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
-    return is_hopper and importlib.util.find_spec("cuda.bindings") is not None
 
 
 def takes(inputs: Sequence[Tensor | None], streams: Tensor) -> bool:
@@ -29,7 +22,7 @@ def takes(inputs: Sequence[Tensor | None], streams: Tensor) -> bool:
         and (num_streams, hidden % 256, streams.dtype) == (2, 0, torch.bfloat16)
         and hidden <= _WIDEST
         and all(x is not None and x.data_ptr() % 16 == 0 for x in inputs)
-        and _runs_on(streams.device)
+        and runs_hopper_kernels(streams.device)
     )
 
 

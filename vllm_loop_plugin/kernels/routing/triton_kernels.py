@@ -4,7 +4,7 @@ A kernel leaves its router's logits as they are. The write gates and the mixing 
 worked out by the kernel that merges with them, while that one waits for its operands.
 
 With PDL (programmatic dependent launch) a kernel may start before the one ahead of it has
-ended. Only weights are read before `_await_inputs`.
+ended. Only weights are read before `await_inputs`.
 """
 
 import triton
@@ -19,15 +19,9 @@ from vllm_loop_plugin.kernels.routing.triton_merge import (
     store_streams,
     weighted_sum,
 )
+from vllm_loop_plugin.kernels.triton_pdl import await_inputs
 
 ROUTER_EPS = tl.constexpr(reference.ROUTER_EPS)
-
-
-@triton.jit
-def _await_inputs(PDL: tl.constexpr):
-    if PDL:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -100,7 +94,7 @@ def route_few(
         weights += load_streams(weight_ptr, first_row + i, column, S, H)
     norm_weight = tl.load(norm_weight_ptr + column, column < H, 0.0)
 
-    _await_inputs(PDL)
+    await_inputs(PDL)
     operands = load_operands(update_ptr, residual_ptr, logits_ptr, token, column, S, H)
     tl.debug_barrier()  # or the assembler moves these loads behind Sinkhorn's rounds
     gates = merge_gates(logits_ptr, token, S, ROWS, ITERATIONS)
@@ -157,7 +151,7 @@ def merge_and_project(
     dots = tl.zeros((BLOCK_T, 4 * PADDED_ROWS), tl.float32)
     squares = tl.zeros((BLOCK_T, BLOCK_H), tl.float32)
 
-    _await_inputs(PDL)
+    await_inputs(PDL)
     gates = merge_gates(logits_ptr, token, S, ROWS, ITERATIONS)
     for start in range(0, SLAB, BLOCK_H):
         column = slab * SLAB + start + tl.arange(0, BLOCK_H)
@@ -200,7 +194,7 @@ def read_and_norm(
     norm_weight = tl.load(norm_weight_ptr + column, column < H, 0.0)
     bias = tl.load(bias_ptr + row, row < ROWS, 0.0)
 
-    _await_inputs(PDL)
+    await_inputs(PDL)
     streams = load_streams(streams_ptr, token, column, S, H)
     partials = partials_ptr + (token * SLABS + tl.arange(0, SLABS)) * (ROWS + 1)
     totals = tl.sum(tl.load(partials[:, None] + row[None, :], row[None, :] < ROWS, 0.0), 0)
@@ -229,7 +223,7 @@ def merge_and_average(
 ):
     """`collapse`, one program a token."""
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)
-    _await_inputs(PDL)
+    await_inputs(PDL)
     operands = load_operands(update_ptr, streams_ptr, logits_ptr, token, column, S, H)
     gates = merge_gates(logits_ptr, token, S, ROWS, ITERATIONS)
     streams = merge(operands, gates, S)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.distributed import get_tensor_model_parallel_world_size
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
@@ -17,6 +17,7 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from vllm_loop_plugin.models.minicpm3.backends import backend_classes
 from vllm_loop_plugin.models.minicpm3.choice import Latent
+from vllm_loop_plugin.models.minicpm3.latent import LatentAttention
 
 INNER_EPS = 1e-6  # the authors'; stock takes `rms_norm_eps`, which is 1e-5
 FUSED_INPUTS = "fused_qkv_a_proj"
@@ -71,7 +72,9 @@ class MiniCPM3Attention(nn.Module):
         if latent is None:
             self.attn = Attention(head_size=key, **common)
         else:
-            self.attn = MLAAttention(
+            self.attn = LatentAttention(
+                self.kv_a_layernorm,
+                self.rotary_emb,
                 qk_nope_head_dim=self.nope,
                 qk_rope_head_dim=self.rope,
                 v_head_dim=self.value,
@@ -93,21 +96,20 @@ class MiniCPM3Attention(nn.Module):
         return self.q_b_proj(self.q_a_layernorm(q))[0], row
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
-        q, row = self._project(hidden_states)
-        q_nope, q_rope = q.unflatten(1, (self.heads, -1)).split([self.nope, self.rope], -1)
+        return self.o_proj(self.attend(*self._project(hidden_states), positions))[0]
+
+    def attend(self, q: Tensor, row: Tensor, positions: Tensor) -> Tensor:
+        q = q.unflatten(1, (self.heads, -1))
+        if self.is_latent:
+            return self.attn(q, row, positions, output_shape=(q.shape[0], self.heads * self.value))
+        return self._attend_expanded(q, row, positions)
+
+    def _attend_expanded(self, q: Tensor, row: Tensor, positions: Tensor) -> Tensor:
+        q_nope, q_rope = q.split([self.nope, self.rope], -1)
         latent, k_rope = row.split([self.kv_rank, self.rope], -1)
-        latent = self.kv_a_layernorm(latent)
         q_rope, k_rope = self.rotary_emb(positions, q_rope.flatten(1), k_rope.contiguous())
         q = torch.cat([q_nope, q_rope.unflatten(1, (self.heads, -1))], -1)
-        if self.is_latent:
-            shape = (q.shape[0], self.heads * self.value)
-            mixed = self.attn(q, latent, k_rope[:, None], output_shape=shape)
-        else:
-            mixed = self._attend_expanded(q, latent, k_rope)
-        return self.o_proj(mixed)[0]
-
-    def _attend_expanded(self, q: Tensor, latent: Tensor, k_rope: Tensor) -> Tensor:
-        heads = self.kv_b_proj(latent)[0].unflatten(1, (self.heads, -1))
+        heads = self.kv_b_proj(self.kv_a_layernorm(latent))[0].unflatten(1, (self.heads, -1))
         k_nope, v = heads.split([self.nope, self.value], -1)
         k = torch.cat([k_nope, k_rope[:, None].expand(-1, self.heads, -1)], -1)
         v = nn.functional.pad(v, (0, k.shape[-1] - self.value))  # the kernels want one width

@@ -26,6 +26,9 @@ def gather_context(cache: Tensor, block_table: Tensor, chunk: Any) -> Tensor:
 
 
 class _AnyWidthImpl(_Stock):
+    def do_kv_cache_update(self, *_: Any, **__: Any) -> None:
+        """`LatentAttention` writes the cache itself."""
+
     def _compute_prefill_context(
         self, q: Tensor, cache: Tensor, metadata: Any, k_scale: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -50,10 +53,10 @@ class _AnyWidthImpl(_Stock):
 
 class _TorchImpl(_AnyWidthImpl):
     def forward_mqa(
-        self, q: tuple[Tensor, Tensor], cache: Tensor, metadata: Any, layer: Any
+        self, queries: Tensor, cache: Tensor, metadata: Any, layer: Any
     ) -> tuple[Tensor, None]:
         """One token of each request, absorbed: all heads share a row as key and as value."""
-        queries, decode, outputs = torch.cat(q, dim=-1), metadata.decode, []
+        decode, outputs = metadata.decode, []
         lengths = decode.seq_lens.tolist()
         for query, blocks, length in zip(queries, decode.block_table, lengths, strict=True):
             rows = cache[blocks[: -(-length // cache.shape[1])]].flatten(0, 1)[:length].float()
@@ -70,10 +73,28 @@ class _AnyWidthBuilder(_Stock):
         self.metadata_cls: Any = lambda head_dim, **fields: stock(**fields)
 
 
-class _PaddedValues(_Stock):
+class _AbsorbingBuilder(_AnyWidthBuilder):
+    # Past this many new tokens, expanding the context takes less arithmetic than absorbing.
+    reorder_batch_threshold = 96
+
+
+class _WiderValues(_Stock):
+    """FlashAttention has no keys of 96 with values of 64."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.requires_v_padding = True  # FlashAttention has no keys of 96 with values of 64
+        self.requires_v_padding = False
+
+    def _flash_attn_varlen_diff_headdims(
+        self, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    ) -> Any:
+        # In `kv_b_proj`'s output a head's values follow its keys, which pad them with no copy.
+        extra = k.shape[-1] - v.shape[-1]
+        wide = v.as_strided(k.shape, v.stride(), v.storage_offset() - extra)
+        result = super()._flash_attn_varlen_diff_headdims(q=q, k=k, v=wide, **options)
+        if isinstance(result, tuple):  # with the log-sum-exp
+            return result[0][..., extra:], result[1]
+        return result[..., extra:]
 
 
 def _mixed(mixin: type, stock: type) -> type:
@@ -94,9 +115,10 @@ def backend_classes(latent: Latent) -> dict[str, type]:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
         stock = AttentionBackendEnum[latent.name].get_class()
-        prefill = _mixed(_PaddedValues, FlashAttnPrefillBackend)
+        prefill = _mixed(_WiderValues, FlashAttnPrefillBackend)
     impl = _mixed(_TorchImpl if latent is Latent.CPU_MLA else _AnyWidthImpl, stock.get_impl_cls())
-    builder = _mixed(_AnyWidthBuilder, stock.get_builder_cls())
+    own_builder = _AbsorbingBuilder if latent is Latent.FLASH_ATTN_MLA else _AnyWidthBuilder
+    builder = _mixed(own_builder, stock.get_builder_cls())
 
     class MiniCPM3Backend(stock):
         get_impl_cls = staticmethod(lambda: impl)

@@ -15,6 +15,7 @@ class Latent(Enum):
     TRITON_MLA = "Triton"
 
 
+_SIZES = {"kv_lora_rank": 256, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
 _PLAIN_CACHES = ("auto", "bfloat16", "float16")
 _FP8_CACHES = ("fp8", "fp8_e4m3")
 
@@ -36,7 +37,9 @@ def choose_attention(config: Any, capability: int | None) -> Latent | str:
     """A back end for the latent cache, or why there is none. `capability` is None on a CPU."""
     asked = getattr(config.attention_config.backend, "name", None)
     parallel, speculation = config.parallel_config, config.speculative_config
-    quantization = getattr(config.model_config.hf_config, "quantization_config", None) or {}
+    model = config.model_config.hf_config
+    quantization = getattr(model, "quantization_config", None) or {}
+    sizes = tuple(getattr(model, name) for name in _SIZES)
     for applies, reason in [
         (config.lora_config, "an adapter on kv_b_proj cannot be absorbed"),
         (config.kv_transfer_config, "a KV connector expects keys and values"),
@@ -47,6 +50,8 @@ def choose_attention(config: Any, capability: int | None) -> Latent | str:
             any(value for key, value in quantization.items() if key.startswith("kv_cache")),
             "the checkpoint's cache scales are for keys and values",
         ),
+        (config.compilation_config.pass_config.fuse_attn_quant, "fuse_attn_quant is set"),
+        (sizes != tuple(_SIZES.values()), "its heads do not have MiniCPM3-4B's sizes"),
         (asked and asked not in Latent.__members__, f"--attention-backend is {asked}"),
     ]:
         if applies:
@@ -54,17 +59,26 @@ def choose_attention(config: Any, capability: int | None) -> Latent | str:
     cache = config.cache_config.cache_dtype
     if capability is None:
         return Latent.CPU_MLA if cache == "auto" else f"--kv-cache-dtype is {cache}"
+    dtype = config.model_config.dtype
+    able = _gpu_backends(capability, cache) if dtype != torch.float32 else []
     if asked is None:
-        return "on a GPU, it takes --attention-backend FLASH_ATTN_MLA or TRITON_MLA"
-    backend = Latent[asked]
-    if backend is Latent.FLASH_ATTN_MLA:
-        fits = capability // 10 == 9 and cache in _PLAIN_CACHES
-    else:
-        caches = _PLAIN_CACHES + (_FP8_CACHES if capability >= 89 else ())
-        fits = backend is Latent.TRITON_MLA and capability >= 80 and cache in caches
-    if not fits or config.model_config.dtype == torch.float32:
+        reason = (
+            f"this GPU has no back end for it with --dtype {dtype} and --kv-cache-dtype {cache}"
+        )
+        return able[0] if able else reason
+    if Latent[asked] not in able:
         raise ValueError(
             f"--attention-backend is {asked}, which cannot run on this GPU with --dtype "
-            f"{config.model_config.dtype} and --kv-cache-dtype {cache}. Remove the flag."
+            f"{dtype} and --kv-cache-dtype {cache}. Remove the flag."
         )
-    return backend
+    return Latent[asked]
+
+
+def _gpu_backends(capability: int, cache: str) -> list[Latent]:
+    """The fastest first."""
+    is_plain, is_fp8 = cache in _PLAIN_CACHES, cache in _FP8_CACHES
+    fits = {
+        Latent.FLASH_ATTN_MLA: is_plain and capability // 10 == 9,
+        Latent.TRITON_MLA: (is_plain and capability >= 80) or (is_fp8 and capability >= 89),
+    }
+    return [backend for backend, can_run in fits.items() if can_run]

@@ -1,12 +1,13 @@
 """vLLM's MiniCPM3 around our attention."""
 
 import functools
+from itertools import islice
 from typing import Any, ClassVar
 
 from torch import Tensor
 from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.distributed import get_pp_group
 from vllm.model_executor.models import minicpm3 as stock
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, make_layers
 from vllm.platforms import current_platform
@@ -15,8 +16,9 @@ from vllm.sequence import IntermediateTensors
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.compile_key import add_to_compile_key
 from vllm_loop_plugin.models.audit import TensorAudit, Weights
-from vllm_loop_plugin.models.minicpm3.attention import FUSED_INPUTS, MiniCPM3Attention, fuses_inputs
+from vllm_loop_plugin.models.minicpm3.attention import FUSED_INPUTS, fuses_inputs
 from vllm_loop_plugin.models.minicpm3.choice import Latent, choose_attention, refuse_unsupported
+from vllm_loop_plugin.models.minicpm3.layers import layer_class
 
 logger = compat.get_logger(__name__)
 
@@ -41,26 +43,39 @@ def _choose(vllm_config: VllmConfig) -> Latent | None:
     return choice
 
 
-class _Layer(stock.MiniCPM3DecoderLayer):
-    def __init__(self, latent: Latent | None, *args: Any, prefix: str) -> None:
-        self.latent = latent
-        super().__init__(*args, prefix=prefix)
-
-    def _init_attn_block(self) -> None:
-        self.input_layernorm = RMSNorm(self.hidden_size, self.config.rms_norm_eps)
-        configs = (self.config, self.cache_config, self.quant_config)
-        self.self_attn = MiniCPM3Attention(*configs, self.latent, f"{self.prefix}.self_attn")
-
-
 class _Decoder(stock.MiniCPM3Model):
     def _init_layers(self, prefix: str, config: Any, cache_config: Any, quant_config: Any) -> None:
         latent = _choose(get_current_vllm_config())
-        add_to_compile_key(get_current_vllm_config(), str(latent))
+        kind = layer_class(config, quant_config, latent)
+        add_to_compile_key(get_current_vllm_config(), f"{latent} {kind.__name__}")
         self._fuses_inputs = fuses_inputs(config, quant_config, latent)
-        make = functools.partial(_Layer, latent, config, cache_config, quant_config)
+        make = functools.partial(kind, latent, config, cache_config, quant_config)
         self.start_layer, self.end_layer, self.layers = make_layers(
             config.num_hidden_layers, make, f"{prefix}.layers"
         )
+
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Any:
+        """Stock's would drop the last layer's pending sum."""
+        if get_pp_group().is_first_rank:
+            x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+            state: Any = x, None
+        else:
+            assert intermediate_tensors is not None
+            state = intermediate_tensors["hidden_states"], intermediate_tensors["residual"]
+        for_draft = self._maybe_add_hidden_state([], 0, *state)
+        for done, layer in enumerate(islice(self.layers, self.start_layer, self.end_layer), 1):
+            state = layer(positions, *state)
+            self._maybe_add_hidden_state(for_draft, done, *state)
+        if not get_pp_group().is_last_rank:
+            return IntermediateTensors({"hidden_states": state[0], "residual": state[1]})
+        output = self.norm(state[0] + state[1])
+        return (output, for_draft) if for_draft else output
 
     def load_weights(self, weights: Weights) -> set[str]:
         stacked = {
@@ -83,19 +98,6 @@ class MiniCPM3(stock.MiniCPM3ForCausalLM):
 
     def _init_model(self, *, vllm_config: VllmConfig, prefix: str = "") -> _Decoder:
         return _Decoder(vllm_config=vllm_config, prefix=prefix)
-
-    def forward(
-        self,
-        input_ids: Tensor | None,
-        positions: Tensor,
-        intermediate_tensors: IntermediateTensors | None = None,
-        inputs_embeds: Tensor | None = None,
-    ) -> Any:
-        output = super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
-        if isinstance(output, IntermediateTensors):
-            # The next stage ignores it, but stock's None would stall a CPU's pipeline.
-            output["residual"] = output["hidden_states"]
-        return output
 
 
 class LatentMiniCPM3ForCausalLM(MiniCPM3):

@@ -1,0 +1,89 @@
+"""vLLM's MLA layer, with the latent's norm, the rotation and the cache write in one kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import MLAAttention
+
+from vllm_loop_plugin.kernels.latent import fused, reference
+from vllm_loop_plugin.settings import uses_gpu_kernels
+
+_STATIC_INPUT_SCALES = ("input_scale", "input_global_scale", "input_global_scale_inv")
+
+
+def recover_weight(linear: Any, like: Tensor) -> Tensor:
+    """The [inputs, outputs] matrix of a layer that rounds its inputs with a fixed scale.
+
+    One identity matrix, as vLLM uses, could come back 6% too large or small. Over an octave of
+    multiples the roundings cancel.
+    """
+    identity = torch.eye(linear.input_size_per_partition, dtype=like.dtype, device=like.device)
+    multiples = [1 + step / 128 for step in range(1, 128, 2)]  # exact in BF16, and never a tie
+    products = (linear.quant_method.apply(linear, m * identity, None).float() for m in multiples)
+    return sum(products, like.new_zeros((), dtype=torch.float32)) / sum(multiples)
+
+
+class LatentAttention(MLAAttention):
+    """Called with queries and cache rows as projected, and with positions in place of `k_pe`."""
+
+    def __init__(self, norm: nn.Module, rotary: nn.Module, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.norm, self.rotary = norm, rotary
+        self._prepare = (
+            fused if uses_gpu_kernels(get_current_vllm_config()) else reference
+        ).prepare
+
+    def process_weights_after_loading(self, *args: Any, **kwargs: Any) -> None:
+        super().process_weights_after_loading(*args, **kwargs)
+        if any(getattr(self.kv_b_proj, name, None) is not None for name in _STATIC_INPUT_SCALES):
+            heads = recover_weight(self.kv_b_proj, self.W_UV).unflatten(1, (self.num_heads, -1))
+            self.W_UK_T.data.copy_(heads[..., : self.qk_nope_head_dim].permute(1, 2, 0))
+            self.W_UV.data.copy_(heads[..., self.qk_nope_head_dim :].transpose(0, 1))
+
+    def _layer(self, cache: Tensor) -> reference.Layer:
+        rotary: Any = self.rotary
+        if hasattr(rotary, "long_short_cos_sin_cache"):  # LongRoPE: one table after the other
+            first = rotary.original_max_position_embeddings if rotary.use_long_rope else 0
+            angles = rotary.long_short_cos_sin_cache[first:]
+        else:
+            angles = rotary.cos_sin_cache
+        if self.kv_cache_dtype.startswith("fp8"):
+            cache = cache.view(torch.float8_e4m3fn)
+        norm: Any = self.norm
+        return reference.Layer(angles, norm.weight, norm.variance_epsilon, cache, self._k_scale)
+
+    def _warm_up(self, q: Tensor, rows: Tensor, positions: Tensor) -> None:
+        """Compiles both forms, whatever lengths vLLM warms up with."""
+        dtype = torch.uint8 if self.kv_cache_dtype.startswith("fp8") else rows.dtype
+        layer = self._layer(rows.new_empty(1, 16, rows.shape[1], dtype=dtype))
+        nowhere = torch.full_like(positions[:1], -1)
+        for keys in (self.W_UK_T, None):
+            self._prepare(q[:1], rows[:1], positions[:1], nowhere, layer, keys)
+
+    def forward_impl(
+        self,
+        q: Tensor,
+        rows: Tensor,
+        positions: Tensor,
+        cache: Tensor,
+        metadata: Any,
+        output: Tensor,
+        **_: Any,
+    ) -> Tensor:
+        if metadata is None:  # vLLM is measuring memory or capturing the graphs around us
+            self._warm_up(q, rows, positions)
+            return super().forward_impl(q, rows, positions, cache, metadata, output)
+        layer, tensors = self._layer(cache), (q, rows, positions, metadata.slot_mapping)
+        # Requests with few new tokens come first, and attend in absorbed form.
+        few, tokens = metadata.num_decode_tokens, metadata.num_actual_tokens
+        if few:
+            queries, *_rest = self._prepare(*(t[:few] for t in tensors), layer, self.W_UK_T)
+            mixed, _lse = self.impl.forward_mqa(queries, layer.cache, metadata, self)
+            self._v_up_proj(mixed, output[:few])
+        if tokens > few:
+            queries, latent, k_rope = self._prepare(*(t[few:tokens] for t in tensors), layer, None)
+            context = (layer.cache, metadata, self._k_scale)
+            self.impl.forward_mha(queries, latent, k_rope[:, None], *context, output[few:tokens])
+        return output
