@@ -18,16 +18,21 @@ def read_index(name: str, content: bytes) -> dict[str, str]:
         raise ValueError(f"{name} is no index of tensors ({error!r}). Download it again.") from None
 
 
-def read_header(path: Path) -> dict[str, Shape]:
+def read_typed_header(path: Path) -> dict[str, tuple[str, Shape]]:
     try:
         with safe_open(path, framework="pt") as file:
             names = file.keys()
-            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+            tensors = {name: file.get_slice(name) for name in names}
+            return {name: (t.get_dtype(), tuple(t.get_shape())) for name, t in tensors.items()}
     except (SafetensorError, OSError) as error:
         raise ValueError(
             f"{path} is missing, cut short or no safetensors file ({error}). Download it "
             "again; in a Git clone, run `git lfs pull`."
         ) from None
+
+
+def read_header(path: Path) -> dict[str, Shape]:
+    return {name: shape for name, (_, shape) in read_typed_header(path).items()}
 
 
 def weight_files(folder: Path) -> list[Path]:

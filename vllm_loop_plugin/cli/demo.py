@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
+from vllm_loop_plugin.cli.plan_picture import LEGEND, plan_rows
+
 if TYPE_CHECKING:
     from vllm import LLM
 
@@ -34,7 +36,7 @@ def demo(
     console.print(f"Starting vLLM on {model} (about a minute)...")
     try:
         llm = _start_engine(model)
-        from vllm_loop_plugin.models.selection import plan_of
+        from vllm_loop_plugin.models.loop_config import plan_of
 
         _show_plan(console, plan_of(llm.model_config.hf_config))
         console.print(f"\n> {prompt}", style="bold")
@@ -77,15 +79,10 @@ def _start_engine(model: str) -> "LLM":
 
 
 def _show_plan(console: Console, plan: "Plan") -> None:
-    """One row for each range, with the stored layers from left to right."""
     console.print(f"\nPlan: {plan}", style="bold")
-    visited: set[int] = set()
-    for layers in plan.slices:
-        marks = "".join("+" if layer in visited else "#" for layer in layers)
-        row = ("." * layers.start + marks).ljust(plan.num_stored, ".")
-        console.print(f"  {row}  layers {layers[0]}-{layers[-1]}", soft_wrap=True)
-        visited.update(layers)
-    console.print("  # first visit   + repeat: the same weights, a cache of its own", style="dim")
+    for row in plan_rows(plan.slices, plan.num_stored):
+        console.print(f"  {row}", soft_wrap=True)
+    console.print(f"  {LEGEND}", style="dim")
 
 
 def _stream_answer(llm: "LLM", prompt: str, max_tokens: int) -> Iterator[str]:

@@ -9,7 +9,7 @@ from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.compile_key import add_to_compile_key
 from vllm_loop_plugin.models.drafts import prepare_draft
 from vllm_loop_plugin.models.families import SENSENOVA
-from vllm_loop_plugin.models.selection import plan_of
+from vllm_loop_plugin.models.loop_config import plan_of
 from vllm_loop_plugin.quantization.exclusions import exclude_dense_layers, quant_method
 from vllm_loop_plugin.settings import Settings
 

@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm_loop_plugin.checkpoint.headers import read_shapes
 from vllm_loop_plugin.loop.visits import apply_plan
 from vllm_loop_plugin.models.audit import TensorAudit
-from vllm_loop_plugin.models.selection import plan_of
+from vllm_loop_plugin.models.loop_config import plan_of
 
 if TYPE_CHECKING:
     _StockModel = Any

@@ -1,0 +1,15 @@
+"""A plan of visits, drawn with one column for each stored layer."""
+
+from collections.abc import Iterable, Iterator
+
+LEGEND = "# first visit   + repeat: the same weights, a cache of its own"
+
+
+def plan_rows(slices: Iterable[range], num_stored: int) -> Iterator[str]:
+    """One row for each range."""
+    visited: set[int] = set()
+    for layers in slices:
+        marks = "".join("+" if layer in visited else "#" for layer in layers)
+        row = ("." * layers.start + marks).ljust(num_stored, ".")
+        yield f"{row}  layers {layers[0]}-{layers[-1]}"
+        visited.update(layers)
