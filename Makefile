@@ -5,10 +5,13 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Without cached bytecode, each engine takes half a minute longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-all
+.PHONY: demo dist lint test test-all
 
 demo: $(VENV)/.installed
 	$(BIN)/vllm-loop demo $(if $(MODEL),"$(MODEL)")
+
+dist: $(VENV)/.installed
+	$(BIN)/uv build --native-tls --python $(BIN)/python
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -19,6 +22,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not full"
 
 test-all: lint
+	$(BIN)/uv pip install -q --native-tls --python $(BIN)/python lm-eval
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 $(VENV)/.installed: pyproject.toml scripts/install.sh

@@ -6,13 +6,15 @@ import io
 import json
 import random
 import re
+import subprocess
+import sys
 import time
 
 import openai
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support import HAS_GPU, families, goldens, oracle
+from tests.support import HAS_GPU, ROOT, families, goldens, oracle
 from tests.support import quantize as q
 from tests.support.requests import Request, sample_image
 from tests.support.server import serve
@@ -94,6 +96,15 @@ def test_an_image_answer_after_a_refused_request(served):
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
     assert_likeliest(*served, parts, TURN.format(goldens.IMAGE_PROMPT))
     assert re.fullmatch("[A-Z]{12}", in_capitals(served[0], parts).choices[0].message.content)
+
+
+def test_the_example_that_asks_about_an_image(served, tmp_path):
+    server, before = served[0], served[0].metric("generation_tokens_total")
+    sample_image().save(tmp_path / "photo.png")
+    flags = ("--url", str(server.client.base_url), "--max-tokens", "3")
+    example = ROOT / "examples/chat_with_image.py"
+    subprocess.run([sys.executable, example, tmp_path / "photo.png", *flags], check=True)
+    assert server.metric("generation_tokens_total") > before
 
 
 def test_structured_output(served):

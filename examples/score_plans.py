@@ -1,0 +1,51 @@
+"""Score a model with a range of its layers run once, twice and so on, beside stock vLLM.
+
+    pip install lm-eval
+    python score_plans.py HuggingFaceTB/SmolLM2-135M-Instruct 12 18 --task arc_easy
+
+One pass is the model as it is, so its row must equal stock's.
+"""
+
+import argparse
+import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+
+def score(args: argparse.Namespace, overrides: dict) -> dict[str, float]:
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    results = lm_eval.simple_evaluate(
+        model="vllm",
+        model_args={"pretrained": args.model, "hf_overrides": overrides} | args.engine_args,
+        tasks=[args.task],
+        task_manager=TaskManager(include_path=args.include_path),
+        batch_size="auto",
+        limit=args.limit,
+    )["results"][args.task]
+    metrics = {name: value for name, value in results.items() if isinstance(value, float)}
+    return {name.split(",")[0]: value for name, value in metrics.items() if "stderr" not in name}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("start", type=int, help="the first repeated layer, counted from 0")
+    parser.add_argument("end", type=int, help="the layer after the last")
+    parser.add_argument("--passes", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--task", default="arc_easy")
+    parser.add_argument("--include-path", help="a folder with tasks of your own")
+    parser.add_argument("--limit", type=int, help="the most examples")
+    parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON, for LLM()")
+    args = parser.parse_args()
+
+    runs: dict[str, dict] = {"stock": {}}
+    for passes in args.passes:
+        plan = {"start": args.start, "end": args.end, "eval_count": passes}
+        runs[f"x{passes}"] = {"architectures": ["LoopedForCausalLM"], "loop_settings": plan}
+    scores = {}
+    for name, overrides in runs.items():  # a process each, whose end frees the GPU
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            scores[name] = pool.submit(score, args, overrides).result()
+    print(json.dumps(scores))
