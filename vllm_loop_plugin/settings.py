@@ -13,13 +13,17 @@ KEY = "vllm_loop_plugin"
 @dataclass(frozen=True)
 class Settings:
     kernels: str = "auto"
+    svdquant_activation_bits: int = 16
 
     @classmethod
     def parse(cls, additional_config: object) -> "Settings":
         given = additional_config.get(KEY, {}) if isinstance(additional_config, dict) else {}
         fields = Fields(f"--additional-config {KEY}", given)
-        fields.allow_only("kernels")
-        return cls(kernels=fields.choice("kernels", ("auto", "reference"), default=cls.kernels))
+        fields.allow_only("kernels", "svdquant_activation_bits")
+        return cls(
+            fields.choice("kernels", ("auto", "reference"), cls.kernels),
+            fields.choice("svdquant_activation_bits", (16, 4), cls.svdquant_activation_bits),
+        )
 
 
 def uses_gpu_kernels(vllm_config: Any) -> bool:

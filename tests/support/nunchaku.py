@@ -1,14 +1,16 @@
-"""Nunchaku's test vectors, and random weights of any size."""
+"""Nunchaku's test vectors, random weights of any size, and checkpoints with dense twins."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 
+from tests.support import oracle, quantize
 from vllm_loop_plugin.kernels.svdquant.reference import Weight
-from vllm_loop_plugin.quantization.nunchaku.format import Scheme
-from vllm_loop_plugin.quantization.nunchaku.tensors import unpack
+from vllm_loop_plugin.quantization.nunchaku.format import NunchakuFormat, Scheme
+from vllm_loop_plugin.quantization.nunchaku.tensors import pack, unpack
 
 FOLDER = Path(__file__).parent.parent / "data" / "nunchaku"
 VECTORS = (
@@ -70,3 +72,61 @@ def random_weight(scheme, n, k, rank=32, dtype=torch.bfloat16, bias=True, device
         factors = (between(1, 3, n) * unit / 1000).to(dtype).float()
         return Weight(codes(0), scales, factors=factors, **rest)
     return Weight(codes(-8), scales, is_unsigned=scheme is Scheme.UNSIGNED_INT4, **rest)
+
+
+def quantizer(scheme, rank=16, shares=()):
+    """For `quantize.quantize_tensors`: plain rounding around a random smoothing and branch.
+
+    Layers with as many inputs share what `shares` names. The twin comes from the formulas.
+    """
+    drawn = {}
+
+    def draw(name, *shape):
+        values = torch.randn(shape)
+        return drawn.setdefault((name, shape), values) if name in shares else values
+
+    def run(dense):
+        k = dense.shape[1]
+        smoothing = (0.5 * draw("smoothing", k)).exp().bfloat16()
+        down = (draw("down", rank, k) * k**-0.5).bfloat16()
+        up = (dense.float() @ down.float().T).bfloat16()
+        branch = up.float() @ down.float()
+        if scheme is Scheme.AWQ:
+            smoothing, branch = torch.ones(k), 0
+        groups = torch.nn.functional.pad((dense - branch) * smoothing, (0, -k % scheme.group))
+        groups = groups.float().unflatten(1, (-1, scheme.group))
+        largest, rest = groups.abs().amax(2, keepdim=True), (smoothing, down, up)
+        if scheme is Scheme.NVFP4:
+            factors = (largest.amax(1, keepdim=True) / 2000).bfloat16().float()
+            scales = (largest / 6 / factors).to(quantize.E4M3)
+            pairs, values = quantize.e2m1(groups / (scales.float() * factors))
+            codes = torch.stack([pairs & 15, pairs >> 4], dim=2)
+            values, rest = values * scales.float() * factors, (None, factors.flatten(), *rest)
+        elif scheme is Scheme.AWQ:
+            offsets = groups.amin(2, keepdim=True).bfloat16()
+            scales = ((groups.amax(2, keepdim=True) - offsets) / 15).bfloat16()
+            codes = ((groups - offsets) / scales).round().clamp(0, 15)
+            values, rest = codes * scales + offsets, (offsets[..., 0],)
+        else:
+            scales = (largest / 7).bfloat16()
+            codes = (groups / scales).round()
+            values, rest = codes * scales, (None, None, *rest)
+        stored = pack(Weight(codes.flatten(1)[:, :k].to(torch.int8), scales[..., 0], *rest))
+        return stored, values.flatten(1)[:, :k] / smoothing + branch
+
+    return run
+
+
+def quantize_folder(folder, rules, stored_format, tensors=None):
+    """Quantizes a checkpoint in place, and returns its twin's tensors."""
+    tensors = tensors or oracle.read_tensors(folder)
+    biases = {name: t for name, t in tensors.items() if re.search(r"layers.*proj.*bias", name)}
+    others = {name: t for name, t in tensors.items() if name not in biases}
+    stored, dense = quantize.quantize_tensors(others, rules)
+    for name, bias in biases.items():
+        is_svdquant = name.replace("bias", "proj_up") in stored
+        padded = torch.nn.functional.pad(bias, (0, -len(bias) % 128), value=1)
+        stored[name] = padded.view(-1, 2, 4, 2).transpose(1, 2).flatten() if is_svdquant else bias
+    quantize.replace_tensors(folder, stored)
+    quantize.update_config(folder, quantization_config=NunchakuFormat(**stored_format).to_dict())
+    return dense | biases

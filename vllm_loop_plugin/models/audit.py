@@ -126,7 +126,7 @@ class TensorAudit:
                 arrived = tensor.name in seen or parameter in seen
             else:
                 arrived = loaded is None or parameter in loaded
-            if not arrived:
+            if not (arrived or tensor.is_optional):
                 missing.append(checkpoint_names(tensor.name, self._renamers)[-1])
         if missing:
             more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""

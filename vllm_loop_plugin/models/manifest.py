@@ -14,6 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm_loop_plugin.checkpoint.headers import Shape
 from vllm_loop_plugin.loop.visits import is_repeat
 from vllm_loop_plugin.quantization.names import FUSED_LAYERS, part_of_shard, shard_rows
+from vllm_loop_plugin.quantization.nunchaku.linear import NunchakuLinearMethod
 
 PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _MATRICES = ("weight", "qweight", "weight_packed")
@@ -32,6 +33,7 @@ class Needed:
     fused: str | None = None
     fused_shape: Shape | None = None
     is_dense: bool = False  # whether the model takes its values as they are
+    is_optional: bool = False
 
 
 def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
@@ -52,6 +54,10 @@ def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
             yield Needed(name, None if is_sharded else tuple(parameter.shape), is_dense=is_dense)
         elif not _is_stored(module, leaf):
             continue
+        elif isinstance(module.quant_method, NunchakuLinearMethod):  # its loader checks them
+            for tensor in _linear_tensors(module, path, leaf, fused_layers):
+                is_optional = leaf == "bias" and not module.has_bias
+                yield Needed(tensor.name, None, tensor.fused, is_optional=is_optional)
         elif isinstance(module, LinearBase):
             tensors = _linear_tensors(module, path, leaf, fused_layers)
             yield from (replace(tensor, is_dense=is_dense) for tensor in tensors)

@@ -1,4 +1,4 @@
-"""Which kernels an FP4 layer runs on."""
+"""Which kernels a quantized layer runs on."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -10,6 +10,12 @@ class Backend(Enum):
     MARLIN = "Marlin (W4A16)"
     NATIVE = "vLLM's kernel for FP4 tensor cores (W4A4)"
     REFERENCE = "the PyTorch reference (W4A16), which is slow"
+
+
+class NunchakuBackend(Enum):
+    HOPPER = "the plugin's CUDA and Triton kernels"
+    TRITON = "the plugin's Triton kernels"
+    REFERENCE = "the PyTorch reference, which is slow"
 
 
 @dataclass(frozen=True)
@@ -59,3 +65,15 @@ def choose_expert_backend(situation: Situation, asked: str) -> Backend:
         f"--moe-backend is {asked}, which loop_fp4 cannot run here. Remove the flag, or name one "
         "of vLLM's own methods with --quantization."
     )
+
+
+def choose_nunchaku_backend(situation: Situation) -> NunchakuBackend:
+    if situation.linear_backend != "auto":
+        raise ValueError(
+            f"--linear-backend is {situation.linear_backend}, which cannot run Nunchaku's formats. "
+            "Remove the flag."
+        )
+    if not situation.is_tuned or (situation.capability or 0) < 80:
+        return NunchakuBackend.REFERENCE
+    is_ours = situation.capability == 90 and not situation.batch_invariant
+    return NunchakuBackend.HOPPER if is_ours else NunchakuBackend.TRITON

@@ -24,10 +24,10 @@ from vllm_loop_plugin.settings import Settings
 logger = compat.get_logger(__name__)
 
 
-def current_situation(fp4: Fp4Format, dtype: torch.dtype) -> Situation:
+def current_situation(fp4: Fp4Format | None, dtype: torch.dtype) -> Situation:
     config = get_current_vllm_config()
     by_format = config.kernel_config.linear_backend_per_quant or {}
-    asked = (name for key, name in by_format.items() if key.startswith(fp4.name.lower()))
+    asked = (name for key, name in by_format.items() if fp4 and key.startswith(fp4.name.lower()))
     is_nvidia = current_platform.is_cuda()
     return Situation(
         capability=current_platform.get_device_capability().to_int() if is_nvidia else None,

@@ -39,8 +39,12 @@ class ModulesOnDisk:
         """Gemma 4 fuses a `v_proj` that some layers lack. If all are absent, all are returned."""
         return [part for part in parts if self.names(part)[-1] in self._kinds] or list(parts)
 
+    def kinds(self, prefix: str) -> set[str]:
+        """The last parts of the names of a module's tensors."""
+        return self._kinds.get(self.names(prefix)[-1], set())
+
     def has_scales(self, prefix: str) -> bool:
-        return not self._kinds.get(self.names(prefix)[-1], set()).isdisjoint(SCALE_NAMES)
+        return not self.kinds(prefix).isdisjoint(SCALE_NAMES)
 
     def is_dense_after_all(self, prefix: str) -> bool:
         name = self.names(prefix)[-1]

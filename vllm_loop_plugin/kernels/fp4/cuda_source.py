@@ -20,7 +20,7 @@ class Shape(NamedTuple):
         return self.k + -self.k % PAD_K
 
 
-def compile_for_hopper(file: Any, shape: Shape, **more_defines: int) -> bytes:
+def compile_for_hopper(file: Any, shape: Shape, *headers: Any, **more_defines: int) -> bytes:
     defines = {
         "N": shape.n,
         "K": shape.k,
@@ -29,5 +29,7 @@ def compile_for_hopper(file: Any, shape: Shape, **more_defines: int) -> bytes:
         "GROUP": shape.group,
         "BF16": int(shape.dtype == torch.bfloat16),
     }
-    source = (files(__package__) / "decode.cuh").read_text() + file.read_text()
+    source = "".join(
+        part.read_text() for part in (files(__package__) / "decode.cuh", *headers, file)
+    )
     return compile_cubin(source, defines | more_defines, "sm_90")

@@ -38,6 +38,13 @@ __device__ __forceinline__ u32 multiply(u32 a, u32 b) {
   return product;
 }
 
+// Eight tokens' inputs for two tiles, from shared memory, as second operands of `mma`.
+__device__ __forceinline__ void load_inputs(u32 (&x)[4], u32 from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(from));
+}
+
 // `a` times the low or the high half of `b`.
 __device__ __forceinline__ u32 multiply_by_half(u32 a, u32 b, int high) {
   u32 both;

@@ -9,6 +9,14 @@
 //   TOKENS                     the most tokens of this variant, a multiple of 8
 //   WARPS_N, WARPS_K, SPLIT    how the work is divided
 //   DEPTH, STAGES              tiles per warp in a stage of the copy pipeline, and its stages
+//
+// SVDQuant and AWQ use this kernel too. They put their own parts from ../svdquant before it, and
+// define SVDQUANT, INTEGER (codes that are not FP4), SMOOTHS and ROW (the length of a row of x).
+
+#if !SVDQUANT
+#define SMOOTHS 0
+#define ROW K
+#endif
 
 constexpr int THREADS = 32 * WARPS_N * WARPS_K;
 constexpr int COLUMNS = 64 * WARPS_N;
@@ -18,14 +26,14 @@ constexpr int K_TILES = K / 16;
 constexpr int STEPS = (K_TILES + STEP_TILES - 1) / STEP_TILES;
 constexpr bool RAGGED = K_TILES % STEP_TILES != 0;
 
-// A stage: each warp's codes and scales, then the tokens' inputs. Rows are padded against
-// bank conflicts.
+// A stage: each warp's codes and scales, then the tokens' inputs, then any smoothing as one more
+// row. Rows are padded against bank conflicts.
 constexpr int WARP_CODE_BYTES = DEPTH * 512;
 constexpr int WARP_SCALE_BYTES = DEPTH / TILES_PER_SCALE * 64;
 constexpr int WARP_BYTES = WARP_CODE_BYTES + WARP_SCALE_BYTES;
 constexpr int INPUT_OFFSET = WARPS_N * WARPS_K * WARP_BYTES;
 constexpr int INPUT_ROW_BYTES = STEP_TILES * 32 + 16;
-constexpr int STAGE_BYTES = INPUT_OFFSET + TOKENS * INPUT_ROW_BYTES;
+constexpr int STAGE_BYTES = INPUT_OFFSET + (TOKENS + SMOOTHS) * INPUT_ROW_BYTES;
 // The partial sums [WARPS_K][TOKENS][SUM_ROW] reuse the stages' memory.
 constexpr int SUM_ROW = COLUMNS + 4;
 
@@ -48,6 +56,7 @@ __device__ __forceinline__ void copy_inputs(u32 to, const void* from, bool valid
 
 // ---- Products
 
+#if !INTEGER
 // One warp's DEPTH tiles of a stage. Each pointer is already the lane's own.
 __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], const char* codes,
                                                const char* scales, u32 inputs) {
@@ -56,10 +65,11 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], 
     u32 x[TOKENS / 8][4];
 #pragma unroll
     for (int t = 0; t < TOKENS / 8; t++) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(x[t][0]), "=r"(x[t][1]), "=r"(x[t][2]), "=r"(x[t][3])
-                   : "r"(inputs + 8 * t * INPUT_ROW_BYTES + first * 32));
+      load_inputs(x[t], inputs + 8 * t * INPUT_ROW_BYTES + first * 32);
     }
+#if SMOOTHS
+    smooth(x, inputs + first * 32, INPUT_ROW_BYTES);
+#endif
 #pragma unroll
     for (int second = 0; second < 2; second++) {
       const int tile = first + second;
@@ -77,6 +87,7 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], 
     }
   }
 }
+#endif
 
 // ---- Output
 
@@ -104,6 +115,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                    const char* scales,          // [K / GROUP, PADDED_N / 64, 64]
                    const float* factors,        // [N]
                    const unsigned short* bias,  // [N], or null
+#if SVDQUANT
+                   const char* reciprocals,  // [K], of the smoothing
+                   const char* down, const char* up, u64* mailbox,
+#endif
                    int tokens) {
   extern __shared__ __align__(128) char shared[];
   const u32 stages = __cvta_generic_to_shared(shared);
@@ -112,6 +127,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int part = blockIdx.x % SPLIT, first_column = blockIdx.x / SPLIT * COLUMNS;
   const int first_step = part * STEPS / SPLIT;
   const int steps = (part + 1) * STEPS / SPLIT - first_step;
+
+#if SVDQUANT
+  Branch branch{x, down, up, mailbox, tokens};
+#endif
 
   // Each fetch moves its source on by one step.
   int weight_tile = first_step * STEP_TILES + warp_k * DEPTH;
@@ -139,17 +158,23 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   static_assert(THREADS % ROW_COPIES == 0, "threads take whole rows of the input");
   const int input_row = threadIdx.x / ROW_COPIES, input_byte = threadIdx.x % ROW_COPIES * 16;
   int input_offset = first_step * STEP_TILES * 32 + input_byte;
-  x += (size_t)input_row * K * 2;
+  x += (size_t)input_row * ROW * 2;
   auto fetch_inputs = [&](int stage) {
     const u32 to = stages + stage * STAGE_BYTES + INPUT_OFFSET + input_row * INPUT_ROW_BYTES;
 #pragma unroll
     for (int row = 0; row < TOKENS; row += ROWS_AT_ONCE) {
       // Rows past the last token keep what they hold: no other token's sums see them.
       if (input_row + row < tokens) {
-        copy_inputs(to + row * INPUT_ROW_BYTES + input_byte, x + input_offset + row * K * 2,
+        copy_inputs(to + row * INPUT_ROW_BYTES + input_byte, x + input_offset + row * ROW * 2,
                     !RAGGED || input_offset < K * 2);
       }
     }
+#if SMOOTHS
+    if (input_row == ROWS_AT_ONCE - 1) {
+      copy_inputs(to + (TOKENS - input_row) * INPUT_ROW_BYTES + input_byte,
+                  reciprocals + input_offset, !RAGGED || input_offset < K * 2);
+    }
+#endif
     input_offset += STEP_TILES * 32;
   };
 
@@ -165,9 +190,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   float factor[4], offset[4];
 #pragma unroll
   for (int i = 0; i < 4; i++) {
+#if SVDQUANT
+    factor[i] = 1 / UNSCALE;  // factors act before the branch is added
+#else
     factor[i] = factors[min(n + i, N - 1)];
+#endif
     offset[i] = bias ? widen(bias[min(n + i, N - 1)]) : 0.0f;
   }
+#if SVDQUANT
+  prefetch_share(reciprocals, SMOOTHS * K * 2, blockIdx.x, gridDim.x);
+  prefetch_share(factors + column, INTEGER ? 0 : 64 * 4, 0, 1, lane);
+  branch.begin(first_column);
+#endif
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #pragma unroll
@@ -175,6 +209,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (step < steps) fetch_inputs(step);
     asm volatile("cp.async.commit_group;");
   }
+
+#if SVDQUANT
+  branch.project_down(shared + (STAGES - 1) * STAGE_BYTES);  // that stage is not in use yet
+#endif
 
   float sums[4][TOKENS / 8][4] = {};
   const char* own_weights = shared + warp * WARP_BYTES;
@@ -191,6 +229,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                    own_inputs + stage * STAGE_BYTES);
     free = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
+
+#if SVDQUANT
+  if (!INTEGER) apply_factors(sums, factors + column);
+  branch.project_up(sums, column, part * WARPS_K + warp_k);
+#endif
 
   // Add up the warps, then the blocks, always in the same order.
   __syncthreads();

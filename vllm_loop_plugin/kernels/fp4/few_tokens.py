@@ -3,6 +3,7 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +16,9 @@ from vllm_loop_plugin.kernels.nvrtc import Kernel
 VARIANTS = (8, 16, 32)  # the most tokens that each takes
 
 
-def compile_variant(shape: Shape, schedule: Schedule) -> bytes:
-    defines = {name.upper(): value for name, value in schedule._asdict().items()}
-    return compile_for_hopper(files(__package__) / "few_tokens.cu", shape, **defines)
+def compile_variant(shape: Shape, schedule: Schedule, *headers: Any, **defines: int) -> bytes:
+    defines |= {name.upper(): value for name, value in schedule._asdict().items()}
+    return compile_for_hopper(files(__package__) / "few_tokens.cu", shape, *headers, **defines)
 
 
 @functools.cache

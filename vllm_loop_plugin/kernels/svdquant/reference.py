@@ -1,6 +1,7 @@
 """The plain description of an SVDQuant or AWQ weight, and its product in PyTorch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,6 +82,54 @@ def dense(weight: Weight) -> Tensor:
     if weight.down is None or weight.up is None:
         return matrix
     return matrix.addmm(weight.up.float(), weight.down.float())
+
+
+def cast(weight: Weight, dtype: torch.dtype, device: torch.device) -> Weight:
+    """Codes, E4M3 scales and factors keep their types."""
+    kept = ("codes", "factors", "scales" if weight.is_fp4 else "")
+    tensors = {name: value for name, value in vars(weight).items() if isinstance(value, Tensor)}
+    moved: dict[str, Any] = {
+        name: tensor.to(device, None if name in kept else dtype) for name, tensor in tensors.items()
+    }
+    return replace(weight, **moved)
+
+
+def without_shift(weight: Weight) -> Weight:
+    """The same layer for 16-bit activations, to which the shift only adds a constant."""
+    if not weight.is_unsigned or weight.smoothing is None:
+        return weight
+    zeros = torch.zeros_like(weight.smoothing)
+    return replace(weight, bias=linear(zeros, weight), is_unsigned=False)
+
+
+def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b if a is None or b is None else a.equal(b)
+
+
+def _stack(weights: list[Weight]) -> Weight:
+    """Weights that share their smoothing, as one. Branches that differ stand side by side."""
+    first = weights[0]
+    by_row = ("codes", "scales", "offsets", "factors", "up", "bias")
+    stacked: dict[str, Any] = {
+        name: torch.cat([getattr(each, name) for each in weights])
+        for name in by_row
+        if getattr(first, name) is not None
+    }
+    if not all(_is_same(first.down, each.down) for each in weights):
+        stacked["down"] = torch.cat([each.down for each in weights if each.down is not None])
+        stacked["up"] = torch.block_diag(*(each.up for each in weights))
+    return replace(first, **stacked)
+
+
+def joined(shards: list[Weight]) -> list[Weight]:
+    """As few weights as can give the outputs of these, in order."""
+    runs = [[shards[0]]]
+    for shard in shards[1:]:
+        if _is_same(shard.smoothing, runs[-1][0].smoothing):
+            runs[-1].append(shard)
+        else:
+            runs.append([shard])
+    return list(map(_stack, runs))
 
 
 def round_to_e2m1(values: Tensor) -> Tensor:

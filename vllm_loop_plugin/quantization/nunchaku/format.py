@@ -38,6 +38,10 @@ class Scheme(Enum):
     NVFP4 = "SVDQuant nvfp4"
     AWQ = "AWQ"
 
+    @property
+    def group(self) -> int:
+        return _NUMBERS["nvfp4" if self is Scheme.NVFP4 else "int4"]["weight"]["group_size"]
+
 
 def is_in_decoder(name: str) -> bool:
     """Whether the format covers a linear layer: not the head, a tower, the MTP head or a router."""

@@ -4,7 +4,7 @@ Stored shapes only give sizes: each tensor is in the order in which Nunchaku's w
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -22,19 +22,43 @@ OLDER_NAMES = {
     "smooth_orig": "smooth_factor_orig",
 }
 _SVDQUANT = ("qweight", "wscales", "smooth_factor", "proj_down", "proj_up")
+_AWQ = ("qweight", "wscales", "wzeros")
 
 
-def required_kinds(scheme: Scheme) -> tuple[str, ...]:
+def known_names(scheme: Scheme) -> tuple[str, ...]:
+    """The last parts of the names that a layer's tensors may have."""
     if scheme is Scheme.AWQ:
-        return ("qweight", "wscales", "wzeros")
-    return (*_SVDQUANT, "bias") if scheme is Scheme.UNSIGNED_INT4 else _SVDQUANT
-
-
-def optional_kinds(scheme: Scheme) -> tuple[str, ...]:
-    if scheme is Scheme.AWQ:
-        return ("bias",)
+        return (*_AWQ, "bias")
     outer_scales = ("wtscale", "wcscales") if scheme is Scheme.NVFP4 else ()
-    return ("bias", "smooth_factor_orig", *outer_scales)
+    return (*_SVDQUANT, "bias", "smooth_factor_orig", *outer_scales, *OLDER_NAMES)
+
+
+def check_kinds(module: str, names: Collection[str], scheme: Scheme, has_bias: bool) -> None:
+    """An unsigned layer always has a bias, which cancels the shift."""
+    kinds = [OLDER_NAMES.get(name, name) for name in names]
+    bias = ("bias",) if has_bias or scheme is Scheme.UNSIGNED_INT4 else ()
+    for kind in (*(_AWQ if scheme is Scheme.AWQ else _SVDQUANT), *bias):
+        if kind not in kinds:
+            hint = " If the layer is dense, list it in quantization_config.ignore."
+            raise ValueError(
+                f"The checkpoint lacks {module}.{kind}, which {scheme.value} needs. {REMEDY}"
+                + (hint if "weight" in kinds else "")
+            )
+    for name in sorted(names):
+        if name not in known_names(scheme) or OLDER_NAMES.get(name) in names:
+            raise ValueError(f"Tensor {module}.{name} has no place in {scheme.value}. {REMEDY}")
+
+
+def code_type(scheme: Scheme) -> torch.dtype:
+    return torch.int32 if scheme is Scheme.AWQ else torch.int8
+
+
+def read_codes(words: Tensor, scheme: Scheme) -> Tensor:
+    return from_nibbles(words, is_signed=scheme in (Scheme.INT4, Scheme.UNSIGNED_INT4))
+
+
+def is_usable(kind: str, values: Tensor) -> bool:
+    return bool(values.float().isfinite().all() and (kind != "smooth_factor" or values.all()))
 
 
 def awq_can_hold(n: int, k: int) -> bool:
@@ -130,11 +154,10 @@ def unpack_tensor(
     else:
         layout = _svdquant_layouts(n, k, rank, scheme is Scheme.NVFP4)[kind]
     if kind == "qweight":
-        dtype = torch.int32 if scheme is Scheme.AWQ else torch.int8
+        dtype = code_type(scheme)
         shape = (layout.stored[0], layout.stored[1] // (2 * dtype.itemsize))
         check_tensor(name, tensor, (dtype,), [shape])
-        is_signed = scheme in (Scheme.INT4, Scheme.UNSIGNED_INT4)
-        return layout.crop(layout.read(from_nibbles(tensor.contiguous(), is_signed)))
+        return layout.crop(layout.read(read_codes(tensor.contiguous(), scheme)))
     is_e4m3 = kind == "wscales" and scheme is Scheme.NVFP4
     shapes = [layout.stored, ()] if kind == "wtscale" else [layout.stored]
     check_tensor(name, tensor, (torch.float8_e4m3fn,) if is_e4m3 else FLOATS, shapes)
@@ -142,10 +165,9 @@ def unpack_tensor(
     values = layout.crop(padded)
     if kind.startswith("proj_") and padded.movedim(int(kind == "proj_up"), 0)[rank:].any():
         raise ValueError(f"Tensor {name} has a rank above the config's {rank}. {REMEDY}")
-    if not values.float().isfinite().all():
-        raise ValueError(f"Tensor {name} holds NaN or infinity. {REMEDY}")
-    if kind == "smooth_factor" and not values.all():
-        raise ValueError(f"Tensor {name} holds 0, but inputs are divided by it. {REMEDY}")
+    if not is_usable(kind, values):
+        what = "0, NaN" if kind == "smooth_factor" else "NaN"
+        raise ValueError(f"Tensor {name} holds {what} or infinity. {REMEDY}")
     return values
 
 

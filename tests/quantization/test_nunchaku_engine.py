@@ -1,0 +1,83 @@
+"""Nunchaku checkpoints in a real engine, against their dense twins in transformers."""
+
+import pytest
+
+from tests.quantization.test_nunchaku_layers import FOUR_BITS
+from tests.support import HAS_GPU, families, goldens, oracle, probes
+from tests.support.engine import TWO_RANKS, run_engine
+from tests.support.nunchaku import quantize_folder, quantizer
+from tests.support.requests import (
+    BF16_LIMIT,
+    FP32_LIMIT,
+    Request,
+    assert_match,
+    distances,
+    unequal_prompts,
+)
+from vllm_loop_plugin.quantization.nunchaku.format import Scheme
+
+pytestmark = pytest.mark.engine
+full = pytest.mark.full
+
+REQUESTS = unequal_prompts(90, 11)
+# In FP32, even a slightly wrong cut would show.
+EXACT, LIMIT = ({}, BF16_LIMIT) if HAS_GPU else ({"dtype": "float32"}, FP32_LIMIT)
+TOGETHER = ("smoothing", "down")
+
+
+def write(family, folder, rules, stored, **sizes):
+    twin = families.write_model(family, folder, **{"num_hidden_layers": 2} | sizes)
+    twin.load_state_dict(quantize_folder(folder, rules, {"rank": 16} | stored), strict=False)
+    return twin
+
+
+@pytest.mark.parametrize("args", [{}, TWO_RANKS], ids=["tp1", "tp2"])
+def test_a_llama_whose_projections_differ_in_smoothing_and_branch(args, tmp_path):
+    """One KV head, which two ranks share; an MLP that they cut inside Nunchaku's tiles."""
+    rules = {r"1\.mlp": quantizer(Scheme.AWQ), "_proj": quantizer(Scheme.INT4)}
+    sizes = {"num_key_value_heads": 1, "intermediate_size": 384, "attention_bias": True}
+    twin = write("llama", tmp_path, rules, {"awq_layers": ("model.layers.1.mlp",)}, **sizes)
+    run = run_engine(tmp_path, REQUESTS, **EXACT, **args)
+    assert_match(run.answers, oracle.answer(twin, REQUESTS), LIMIT)
+    assert "nunchaku runs SVDQuant int4 as W4A16" in run.log
+
+
+@full
+def test_four_bit_activations_add_noise_to_a_looped_model(tmp_path):
+    plan = {"start": 1, "end": 2, "eval_count": 2}
+    rules = {"_proj": quantizer(Scheme.NVFP4, shares=TOGETHER)}
+    twin = oracle.copy_out(write("qwen3", tmp_path, rules, {"precision": "nvfp4"}), plan)
+    run = run_engine(tmp_path, REQUESTS, hf_overrides={"loop_settings": plan}, **FOUR_BITS)
+    assert "nunchaku runs SVDQuant nvfp4 as W4A4" in run.log
+    errors = distances(run.answers, oracle.answer(twin, REQUESTS)).values()
+    assert BF16_LIMIT < min(errors) <= max(errors) < 0.3
+
+
+@full
+def test_minicpm3_reads_kv_b_proj_back_without_rounding_the_identity(tmp_path):
+    rules = {"kv_b_proj": quantizer(Scheme.NVFP4), "_proj": quantizer(Scheme.AWQ)}
+    stored = {"precision": "nvfp4", "awq_layers": ("re:(?!.*kv_b_proj)",)}
+    twin = write("minicpm3", tmp_path, rules, stored)
+    run = run_engine(tmp_path, REQUESTS, **EXACT, **FOUR_BITS)
+    assert "runs its latent cache" in run.log
+    assert_match(run.answers, oracle.answer(twin, REQUESTS), LIMIT)
+
+
+@full
+def test_qwen3_5_with_an_image(tmp_path):
+    twin = families.write_model("qwen3_5", tmp_path)
+    rules = {"layers.*proj": quantizer(Scheme.INT4, 32)}
+    twin.load_state_dict(quantize_folder(tmp_path, rules, {}))
+    requests = [*REQUESTS, *families.IMAGE_REQUESTS["qwen3_5"]]
+    assert_match(run_engine(tmp_path, requests).answers, oracle.answer(twin, requests, tmp_path))
+
+
+@full
+def test_sensenova_keeps_its_routers_tower_and_mtp_head_dense(tmp_path):
+    goldens.write_case("preview", tmp_path)
+    rules = {"language_model.layers.*proj": quantizer(Scheme.INT4, 32, TOGETHER)}
+    twin = oracle.sensenova(tmp_path, quantize_folder(tmp_path, rules, {}))
+    requests = [Request(list(range(40)), steps=6)]
+    draft = {"method": "mtp", "num_speculative_tokens": 1}
+    run = run_engine(tmp_path, requests, speculative_config=draft, probe=probes.draft_counts)
+    assert_match(run.answers, oracle.answer(twin, requests, tokens=run.tokens))

@@ -1,0 +1,98 @@
+"""vLLM's config for the format. This module is imported in every process, so it imports little."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.quantization.formats import REMEDY
+from vllm_loop_plugin.quantization.names import FUSED_LAYERS
+from vllm_loop_plugin.quantization.nunchaku.format import NUNCHAKU, NunchakuFormat, Scheme
+from vllm_loop_plugin.quantization.nunchaku.tensors import check_kinds
+from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
+
+
+class NunchakuConfig(QuantizationConfig):
+    def __init__(self, stored: NunchakuFormat) -> None:
+        super().__init__()
+        self._format = stored
+        self._on_disk = ModulesOnDisk()
+
+    def get_name(self) -> Any:
+        return NUNCHAKU
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 75
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        """Asked only if config.json has no `quantization_config`."""
+        raise ValueError(
+            f"--quantization is {NUNCHAKU}, but the checkpoint is not quantized. Remove the flag, "
+            "or make a checkpoint with `vllm-loop quantize`."
+        )
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "NunchakuConfig":
+        return cls(NunchakuFormat.parse(config))
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self._on_disk = ModulesOnDisk(StoredCheckpoint(model_name, revision).tensors)
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self._on_disk.add_mapper(hf_to_vllm_mapper)
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+        from vllm_loop_plugin.quantization.nunchaku.linear import NunchakuLinearMethod
+
+        if isinstance(layer, RoutedExperts):
+            if self._format.scheme(*self._on_disk.names(f"{prefix}.0.{layer.ckpt_down_proj_name}")):
+                raise ValueError(
+                    f"The quantization config covers the experts {prefix}, which {NUNCHAKU} cannot "
+                    "run. Keep them dense, and list them in quantization_config.ignore."
+                )
+            return None
+        if not isinstance(layer, LinearBase):
+            self._check(prefix, None)
+            return None
+        parent, dot, name = prefix.rpartition(".")
+        fused = (FUSED_LAYERS | self.packed_modules_mapping).get(name, [name])
+        parts = [prefix] if self._on_disk.kinds(prefix) else [parent + dot + p for p in fused]
+        scheme = self._scheme(prefix, parts)
+        for part in parts:
+            self._check(part, scheme, layer.has_bias)
+        if scheme is None:
+            return UnquantizedLinearMethod()
+        names = [self._on_disk.names(part)[-1] for part in parts]
+        return NunchakuLinearMethod(scheme, self._format.rank, names)
+
+    def _scheme(self, prefix: str, parts: list[str]) -> Scheme | None:
+        schemes = {part: self._format.scheme(*self._on_disk.names(part)) for part in parts}
+        if len(set(schemes.values())) > 1:
+            kinds = ", ".join(f"{p} is {s.value if s else 'dense'}" for p, s in schemes.items())
+            raise ValueError(
+                f"The quantization config splits {prefix}, which vLLM runs as one layer: {kinds}. "
+                "Quantize the checkpoint again with the same scheme for all of them."
+            )
+        return schemes[parts[0]]
+
+    def _check(self, part: str, scheme: Scheme | None, has_bias: bool = False) -> None:
+        """Finds what the names of the tensors show, before any of them is read."""
+        name, kinds = self._on_disk.names(part)[-1], self._on_disk.kinds(part)
+        if scheme is not None and kinds:
+            check_kinds(name, kinds, scheme, has_bias)
+        elif "qweight" in kinds:
+            raise ValueError(
+                f"The checkpoint has {name}.qweight, but that layer is dense: the config ignores "
+                f"it, or it is no linear layer of the decoder. {REMEDY}"
+            )

@@ -1,0 +1,137 @@
+"""vLLM's method for an SVDQuant or AWQ linear layer."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+from vllm_loop_plugin import compat
+from vllm_loop_plugin.compile_key import add_to_compile_key
+from vllm_loop_plugin.kernels.svdquant import layout, reference
+from vllm_loop_plugin.kernels.svdquant.linear import compile_kernels, svdquant_linear
+from vllm_loop_plugin.quantization.backends import NunchakuBackend, choose_nunchaku_backend
+from vllm_loop_plugin.quantization.linear import current_situation
+from vllm_loop_plugin.quantization.nunchaku.format import Scheme
+from vllm_loop_plugin.quantization.nunchaku.loading import NunchakuLoader
+from vllm_loop_plugin.quantization.nunchaku.tensors import read_codes
+from vllm_loop_plugin.settings import Settings
+
+logger = compat.get_logger(__name__)
+
+# vLLM offloads a parameter, and finds a layer's device, by the name that it had while loading.
+_NAMES = {"codes": "qweight", "scales": "wscales", "bias": "shift_bias"}
+_PLAIN_FIELDS = ("codes", "scales", "offsets", "factors", "smoothing", "down", "up")
+
+
+def _attribute(field: str, part: int) -> str:
+    return _NAMES.get(field, field) + (f"_{part}" if part else "")
+
+
+class NunchakuLinearMethod(LinearMethodBase):
+    """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
+
+    def __init__(self, scheme: Scheme, rank: int, part_names: list[str]) -> None:
+        self.scheme, self._rank, self._part_names = scheme, rank, part_names
+        self._vllm_config = get_current_vllm_config()
+        bits = Settings.parse(self._vllm_config.additional_config).svdquant_activation_bits
+        # Latent attention reads this layer's matrix off its product with an identity.
+        is_read_back = part_names[0].endswith(".kv_b_proj")
+        if is_read_back and scheme is Scheme.UNSIGNED_INT4:
+            raise ValueError(
+                f"{part_names[0]} is in unsigned_layers, but attention needs it without a bias. "
+                "Quantize the checkpoint again with signed activations for it."
+            )
+        self._rounds = bits == 4 and scheme is not Scheme.AWQ and not is_read_back
+        self._is_shifted = self._rounds and scheme is Scheme.UNSIGNED_INT4
+        self._layout: list[tuple[int, int]] = []  # outputs and rank of each product
+
+    def create_weights(
+        self,
+        layer: nn.Module,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        self._dtype, self._inputs = params_dtype, input_size_per_partition
+        situation = current_situation(None, params_dtype)
+        self.backend, self._is_invariant = (
+            choose_nunchaku_backend(situation),
+            situation.batch_invariant,
+        )
+        self._loader = NunchakuLoader(
+            layer,
+            self.scheme,
+            self._rank,
+            self._part_names,
+            output_partition_sizes,
+            input_size_per_partition,
+            extra_weight_attrs["weight_loader"],
+        )
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        weights = self._loader.finish(layer, self._vllm_config.load_config.load_format == "dummy")
+        before, self._layout = self._layout, [(len(each.codes), each.rank) for each in weights]
+        if before and before != self._layout:
+            raise ValueError(
+                f"{self._part_names[0]} was reloaded with projections that share their smoothing "
+                "or branch in another way. Restart the engine on the new checkpoint."
+            )
+        for part, weight in enumerate(weights):
+            self._keep(layer, part, weight if self._rounds else reference.without_shift(weight))
+        bits = 4 if self._rounds else 16
+        add_to_compile_key(self._vllm_config, f"{self.backend.name} {self._layout}")
+        logger.info_once(
+            "nunchaku runs %s as W4A%d on %s.", self.scheme.value, bits, self.backend.value
+        )
+        if len(weights) > 1:
+            logger.info_once("Fused projections differ in their smoothing, so each runs apart.")
+
+    def _keep(self, layer: Any, part: int, weight: reference.Weight) -> None:
+        if self.backend is NunchakuBackend.REFERENCE:
+            nibbles = reference.to_nibbles(reference.in_groups(weight.codes, 2).flatten(1))
+            kept = {field: getattr(weight, field) for field in _PLAIN_FIELDS} | {"codes": nibbles}
+        else:
+            packed = layout.pack(weight, self._dtype)
+            self._compile(packed, len(weight.codes), layer.bias is not None)
+            kept = packed._asdict()
+            layer.register_buffer(
+                _attribute("mailbox", part), kept.pop("mailbox"), persistent=False
+            )
+        for field, tensor in (kept | {"bias": weight.bias}).items():
+            parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
+            layer.register_parameter(_attribute(field, part), parameter)
+
+    def _compile(self, packed: layout.Packed, n: int, has_bias: bool) -> None:
+        shape = layout.describe(packed, n, self._dtype, self._rounds, self._is_shifted)
+        is_hopper = self.backend is NunchakuBackend.HOPPER
+        if fault := compile_kernels(packed, shape, has_bias, is_hopper, self._is_invariant):
+            logger.warning_once("nunchaku cannot use its kernel for few tokens: %s.", fault)
+            self.backend = NunchakuBackend.TRITON
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        outputs, first = [], 0
+        for part, (n, _) in enumerate(self._layout):
+            own = getattr(layer, _attribute("bias", part))
+            if bias is not None:
+                own = bias[first : first + n] if own is None else bias[first : first + n] + own
+            outputs.append(self._multiply(layer, part, n, x, own))
+            first += n
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+
+    def _multiply(self, layer: Any, part: int, n: int, x: Tensor, bias: Tensor | None) -> Tensor:
+        is_plain = self.backend is NunchakuBackend.REFERENCE
+        fields = _PLAIN_FIELDS if is_plain else layout.Packed._fields
+        kept = [getattr(layer, _attribute(field, part)) for field in fields]
+        if is_plain:
+            weight = reference.Weight(*kept, bias=bias, is_unsigned=self._is_shifted)  # type: ignore[misc]
+            codes = read_codes(weight.codes, self.scheme)[:, : self._inputs]
+            return reference.linear(x, replace(weight, codes=codes), 4 if self._rounds else 16)
+        is_hopper = self.backend is NunchakuBackend.HOPPER
+        flags = (self._rounds, self._is_shifted, is_hopper, self._is_invariant)
+        return svdquant_linear(x, n, *kept, bias, *flags)  # type: ignore[call-arg]
