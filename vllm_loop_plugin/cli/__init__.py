@@ -3,9 +3,11 @@
 import typer
 
 from vllm_loop_plugin.cli.demo import demo
+from vllm_loop_plugin.cli.quantize import quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
+app.command()(quantize)
 
 
 @app.callback()

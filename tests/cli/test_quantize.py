@@ -1,0 +1,201 @@
+"""`vllm-loop quantize`: the folder that it writes, bad input, and runs that are cut short."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support import families, oracle
+from tests.support import quantize as q
+from tests.support import quantizer as tools
+from tests.support.hub import NAME, mock_hub
+from vllm_loop_plugin.quantizer import output, pipeline
+
+PROGRAM = [sys.executable, "-c", "from vllm_loop_plugin.cli import app; app()", "quantize"]
+SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+UP = "model.layers.1.mlp.up_proj"
+
+
+@pytest.fixture
+def model(tmp_path):
+    families.write_model("llama", tmp_path / "model", **SMALL)
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def refused(model, out, monkeypatch):
+    """Checks a refusal: before the long work, with a message, and leaving nothing."""
+    monkeypatch.setattr(pipeline, "calibrated_layers", lambda *_: pytest.fail("too late"))
+
+    def check(message, *args, source=model):
+        before = sorted(out.parent.rglob("*"))
+        result = tools.invoke(source, out, *args)
+        assert result.exit_code == 1
+        assert message in result.stderr
+        assert sorted(out.parent.rglob("*")) == before
+
+    return check
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, vllm_loop_plugin.cli; print({'torch', 'vllm'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
+        ({"model_type": "qwen3_moe"}, "Only these can be quantized: llama"),
+        ({"model_type": ["llama"]}, "Only these can be quantized: llama"),
+        ({"hidden_size": "wide"}, "no valid llama config"),
+        ({"hidden_act": "nonesuch"}, "nonesuch"),
+        ({"loop_settings": {"start": 0, "end": 9, "eval_count": 2}}, "loop_settings.end is 9"),
+        ({"mhc": {}, "loop_settings": {}}, "has routers"),
+        ({"num_hidden_layers": 3}, "lacks model.layers.2."),
+        ({"num_hidden_layers": 1}, "is unexpected"),
+        ({"intermediate_size": 128}, "has shape [64, 64], but the config needs [128, 64]"),
+        ({"vocab_size": 200}, "Use the model's own tokenizer"),
+    ],
+)
+def test_a_wrong_config(changes, message, model, refused):
+    q.update_config(model, **changes)
+    refused(message)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", "{", "is not JSON"),
+        ("hf_quant_config.json", "{}", "already quantized"),
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("model.safetensors", "version 1, a pointer", "git lfs pull"),
+    ],
+)
+def test_a_missing_or_broken_file(file, content, message, model, refused):
+    if content is None:
+        (model / file).unlink()
+    else:
+        (model / file).write_text(content)
+    refused(message)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        (f"{UP}.weight", torch.zeros(64, 64, dtype=torch.int8), "already quantized"),
+        (f"{UP}.bias", torch.ones(64), f"{UP}.bias is unexpected"),
+        ("lm_head.weight", None, "lacks lm_head.weight"),
+    ],
+)
+def test_a_wrong_tensor(name, tensor, message, model, refused):
+    tensors = oracle.read_tensors(model) | {name: tensor}
+    q.replace_tensors(model, {n: t.clone() for n, t in tensors.items() if t is not None})
+    refused(message)
+
+
+def test_wrong_arguments(model, out, refused, tmp_path):
+    refused("Set it to at most 32", "--rank", 33)
+    refused("AWQ has no branch", "--format", "awq", "--rank", 16)
+    refused("cannot be read: No such file", "--calibration", tmp_path / "absent")
+    refused("cannot be read: Is a directory", "--calibration", tmp_path)
+    (tmp_path / "empty.txt").touch()
+    refused("has 0 tokens", "--calibration", tmp_path / "empty.txt")
+    refused("is a file. Name the folder", source=model / "config.json")
+    refused("is no folder", source=tmp_path / "absent")
+    for wrong in (["--format", "int3"], ["--rank", -1]):
+        assert tools.invoke(model, out, *wrong).exit_code == 2
+
+
+def test_a_folder_in_use(out, refused):
+    with output.new_output(out):
+        refused("Another run is writing")
+    out.touch()
+    refused("is a file")
+    out.unlink()
+    out.mkdir()
+    (out / ".notes").touch()
+    refused("is not empty: it has .notes")
+
+
+def test_too_little_space(refused, monkeypatch, tmp_path):
+    usage = shutil.disk_usage(tmp_path)._replace(free=10_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    refused("Free some space")
+
+
+def test_a_weight_that_is_not_a_number_is_named(model, out):
+    tensors = {name: tensor.clone() for name, tensor in oracle.read_tensors(model).items()}
+    tensors[f"{UP}.weight"][3, 3] = torch.nan
+    q.replace_tensors(model, tensors)
+    result = tools.invoke(model, out, "--calibration", tools.write_text(out.parent))
+    assert f"{UP}.weight holds NaN" in result.stderr
+    assert not out.exists()
+
+
+def test_a_write_that_fails_midway_leaves_nothing(model, out):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        result = tools.invoke(model, out / "nested", "--calibration", tools.write_text(out.parent))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.exit_code == 1
+    assert "File too large" in result.stderr
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    "stop", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.full)]
+)
+def test_a_killed_run_leaves_no_model_and_the_next_one_succeeds(stop, model, out):
+    with subprocess.Popen([*PROGRAM, model, out]) as process:
+        while process.poll() is None and not any(out.rglob("tokenizer.json")):
+            time.sleep(0.01)
+        process.send_signal(stop)
+    assert process.returncode in (-stop, 128 + stop)
+    assert names_in(out) == [output.STAGING] if stop == signal.SIGKILL else not out.exists()
+    tools.quantize(model, out)
+    assert set(names_in(out)) == {*names_in(model), "model.safetensors.index.json"}
+
+
+def test_pickles_and_shards_give_the_same_tensors(model, out, tmp_path, monkeypatch):
+    tools.quantize(model, out)
+    torch.save(oracle.read_tensors(model), model / "pytorch_model.bin")
+    (model / "model.safetensors").unlink()
+    monkeypatch.setattr(output, "SHARD_BYTES", 50_000)
+    tools.quantize(model, tmp_path / "shards")
+    assert len(list((tmp_path / "shards").glob("model-*-of-*.safetensors"))) > 2
+    assert not (tmp_path / "shards/pytorch_model.bin").exists()
+    expected, got = oracle.read_tensors(out), oracle.read_tensors(tmp_path / "shards")
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def test_a_model_on_the_hub_is_fetched_without_its_other_copies(model, out, tmp_path):
+    (model / "pytorch_model.bin").write_text("another copy")
+    (model / "LICENSE").write_text("terms")
+    save_file({"mtp.fc.weight": torch.ones(2)}, model / "mtp.safetensors")
+    with mock_hub(model, tmp_path / "cache") as environment:
+        command = [*PROGRAM, NAME, out, "--calibration", tools.write_text(tmp_path)]
+        subprocess.run(command, env=os.environ | environment, check=True)
+    assert not any((tmp_path / "cache").rglob("*.bin"))
+    assert {"LICENSE", "mtp.safetensors", "tokenizer.json", "config.json"} < set(names_in(out))
+    assert not any(path.is_symlink() for path in out.iterdir())

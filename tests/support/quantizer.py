@@ -1,0 +1,100 @@
+"""Runs `vllm-loop quantize`, and gives the dense twins of its result and of plain rounding."""
+
+import copy
+import re
+from unittest.mock import patch
+
+import torch
+from typer.testing import CliRunner
+
+from tests.support import families, oracle
+from tests.support import quantize as q
+from vllm_loop_plugin.cli import app
+from vllm_loop_plugin.kernels.svdquant.reference import dense
+from vllm_loop_plugin.quantization.nunchaku.format import NunchakuFormat
+from vllm_loop_plugin.quantization.nunchaku.tensors import unpack
+
+FORMATS = ("svdquant-int4", "svdquant-nvfp4", "awq")
+# A token a byte, for the small models.
+TEXT = " ".join(f"Line {n}: {n * n:x} quick brown foxes jump over {n % 7} dogs." for n in range(20))
+
+
+def invoke(*args):
+    return CliRunner().invoke(app, ["quantize", *map(str, args)], catch_exceptions=False)
+
+
+def write_text(folder):
+    (folder / "calibration.txt").write_text(TEXT)
+    return folder / "calibration.txt"
+
+
+def quantize(model, out, *args):
+    """Returns what the command printed."""
+    result = invoke(model, out, "--calibration", write_text(out.parent), *args)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def printed(summary, label):
+    return float(re.search(rf"{label}: +([\d.,]+)", summary)[1].replace(",", ""))
+
+
+def stored_weights(original, folder):
+    """Each quantized module's `Weight`."""
+    stored = oracle.read_tensors(folder)
+    target = NunchakuFormat.parse(q.read_config(folder)["quantization_config"])
+    weights = {}
+    for module in (name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")):
+        own = {n.rpartition(".")[2]: t for n, t in stored.items() if n.startswith(f"{module}.")}
+        shape = original[f"{module}.weight"].shape
+        weights[module] = unpack(own, target.scheme(module), *shape, target.rank)
+    return weights
+
+
+def twin_tensors(original, folder):
+    """The original's tensors, with the values that the quantized folder gives them."""
+    twin = oracle.read_tensors(folder)
+    for module, weight in stored_weights(original, folder).items():
+        twin |= {f"{module}.weight": dense(weight), f"{module}.bias": weight.bias}
+    return {name: twin[name] for name in original}
+
+
+def plain_int4(weight):
+    groups = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % 64))
+    groups = groups.unflatten(1, (-1, 64))
+    scales = groups.abs().amax(2, keepdim=True) / 7
+    return ((groups / scales).round() * scales).flatten(1)[:, : weight.shape[1]]
+
+
+def plainly_rounded(original, folder):
+    """The same layers as in the quantized folder, rounded to the nearest in groups of 64."""
+    stored = oracle.read_tensors(folder)
+    return {name: t if name in stored else plain_int4(t) for name, t in original.items()}
+
+
+def kl(expected, got):
+    return float((expected.exp() * (expected - got)).sum(-1).mean())
+
+
+# Llama's relatives that cannot be looped.
+_SIZES = families.SIZES | {"pad_token_id": 256, "bos_token_id": 257, "eos_token_id": 258}
+RELATIVES = {
+    "granite": (
+        "GraniteForCausalLM",
+        _SIZES | {"embedding_multiplier": 2.0, "logits_scaling": 2.0},
+    ),
+    "olmo2": ("Olmo2ForCausalLM", _SIZES),
+    "phi3": ("Phi3ForCausalLM", _SIZES),
+    "smollm3": ("SmolLM3ForCausalLM", _SIZES),
+}
+
+
+def write_model(family, folder, **config_changes):
+    with patch.dict(families.MODELS, RELATIVES):
+        return families.write_model(family, folder, **config_changes)
+
+
+def with_tensors(model, tensors):
+    twin = copy.deepcopy(model)
+    assert not twin.load_state_dict(tensors, strict=False).unexpected_keys
+    return twin

@@ -1,0 +1,94 @@
+"""`vllm-loop quantize`: a 4-bit checkpoint from a 16-bit one."""
+
+import os
+import shlex
+import signal
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+if TYPE_CHECKING:
+    from vllm_loop_plugin.quantizer.pipeline import Report
+
+DEFAULT_RANK = 32
+
+
+class Format(str, Enum):
+    SVDQUANT_INT4 = "svdquant-int4"
+    SVDQUANT_NVFP4 = "svdquant-nvfp4"
+    AWQ = "awq"
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A folder or Hub name, not yet quantized.")],
+    out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    format: Annotated[Format, typer.Option(help="How weights are stored.")] = Format.SVDQUANT_INT4,
+    rank: Annotated[
+        int | None,
+        typer.Option(min=0, help="Of SVDQuant's 16-bit branch.", show_default=str(DEFAULT_RANK)),
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Plain text or JSON Lines, like what the model will read and write.",
+            show_default="built-in text",
+        ),
+    ] = None,
+) -> None:
+    """Write a 4-bit checkpoint that `vllm serve` takes with no flag.
+
+    It runs on a GPU if there is one, a layer at a time.
+    """
+    if format is Format.AWQ and rank:
+        _fail("--rank is for SVDQuant, and AWQ has no branch. Remove it, or change --format.")
+    # transformers would call these for Qwen3.5 if installed, but they take no FP32 and no CPU.
+    for package in ("fla", "causal_conv1d"):
+        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    import torch
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from vllm_loop_plugin.quantizer import pipeline
+
+    target = pipeline.target_format(format.value, DEFAULT_RANK if rank is None else rank)
+    console = Console(stderr=True, highlight=False, markup=False)
+    progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
+    out_dir = out_dir.expanduser()
+    # So that `kill` cleans up as Ctrl-C does.
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        try:
+            report = pipeline.quantize(model, out_dir, target, calibration, progress)
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+            if progress.live.is_started:
+                progress.stop()
+    except ValueError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error}. Check the permissions and the free space for {out_dir}.")
+    except torch.OutOfMemoryError:
+        _fail('The GPU is out of memory. Free it, or use the CPU: set CUDA_VISIBLE_DEVICES="".')
+    typer.echo(_summary(report, out_dir))
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(f"Error: {message}", err=True)
+    raise typer.Exit(1)
+
+
+def _summary(report: "Report", folder: Path) -> str:
+    written, original = report.written_bytes / 1e6, report.original_bytes / 1e6
+    return (
+        f"Size:             {written:,.1f} MB, from {original:,.1f} MB\n"
+        f"Bits per weight:  {report.bits / report.weights:.2f} with scales and any branch "
+        f"({report.stored_bits / report.weights:.2f} with the layout's padding)\n"
+        f"KL divergence:    {report.kl_divergence:.4f} nats a token, on "
+        f"{report.held_out_tokens:,} tokens not calibrated on\n"
+        f"Serve it:         vllm serve {shlex.quote(str(folder))}"
+    )

@@ -1,0 +1,90 @@
+"""Quantizes the linear modules of one stored layer, and gives its tensors as they are written."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from vllm_loop_plugin.kernels.svdquant.reference import Weight
+from vllm_loop_plugin.quantization.nunchaku.format import NunchakuFormat
+from vllm_loop_plugin.quantization.nunchaku.tensors import awq_can_hold, pack
+from vllm_loop_plugin.quantizer.awq import fit_awq
+from vllm_loop_plugin.quantizer.statistics import Input
+from vllm_loop_plugin.quantizer.svdquant import fit_svdquant
+
+# Gated DeltaNet's gates have one output a head: a branch would be larger than they are.
+_THIN = ("in_proj_a", "in_proj_b")
+_BY_ROW = ("codes", "scales", "offsets", "factors", "up")
+
+
+@dataclass
+class QuantizedLayer:
+    """Names are relative to the layer."""
+
+    tensors: dict[str, Tensor]  # on the CPU: all that is new or changed
+    quantized: list[str]
+    dense: list[str]
+    weights: int = 0
+    bits: int = 0  # without the layout's padding and copies
+    stored_bits: int = 0
+
+
+def quantize_layer(
+    layer: nn.Module, inputs: list[Input], target: NunchakuFormat, dtype: torch.dtype
+) -> QuantizedLayer:
+    """Modules that share an input are one matrix, so that vLLM can run them in one launch."""
+    result, is_awq = QuantizedLayer({}, [], []), bool(target.awq_layers)
+    linears = {name: m for name, m in layer.named_modules() if isinstance(m, nn.Linear)}
+    changed: list[str] = []
+    while inputs:
+        shared = inputs.pop()  # last first: AWQ divides `up_proj` by `down_proj`'s smoothing
+        names = [name for name in shared.readers if not name.endswith(_THIN)]
+        if is_awq and not all(awq_can_hold(*linears[name].weight.shape) for name in names):
+            names = []
+        dense = [name for name in shared.readers if name not in names]
+        result.quantized += names
+        result.dense += dense
+        if not names:
+            continue
+        matrix, hessian = torch.cat([linears[name].weight for name in names]), shared.hessian()
+        if not hessian.sum().isfinite():
+            raise ValueError(f"The inputs of {names[0]} overflow. Check the model's weights.")
+        if not is_awq:
+            weight = fit_svdquant(matrix, hessian, target.rank, target.precision == "nvfp4", dtype)
+        elif producer := _producer(shared, linears):
+            weight, smoothing = fit_awq(matrix, hessian, layer.get_submodule(producer), dtype)
+            for name in dense:
+                linears[name].weight.mul_(smoothing)
+            changed += [producer, *dense]
+        else:
+            weight, _ = fit_awq(matrix, hessian, None, dtype)
+        _add(result, weight, {name: linears[name] for name in names}, dtype)
+    for module in set(changed) - set(result.quantized):
+        for name, tensor in layer.get_submodule(module).named_parameters(module):
+            result.tensors[name] = tensor.to("cpu", dtype)
+    return result
+
+
+def _producer(shared: Input, linears: dict[str, nn.Linear]) -> str | None:
+    """The module whose outputs scale this input, one for one, and nothing else."""
+    if shared.readers == ["mlp.down_proj"] and "mlp.up_proj" in linears:
+        return "mlp.up_proj"
+    return shared.norm
+
+
+def _add(
+    result: QuantizedLayer, weight: Weight, parts: dict[str, nn.Linear], dtype: torch.dtype
+) -> None:
+    beside_codes = (weight.scales, weight.offsets, weight.smoothing, weight.down, weight.up)
+    result.weights += weight.codes.numel()
+    result.bits += 4 * weight.codes.numel() + sum(
+        8 * t.nbytes for t in beside_codes if t is not None
+    )
+    start = 0
+    for name, linear in parts.items():
+        rows, start = slice(start, start + linear.out_features), start + linear.out_features
+        own = {key: t[rows] for key in _BY_ROW if (t := getattr(weight, key)) is not None}
+        bias = None if linear.bias is None else linear.bias.to(dtype)
+        for kind, tensor in pack(replace(weight, bias=bias, **own)).items():
+            result.tensors[f"{name}.{kind}"] = tensor.cpu()
+            result.stored_bits += 8 * tensor.nbytes

@@ -1,0 +1,134 @@
+"""A checkpoint to read from: a folder, or a model on the Hub, fetched only as far as needed."""
+
+import fnmatch
+import json
+import pickle
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from torch import Tensor
+
+from vllm_loop_plugin.checkpoint.fields import Fields
+from vllm_loop_plugin.checkpoint.headers import INDEX, SINGLE_FILE, read_header, read_index
+
+CONFIG = "config.json"
+_PICKLE, _PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICEN*", "NOTICE*")
+_MTP_FILES = ("mtp*.safetensors", "mtp/*")
+# These describe the old weights. `params.json` would send vLLM to Mistral's own format.
+_LEFT_BEHIND = (CONFIG, "*.index.json", "params.json", ".*")
+
+
+class Source:
+    def __init__(self, model: str) -> None:
+        self.name = model
+        self.folder = self._fetch(_SMALL_FILES)
+        self.config = self._read_config()
+
+    def _fetch(self, patterns: Sequence[str]) -> Path:
+        path = Path(self.name).expanduser()
+        if path.is_dir():
+            return path
+        if path.exists():
+            raise ValueError(f"{self.name} is a file. Name the folder that holds {CONFIG}.")
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=list(patterns)))
+        except Exception as error:  # the Hub's errors share no base class with its HTTP client's
+            cause = str(error).strip().partition("\n")[0]
+            raise ValueError(
+                f"{self.name} is no folder, and could not be fetched from the Hub ({cause}). "
+                "Check the name; for a gated model, run `hf auth login`."
+            ) from None
+
+    def _read_config(self) -> dict[str, Any]:
+        path = self.folder / CONFIG
+        if not path.is_file():
+            raise ValueError(f"{self.name} has no {CONFIG}. Name a model in transformers' format.")
+        try:
+            config = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not JSON ({error}). Download it again.") from None
+        return Fields(CONFIG, config).values
+
+    def refuse_quantized(self) -> None:
+        text = self.config.get("text_config")
+        configs = [self.config, text] if isinstance(text, dict) else [self.config]
+        keys = ("quantization_config", "compression_config", "quantization")
+        signs = [f"{key} in {CONFIG}" for key in keys if any(each.get(key) for each in configs)]
+        signs += [path.name for path in self.folder.glob("*quant*_config.json")]
+        if signs:
+            raise ValueError(
+                f"{self.name} is already quantized: it has {signs[0]}. "
+                "Quantize the 16-bit model that it was made from."
+            )
+
+    @cached_property
+    def _weight_files(self) -> list[Path]:
+        for index, single in ((INDEX, SINGLE_FILE), (_PICKLE_INDEX, _PICKLE)):
+            path = self.folder / index
+            is_split = path.is_file()
+            names = {*read_index(str(path), path.read_bytes()).values()} if is_split else {single}
+            self.folder = self._fetch([*names, *_MTP_FILES])
+            if is_split or (self.folder / single).is_file():
+                return [self.folder / name for name in sorted(names)]
+        raise ValueError(
+            f"{self.name} has no {SINGLE_FILE}, no {_PICKLE} and no index of either. "
+            "Download the weights."
+        )
+
+    @cached_property
+    def _places(self) -> dict[str, Path | Tensor]:
+        """Each tensor's file or, from a pickle, the tensor mapped into memory."""
+        places: dict[str, Path | Tensor] = {}
+        for path in self._weight_files:
+            is_pickle = path.suffix == ".bin"
+            places |= _read_pickle(path) if is_pickle else dict.fromkeys(read_header(path), path)
+        return places
+
+    @property
+    def names(self) -> Sequence[str]:
+        return list(self._places)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def __getitem__(self, name: str) -> Tensor:
+        """Mapped from the file, which is let go with the tensor."""
+        place = self._places[name]
+        if isinstance(place, Tensor):
+            return place
+        with safe_open(place, framework="pt") as file:
+            return file.get_tensor(name)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self._weight_files)
+
+    def companion_files(self) -> list[Path]:
+        """The tokenizer, processors, licence and the like, and an MTP head outside the index."""
+        weights = set(self._weight_files)
+        patterns = (*_SMALL_FILES, *_MTP_FILES, "additional_chat_templates/*")
+        found = {path for pattern in patterns for path in self.folder.glob(pattern)} - weights
+        return sorted(
+            path
+            for path in found
+            if path.is_file()
+            and not any(
+                fnmatch.filter([str(path.relative_to(self.folder))], p) for p in _LEFT_BEHIND
+            )
+        )
+
+
+def _read_pickle(path: Path) -> dict[str, Tensor]:
+    try:
+        return dict(torch.load(path, map_location="cpu", mmap=True, weights_only=True))
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+        raise ValueError(
+            f"{path} is missing, cut short or holds more than tensors. Download it again; in a "
+            "Git clone, run `git lfs pull`."
+        ) from None

@@ -1,0 +1,80 @@
+"""From documents to windows of tokens, all of one length."""
+
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+
+from vllm_loop_plugin.checkpoint.fields import brief
+from vllm_loop_plugin.quantizer.documents import Document
+
+WINDOW, FEWEST_TOKENS, MOST_TOKENS = 512, 256, 65536
+_PIECE_CHARACTERS = 8192
+
+
+def load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
+    """Never the checkpoint's own code: `tokenizer.json` does without it."""
+    for loader in (AutoTokenizer, PreTrainedTokenizerFast):
+        try:
+            tokenizer = loader.from_pretrained(folder, config=config, trust_remote_code=False)
+        except Exception:  # the tokenizers library raises no narrower class
+            continue
+        if tokenizer.encode("text", add_special_tokens=False) and len(tokenizer) > 100:
+            return tokenizer
+    raise ValueError(f"{folder} has no tokenizer that can be read. Add the model's tokenizer.json.")
+
+
+def _pieces(documents: Sequence[Document]) -> Iterator[Document]:
+    for document in documents:
+        if isinstance(document, str):
+            starts = range(0, len(document), _PIECE_CHARACTERS)
+            yield from (document[start : start + _PIECE_CHARACTERS] for start in starts)
+        elif document:
+            yield document
+
+
+def _render(document: Document, tokenizer: Any) -> str:
+    if isinstance(document, str):
+        return f"{document}\n\n"
+    if not tokenizer.chat_template:
+        return "".join(f"{message['content']}\n\n" for message in document)
+    try:
+        return tokenizer.apply_chat_template(document, tokenize=False)
+    except Exception as error:  # a template raises what it likes
+        raise ValueError(
+            f"The model's chat template refuses {brief(document)}: {error}. "
+            "Correct that chat, or give it as text."
+        ) from None
+
+
+def make_windows(documents: Sequence[Document], tokenizer: Any, config: PreTrainedConfig) -> Tensor:
+    """Token ids [windows, tokens]. Of too much text, a sample from all over is taken."""
+    pieces = list(_pieces(documents))
+    random.Random(0).shuffle(pieces)
+    tokens: list[int] = []
+    for piece in pieces:
+        text = _render(piece, tokenizer)[: 4 * _PIECE_CHARACTERS]
+        tokens += tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if len(tokens) >= MOST_TOKENS:
+            break
+    if len(tokens) < FEWEST_TOKENS:
+        raise ValueError(
+            f"The calibration text has {len(tokens)} tokens, and at least {FEWEST_TOKENS} are "
+            f"needed. Give more (up to {MOST_TOKENS} are used), or leave out --calibration."
+        )
+    if max(tokens) >= config.vocab_size:
+        raise ValueError(
+            f"The tokenizer gives token {max(tokens)}, but the model has only "
+            f"{config.vocab_size}. Use the model's own tokenizer files."
+        )
+    # A model that was trained with a first token behaves quite differently without it.
+    first = [t for t in tokenizer.encode("text")[:1] if t == tokenizer.bos_token_id]
+    longest = min(WINDOW, config.max_position_embeddings) - len(first)
+    tokens = tokens[: MOST_TOKENS // (longest + len(first)) * longest]
+    count = -(-len(tokens) // longest)
+    length = len(tokens) // count
+    return torch.tensor([first + tokens[i * length : (i + 1) * length] for i in range(count)])
