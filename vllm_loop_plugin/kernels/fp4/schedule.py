@@ -47,6 +47,9 @@ def choose_schedule(shape: Shape, tokens: int, processors: int) -> Schedule:
     ]
     many_waves = Schedule(tokens, warps_n=4, warps_k=2 if tokens < 32 else 1, split=1)
     best = min(filter(fits, candidates), key=lambda s: s.warps_n / s.split, default=many_waves)
+    pairs = Schedule(tokens, warps_n=2, warps_k=4, split=2)
+    if (best.warps_n, best.split) == (1, 1) and tokens >= 16 and fits(pairs):
+        best = pairs  # as much work, and a block reads half of the tokens' inputs
     if best.warps_n > 1 and best.shared_bytes(shape) > _HALF_AN_SM:
         return best._replace(stages=2)
     return best
