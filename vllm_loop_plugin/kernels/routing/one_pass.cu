@@ -30,6 +30,12 @@ __device__ __forceinline__ void prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+// Outputs should leave L2 before the tokens that were fetched ahead.
+__device__ __forceinline__ void store_streaming(Eight* to, const Eight& x) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x.pairs[0]),
+               "r"(x.pairs[1]), "r"(x.pairs[2]), "r"(x.pairs[3]));
+}
+
 __device__ __forceinline__ float sigmoid(float x) { return 1.0f / (1.0f + __expf(-x)); }
 
 // a * x + b * y, rounded once.
@@ -150,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       for (int s = 0; s < 2; s++) {
         const Eight kept = weighted_sum(gate[2 + 2 * s], next[t][0], gate[3 + 2 * s], next[t][1]);
         streams[t][s] = add_gated(kept, gate[s], next[t][2]);
-        streams_out[(token(index + t) * 2 + s) * THREADS + thread] = streams[t][s];
+        store_streaming(streams_out + (token(index + t) * 2 + s) * THREADS + thread, streams[t][s]);
       }
     }
     if (index + 2 < count) fetch(index + 2);
@@ -209,7 +215,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         normed.pairs[i / 2] = narrow(reads[t][i] * unit * (1.0f + scale[i]),
                                      reads[t][i + 1] * unit * (1.0f + scale[i + 1]));
       }
-      normed_out[token(index + t) * THREADS + thread] = normed;
+      store_streaming(normed_out + token(index + t) * THREADS + thread, normed);
     }
   }
 }
