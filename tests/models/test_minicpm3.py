@@ -118,17 +118,29 @@ def test_fp4_weights_in_every_projection(tmp_path):
     assert_match(run.answers, oracle.answer(twin, REQUESTS))
 
 
-@gpu
-@pytest.mark.parametrize("dialect", ["fp8", "modelopt"])
-def test_fp8_weights_in_every_projection(dialect, tmp_path):
-    twin = families.write_model("minicpm3", tmp_path, num_hidden_layers=2)
-    config = {"quant_method": "fp8", "activation_scheme": "static"}
-    config = config if dialect == "fp8" else q.modelopt_config("FP8")
+def write_fp8(folder, modules, config):
+    twin = families.write_model("minicpm3", folder, num_hidden_layers=2)
     # With this scale an input of 1 is rounded as badly as any.
-    dense = q.quantize_folder(tmp_path, {"_proj": q.fp8(input_scale=1 / 17)}, config)
+    dense = q.quantize_folder(folder, {modules: q.fp8(input_scale=1 / 17)}, config)
     twin.load_state_dict(dense, strict=False)
-    run = run_engine(tmp_path, REQUESTS, **CHUNKS_OF_64)
-    noisy = oracle.with_fp8_noise(twin, inputs_of="_proj")
+    return twin
+
+
+@gpu
+def test_fp8_weights_in_every_projection(tmp_path):
+    twin = write_fp8(tmp_path, "_proj", {"quant_method": "fp8", "activation_scheme": "static"})
+    w8a16 = {"linear_backend_per_quant": {"fp8_w8a8": "marlin"}}
+    run = run_engine(tmp_path, REQUESTS, kernel_config=w8a16, **CHUNKS_OF_64)
+    assert_match(run.answers, oracle.answer(twin, REQUESTS))
+    assert "runs its latent cache" in run.log
+
+
+@gpu
+def test_fp8_inputs_of_kv_b_proj_add_only_their_rounding(tmp_path):
+    others = ["lm_head", "*.mlp.*", "*.q_a_proj", "*.q_b_proj", "*.kv_a_proj_with_mqa", "*.o_proj"]
+    twin = write_fp8(tmp_path, "kv_b_proj", q.modelopt_config("FP8", others))
+    run = run_engine(tmp_path, REQUESTS, long_prefill_token_threshold=100)  # both forms
+    noisy = oracle.with_fp8_noise(twin, inputs_of="kv_b_proj")
     assert_no_noisier(run.answers, *(oracle.answer(model, REQUESTS) for model in (twin, noisy)))
     assert "runs its latent cache" in run.log
 

@@ -16,6 +16,9 @@ else:
     _Stock = object
 
 
+CONTEXT_ROWS = 16384  # the most cached tokens that a prefill expands at once
+
+
 def gather_context(cache: Tensor, block_table: Tensor, chunk: Any) -> Tensor:
     """The cached rows of one of vLLM's context chunks: [blocks, block, width] -> [rows, width]."""
     request = chunk.token_to_seq[: chunk.num_context_tokens]
@@ -72,6 +75,10 @@ class _AnyWidthBuilder(_Stock):
         # The metadata uses `head_dim` only to refuse it.
         self.metadata_cls: Any = lambda head_dim, **fields: stock(**fields)
 
+    @staticmethod
+    def determine_chunked_prefill_workspace_size(vllm_config: Any) -> int:
+        return mla.align_mla_chunked_context_workspace_size(vllm_config, CONTEXT_ROWS)
+
 
 class _AbsorbingBuilder(_AnyWidthBuilder):
     # Past this many new tokens, expanding the context takes less arithmetic than absorbing.
@@ -92,8 +99,8 @@ class _WiderValues(_Stock):
         extra = k.shape[-1] - v.shape[-1]
         wide = v.as_strided(k.shape, v.stride(), v.storage_offset() - extra)
         result = super()._flash_attn_varlen_diff_headdims(q=q, k=k, v=wide, **options)
-        if isinstance(result, tuple):  # with the log-sum-exp
-            return result[0][..., extra:], result[1]
+        if isinstance(result, tuple):  # a part with its log-sum-exp; parts must have one layout
+            return result[0][..., extra:].contiguous(), result[1]
         return result[..., extra:]
 
 

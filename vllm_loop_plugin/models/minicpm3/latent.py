@@ -8,6 +8,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import MLAAttention
 
 from vllm_loop_plugin.kernels.latent import fused, reference
+from vllm_loop_plugin.models.minicpm3.backends import CONTEXT_ROWS
 from vllm_loop_plugin.settings import uses_gpu_kernels
 
 _STATIC_INPUT_SCALES = ("input_scale", "input_global_scale", "input_global_scale_inv")
@@ -74,7 +75,10 @@ class LatentAttention(MLAAttention):
     ) -> Tensor:
         if metadata is None:  # vLLM is measuring memory or capturing the graphs around us
             self._warm_up(q, rows, positions)
-            return super().forward_impl(q, rows, positions, cache, metadata, output)
+            # At its peak a prefill holds five sets of keys and values for each new token, and two
+            # for each cached one. vLLM's own estimate leaves out more than half of that.
+            q.new_empty(5 * len(q) + 2 * CONTEXT_ROWS, self.num_heads, q.shape[2] + self.v_head_dim)
+            return output.zero_()
         layer, tensors = self._layer(cache), (q, rows, positions, metadata.slot_mapping)
         # Requests with few new tokens come first, and attend in absorbed form.
         few, tokens = metadata.num_decode_tokens, metadata.num_actual_tokens
