@@ -8,7 +8,7 @@ Weights are random and say nothing of acceptance, so vLLM's synthetic acceptance
 import argparse
 
 from benchmarks.configs import PAIRS
-from benchmarks.engine import DECODE_ERROR_LIMIT, RemoteEngine, median_times
+from benchmarks.engine import DECODE_ERROR_LIMIT, ONE_REQUEST, RemoteEngine, median_times
 from benchmarks.timing import describe_machine
 
 DRAFTS = {
@@ -25,7 +25,7 @@ DRAFTS = {
 
 
 def start(model: str) -> list[RemoteEngine]:
-    options = {"max_num_seqs": 1, "kv_cache_memory_bytes": 3 << 29, "disable_log_stats": False}
+    options = ONE_REQUEST | {"disable_log_stats": False}
     return [
         RemoteEngine(PAIRS[model][0], True, options | {"speculative_config": draft})
         for draft in DRAFTS.values()

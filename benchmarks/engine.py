@@ -21,6 +21,7 @@ WORKLOADS = {
     "decode, batch 64": ("decode_ms", 64),
     f"prefill, {worker.PREFILL_TOKENS} tokens": ("prefill_ms",),
 }
+ONE_REQUEST = {"max_num_seqs": 1, "kv_cache_memory_bytes": 3 << 29}
 # BF16 noise over 56 layers stays below this; a wrong cache or kernel is several times it.
 DECODE_ERROR_LIMIT = 0.1
 
@@ -57,8 +58,8 @@ def median_times(
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def compare(name: str, engines: list[RemoteEngine], rounds: int) -> None:
-    for label, call in WORKLOADS.items():
+def compare(name: str, engines: list[RemoteEngine], rounds: int, is_single: bool) -> None:
+    for label, call in list(WORKLOADS.items())[: 1 if is_single else None]:
         ours, twin = median_times(engines, call, rounds)
         print(f"| {name} | {label} | {ours:.2f} | {twin:.2f} | {twin / ours:.3f}x |", flush=True)
 
@@ -68,11 +69,13 @@ def main() -> None:
     parser.add_argument("pairs", nargs="*", help=f"of {', '.join(PAIRS)}; sensenova by default")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
+    parser.add_argument("--single", action="store_true", help="only batch 1, in less memory")
     args = parser.parse_args()
+    options = ONE_REQUEST if args.single else {}
     pairs = {
         name: [
-            RemoteEngine(PAIRS[name][0], True, OUR_FLAGS.get(name)),
-            RemoteEngine(PAIRS[name][1], False),
+            RemoteEngine(PAIRS[name][0], True, OUR_FLAGS.get(name, {}) | options),
+            RemoteEngine(PAIRS[name][1], False, options),
         ]
         for name in args.pairs or ["sensenova"]
     }
@@ -81,7 +84,7 @@ def main() -> None:
     print("| Model | Workload | Ours, ms | Twin, ms | Speed |\n|---|---|---|---|---|")
     for name, engines in pairs.items():
         if errors[name][0] < DECODE_ERROR_LIMIT:
-            compare(name, engines, args.rounds)
+            compare(name, engines, args.rounds, args.single)
 
     bandwidth = copy_bytes_per_microsecond()
     for name, engines in pairs.items():

@@ -1,5 +1,6 @@
 """One engine of the engine benchmark, in a process of its own."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -143,5 +144,6 @@ def serve(config: Config, with_plugin: bool, options: Config, pipe: Connection) 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with tempfile.TemporaryDirectory() as folder:
         engine = Engine(config, Path(folder), options)
-        for method, arguments in iter(pipe.recv, None):
-            pipe.send(getattr(engine, method)(*arguments))
+        with contextlib.suppress(EOFError):
+            for method, arguments in iter(pipe.recv, None):
+                pipe.send(getattr(engine, method)(*arguments))
