@@ -78,3 +78,13 @@ def cached_values(llm):
     caches = [layer.kv_cache for layer in config.compilation_config.static_forward_context.values()]
     tokens = config.cache_config.num_gpu_blocks * config.cache_config.block_size
     return sum(cache.numel() for cache in caches) / tokens
+
+
+def cache_bytes_per_token(llm):
+    """From the specs by which the engine's attention layers were given their pages."""
+    specs = [
+        (len(group.layer_names), group.kv_cache_spec)
+        for group in _runner(llm).kv_cache_config.kv_cache_groups
+    ]
+    paged = ((count, spec) for count, spec in specs if hasattr(spec, "head_size"))
+    return sum(count * spec.page_size_bytes / spec.block_size for count, spec in paged)

@@ -1,15 +1,27 @@
 """The `vllm-loop` command. vLLM is imported only by the commands that start an engine."""
 
+from typing import Annotated
+
 import typer
 
 from vllm_loop_plugin.cli.demo import demo
+from vllm_loop_plugin.cli.inspect import inspect
 from vllm_loop_plugin.cli.quantize import quantize
+from vllm_loop_plugin.cli.versions import print_versions
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
+app.command()(inspect)
 app.command()(quantize)
 
 
 @app.callback()
-def _commands() -> None:
+def _commands(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=print_versions, is_eager=True, help="Print versions and the GPU."
+        ),
+    ] = False,
+) -> None:
     """Looped models for vLLM."""

@@ -1,7 +1,7 @@
 """The tensors that a built model needs from its checkpoint, as they lie on disk."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,28 +12,15 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_loop_plugin.checkpoint.headers import Shape
+from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, Needed
 from vllm_loop_plugin.loop.visits import is_repeat
 from vllm_loop_plugin.quantization.names import FUSED_LAYERS, part_of_shard, shard_rows
 from vllm_loop_plugin.quantization.nunchaku.linear import NunchakuLinearMethod
 
-PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _MATRICES = ("weight", "qweight", "weight_packed")
 _SCALES_BY_ROW = ("qzeros", "scales", "weight_scale", "weight_zero_point")
 # A quantized layer's other parameters, such as cache scales, are optional.
 _SCALES = (*_SCALES_BY_ROW, "weight_global_scale", "weight_scale_2", "weight_scale_inv")
-
-
-@dataclass(frozen=True)
-class Needed:
-    """One tensor. Names are the checkpoint's, with vLLM's prefixes."""
-
-    name: str
-    shape: Shape | None  # None where only the layer's loader knows
-    # The tensor that holds this one in a checkpoint that is fused on disk, and its shape.
-    fused: str | None = None
-    fused_shape: Shape | None = None
-    is_dense: bool = False  # whether the model takes its values as they are
-    is_optional: bool = False
 
 
 def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:

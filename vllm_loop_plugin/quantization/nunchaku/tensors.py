@@ -145,10 +145,10 @@ def check_sizes(module: str, scheme: Scheme, n: int, k: int) -> None:
         )
 
 
-def unpack_tensor(
+def check_stored(
     name: str, kind: str, tensor: Tensor, scheme: Scheme, n: int, k: int, rank: int
-) -> Tensor:
-    """Checks one stored tensor of an [n, k] layer, and returns it in order, without padding."""
+) -> _Layout:
+    """The dtype and shape of one stored tensor of an [n, k] layer. Its values are not read."""
     if scheme is Scheme.AWQ:
         layout = _awq_layouts(n, k, pads_groups=tensor.shape[:1] != (k // INT4_GROUP,))[kind]
     else:
@@ -157,10 +157,20 @@ def unpack_tensor(
         dtype = code_type(scheme)
         shape = (layout.stored[0], layout.stored[1] // (2 * dtype.itemsize))
         check_tensor(name, tensor, (dtype,), [shape])
-        return layout.crop(layout.read(read_codes(tensor.contiguous(), scheme)))
+        return layout
     is_e4m3 = kind == "wscales" and scheme is Scheme.NVFP4
     shapes = [layout.stored, ()] if kind == "wtscale" else [layout.stored]
     check_tensor(name, tensor, (torch.float8_e4m3fn,) if is_e4m3 else FLOATS, shapes)
+    return layout
+
+
+def unpack_tensor(
+    name: str, kind: str, tensor: Tensor, scheme: Scheme, n: int, k: int, rank: int
+) -> Tensor:
+    """Checks one stored tensor, and returns it in order, without padding."""
+    layout = check_stored(name, kind, tensor, scheme, n, k, rank)
+    if kind == "qweight":
+        return layout.crop(layout.read(read_codes(tensor.contiguous(), scheme)))
     padded = layout.read(tensor)
     values = layout.crop(padded)
     if kind.startswith("proj_") and padded.movedim(int(kind == "proj_up"), 0)[rank:].any():

@@ -1,0 +1,121 @@
+"""`vllm-loop inspect` as a user meets it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.support import families, hub, published
+from vllm_loop_plugin import __version__
+from vllm_loop_plugin.cli import app
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+NO_VLLM = "import sys; sys.modules['vllm'] = None; from vllm_loop_plugin.cli import app; app()"
+
+
+def inspect(*arguments):
+    result = CliRunner().invoke(app, ["inspect", *map(str, arguments)], catch_exceptions=False)
+    return result.exit_code, result.output
+
+
+def report(folder):
+    status, output = inspect(folder, "--json")
+    found = json.loads(output)
+    assert status == bool(found["problems"])
+    return {key: value for key, value in found.items() if key not in ("model", "command")}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    families.write_model("llama", tmp_path / "my modèle")
+    return tmp_path / "my modèle"
+
+
+def test_the_picture_and_the_command(tmp_path):
+    published.nvfp4_w4a16(tmp_path)
+    status, output = inspect(tmp_path, "--gpu-memory", 24, "--max-model-len", 100)
+    assert status == 0
+    assert "\x1b" not in output
+    for part in ("..++++..  layers 2-5", "^^^^", "RRRKRRRK", "NVFP4", "mtp", "--max-model-len 100"):
+        assert part in output
+
+
+def test_a_hub_name_needs_no_weights_and_no_vllm(tmp_path):
+    published.awq(tmp_path / "model")
+    with hub.mock_hub(tmp_path / "model", tmp_path / "cache") as environment:
+        command = [sys.executable, "-c", NO_VLLM, "inspect", "--json"]
+        found, absent = (
+            subprocess.run([*command, name], env=os.environ | environment, capture_output=True)
+            for name in (hub.NAME, "example/absent")
+        )
+    assert json.loads(found.stdout).items() >= report(tmp_path / "model").items(), found.stderr
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    assert (absent.returncode, b"Traceback" in absent.stderr) == (1, False)
+    assert "is no folder, and the Hub does not give it" in json.loads(absent.stdout)["problems"][0]
+
+
+def test_symlinks_and_windows_line_ends_change_nothing(folder, tmp_path):
+    clean, config = report(folder), folder / "config.json"
+    config.write_bytes(b"\r\n" + config.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    (tmp_path / "snapshot").mkdir()
+    for file in folder.iterdir():
+        (tmp_path / "snapshot" / file.name).symlink_to(file)
+    assert report(tmp_path / "snapshot") == clean
+    assert clean["problems"] == []
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "cause"),
+    [
+        ("config.json", lambda old: old.decode().encode("utf-8-sig"), "a byte-order mark"),
+        ("config.json", lambda old: old.decode().encode("utf-16"), "is utf-16"),
+        ("config.json", lambda old: old.replace(b"{", b'{"by": "Ren\xe9",', 1), "is not UTF-8"),
+        ("config.json", lambda old: old[:50], "is not JSON"),
+        ("config.json", lambda old: b"[" * 10**5, "is not JSON"),
+        ("config.json", lambda old: b"[]", "holds no JSON object"),
+        ("config.json", lambda old: LFS_POINTER, "git lfs pull"),
+        ("model.safetensors", lambda old: old[: len(old) // 2], "cut short"),
+        ("model.safetensors", lambda old: LFS_POINTER, "git lfs pull"),
+    ],
+)
+def test_a_damaged_file_is_named_with_the_cause(file, damage, cause, folder):
+    (folder / file).write_bytes(damage((folder / file).read_bytes()))
+    (problem,) = report(folder)["problems"]
+    assert file in problem
+    assert cause in problem
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"num_hidden_layers": "many"},
+        {"num_hidden_layers": 10**9},
+        {"num_attention_heads": 0},
+        {"hidden_size": -1},
+        {"max_position_embeddings": None},
+        {"quantization_config": [1]},
+        {"architectures": 3},
+        {"layer_types": ["full_attention"]},
+    ],
+    ids=str,
+)
+def test_a_senseless_config_is_a_problem_and_no_traceback(overrides, folder):
+    status, output = inspect(folder, "--hf-overrides", json.dumps(overrides))
+    assert (status, "Problems" in output) == (1, True)
+
+
+@pytest.mark.parametrize("flags", [("--hf-overrides", "{"), ("--gpu-memory", "0")])
+def test_a_wrong_argument(flags, folder):
+    status, output = inspect(folder, *flags)
+    assert (status, flags[0] in output) == (2, True)
+
+
+def test_version_names_what_a_bug_report_needs():
+    lines = CliRunner().invoke(app, ["--version"]).output.splitlines()
+    found = dict(line.split(maxsplit=1) for line in lines)
+    assert found["vllm-loop-plugin"] == __version__
+    assert found["vllm"][0].isdigit()
+    assert "gpu" in found

@@ -1,0 +1,141 @@
+"""`inspect` against the engine: the same figures, and the same refusals in the same words."""
+
+import json
+
+import pytest
+import torch
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+from benchmarks import configs
+from tests.support import families, goldens, nunchaku, oracle, probes, published
+from tests.support import quantize as q
+from tests.support.configs import load_model
+from tests.support.engine import run_engine
+from vllm_loop_plugin.inspection.report import inspect_model
+from vllm_loop_plugin.quantization.nunchaku.format import Scheme
+
+PLAN = {"start": 1, "end": 4, "eval_count": 2}
+LAYER = f"{published.LAYERS}.2"
+
+
+def inspect(folder, overrides=None, gpu_memory=None, length=None):
+    return inspect_model(str(folder), overrides or {}, gpu_memory, length)
+
+
+@pytest.mark.parametrize("layout", published.WRITERS)
+def test_each_published_layout_is_clean(layout, tmp_path):
+    published.WRITERS[layout](tmp_path)
+    report = inspect(tmp_path)
+    assert (report.problems, report.command) == ([], f"vllm serve {tmp_path}")
+    assert list(report.draft_heads) == ["mtp"]
+    formats = {"nvfp4": {"NVFP4"}, "mixed": {"NVFP4", "FP8"}, "fp8": {"FP8"}, "awq": {"AWQ"}}
+    assert set(report.formats) - {"BF16", "FP32"} == formats[layout.partition("_")[0]]
+
+
+@pytest.mark.parametrize("family", families.MODELS)
+def test_each_family_is_clean(family, tmp_path):
+    families.write_model(family, tmp_path)
+    assert inspect(tmp_path).problems == []
+
+
+@pytest.mark.parametrize(
+    ("scheme", "stored", "name"),
+    [
+        (Scheme.INT4, {}, "SVDQuant int4"),
+        (Scheme.NVFP4, {"precision": "nvfp4"}, "SVDQuant nvfp4"),
+        (Scheme.AWQ, {"awq_layers": ["re:.*"]}, "Nunchaku AWQ"),
+    ],
+)
+def test_nunchakus_formats(scheme, stored, name, tmp_path):
+    families.write_model("llama", tmp_path, num_hidden_layers=1)
+    nunchaku.quantize_folder(tmp_path, {"_proj": nunchaku.quantizer(scheme, 32)}, stored)
+    report = inspect(tmp_path)
+    assert (report.problems, set(report.formats)) == ([], {name, "BF16"})
+    tensor = "model.layers.0.mlp.up_proj.wscales"
+    for change in (adding(tensor, torch.ones(3, 3)), without(tensor)):
+        q.replace_tensors(tmp_path, change(oracle.read_tensors(tmp_path)))
+        (problem,) = inspect(tmp_path).problems
+        assert tensor in problem
+
+
+@pytest.mark.parametrize("family", ["sensenova", "llama", "qwen3_moe", "gemma3", "minicpm3"])
+def test_visits_and_states_are_those_of_the_loaded_model(family, tmp_path):
+    overrides = {"loop_settings": {"slices": [[0, 3], [1, 3]]}}
+    if family == "sensenova":
+        overrides, _ = {}, goldens.write_case("release", tmp_path)
+    else:
+        families.write_model(family, tmp_path)
+    report, model = inspect(tmp_path, overrides), load_model(tmp_path, hf_overrides=overrides)
+    caches = [module for module in model.modules() if isinstance(module, AttentionLayerBase)]
+    assert report.visits == len(caches)
+    assert report.state_bytes_per_sequence == sum(
+        torch.empty(shape, dtype=dtype, device="meta").nbytes
+        for cache in caches
+        if hasattr(cache, "get_state_shape")
+        for shape, dtype in zip(cache.get_state_shape(), cache.get_state_dtype(), strict=True)
+    )
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    "family",
+    [
+        "sensenova",
+        *(pytest.param(f, marks=pytest.mark.full) for f in ("llama", "qwen3_moe", "minicpm3")),
+    ],
+)
+def test_figures_are_what_an_engine_allocates(family, tmp_path):
+    if family == "sensenova":
+        published.nvfp4_w4a16(tmp_path)
+    else:
+        families.write_model(family, tmp_path)
+        q.update_config(tmp_path, loop_settings=PLAN)
+    report, run = inspect(tmp_path), run_engine(tmp_path, [], probe=probes.cache_bytes_per_token)
+    assert report.weight_bytes == pytest.approx(run.weight_bytes, rel=0.03)
+    assert (report.visits, report.cache_bytes_per_token) == (run.num_caches, run.probed)
+
+
+def test_the_full_size_model_on_a_24_gb_card(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(configs.SENSENOVA))
+    (tmp_path / "pytorch_model.bin").touch()
+    report = inspect(tmp_path, gpu_memory=24)
+    assert (report.stored_layers, report.visits) == (32, 56)
+    assert (report.cache_bytes_per_token, report.bytes_per_request >> 30) == (56 << 10, 28)
+    assert report.weight_bytes / 2**30 == pytest.approx(17.54, abs=0.02)
+    assert (report.requests_that_fit, len(report.problems)) == (0, 1)
+    assert report.command.endswith("--max-model-len 16384")
+    assert inspect(tmp_path, gpu_memory=80, length=8192).requests_that_fit == 101
+
+
+def without(name):
+    return lambda tensors: {key: tensor for key, tensor in tensors.items() if key != name}
+
+
+def adding(name, tensor):
+    return lambda tensors: tensors | {name: tensor}
+
+
+@pytest.mark.parametrize(
+    ("layout", "change", "overrides"),
+    [
+        (None, without(f"{LAYER}.mhc_attn.weight"), {}),
+        (None, without("model.visual.blocks.0.attn.qkv.bias"), {}),
+        (None, adding(f"{LAYER}.mhc_ffn.bias", torch.zeros(3)), {}),
+        (None, adding(f"{LAYER}.mlp.up_proj.weight", torch.zeros(8, 256)), {}),
+        (None, adding(f"{LAYER}.mlp.up_proj.bias", torch.zeros(512)), {}),
+        (None, dict, {"mhc": None}),
+        (None, dict, {"loop_settings": {"eval_count": 10**9}}),
+        (None, dict, {"loop_setings": {"eval_count": 3}}),
+        (None, dict, {"mhc": {"streams": 3}}),
+        ("nvfp4_w4a16", without(f"{LAYER}.mlp.down_proj.weight_scale"), {}),
+        ("nvfp4_w4a16", without(f"{LAYER}.mlp.down_proj.weight_scale_2"), {}),
+        ("nvfp4_w4a16", dict, {"quantization_config": q.modelopt_config("NVFP4_AWQ")}),
+    ],
+)
+def test_a_problem_is_the_engines_own_refusal(layout, change, overrides, tmp_path):
+    published.WRITERS[layout](tmp_path) if layout else goldens.write_case("release", tmp_path)
+    q.replace_tensors(tmp_path, change(oracle.read_tensors(tmp_path)))
+    problems = inspect(tmp_path, overrides).problems
+    with pytest.raises(ValueError, match=r"\w") as raised:
+        load_model(tmp_path, hf_overrides=overrides)
+    assert any(problem in str(raised.value) for problem in problems), (problems, raised.value)

@@ -1,0 +1,24 @@
+"""A checkpoint's JSON files. vLLM and transformers read only plain UTF-8, and do not say so."""
+
+import json
+from typing import Any
+
+
+def read_json(name: str, content: bytes) -> dict[str, Any]:
+    encoding = json.detect_encoding(content)
+    if encoding != "utf-8":
+        cause = "starts with a byte-order mark" if encoding == "utf-8-sig" else f"is {encoding}"
+        raise ValueError(f"{name} {cause}. Save it as UTF-8 without a byte-order mark.")
+    if content.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{name} is a Git LFS pointer. Run `git lfs pull`.")
+    try:
+        values = json.loads(content)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not UTF-8 ({error}). Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{name} is not JSON ({error}). Correct it, or download it again."
+        ) from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{name} holds no JSON object. Download it again.")
+    return values

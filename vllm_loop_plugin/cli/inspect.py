@@ -1,0 +1,112 @@
+"""`vllm-loop inspect`: what a model needs and what would stop it, before any weight is read."""
+
+import json
+import os
+from collections import Counter
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from vllm_loop_plugin.cli.plan_picture import LEGEND, plan_rows
+
+if TYPE_CHECKING:
+    from vllm_loop_plugin.inspection.report import Report
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise typer.BadParameter(
+            f"it is not JSON ({error}).", param_hint="--hf-overrides"
+        ) from None
+    if not isinstance(values, dict):
+        raise typer.BadParameter("it must be a JSON object.", param_hint="--hf-overrides")
+    return values
+
+
+def inspect(
+    model: Annotated[str, typer.Argument(help="A folder or a Hub name.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    gpu_memory: Annotated[
+        float | None,
+        typer.Option(metavar="GIB", min=0.001, max=1e6, help="Count the requests that fit a card."),
+    ] = None,
+    max_model_len: Annotated[
+        int | None, typer.Option(min=1, help="Tokens in a request; the model's most by default.")
+    ] = None,
+    hf_overrides: Annotated[str, typer.Option(metavar="JSON", help="As for vLLM.")] = "{}",
+) -> None:
+    """Show a model's plan, formats and memory, and what would stop its load (exit status 1).
+
+    Reads only the config and the safetensors headers, and needs no GPU.
+    """
+    overrides = _json_object(hf_overrides)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from vllm_loop_plugin.inspection.report import inspect_model
+
+    report = inspect_model(model, overrides, gpu_memory, max_model_len)
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+    else:
+        _show(Console(highlight=False, markup=False, emoji=False, soft_wrap=True), report)
+    if report.problems:
+        raise typer.Exit(1)
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:,.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def _show_plan(console: Console, report: "Report") -> None:
+    slices, count = [range(*ends) for ends in report.slices], len(report.caches)
+    console.print(f"\nPlan: {report.visits} visits of {count} stored layers", style="bold")
+    for row in plan_rows(slices, count):
+        console.print(f"  {row}")
+    if report.routed_layers:
+        marks = "".join("^" if layer in report.routed_layers else " " for layer in range(count))
+        console.print(f"  {marks}  routers")
+    kinds = Counter(report.caches[layer] for layers in slices for layer in layers)
+    legend = ", ".join(f"{kind[0].upper()} {kind} x {visits}" for kind, visits in kinds.items())
+    console.print(f"  {''.join(kind[0].upper() for kind in report.caches)}  {legend}")
+    console.print(f"  {LEGEND}", style="dim")
+
+
+def _show_table(console: Console, title: str, rows: dict[str, str]) -> None:
+    table = Table("", "", box=None, show_header=False, padding=(0, 0, 0, 2))
+    table.columns[1].justify = "right"
+    for row in rows.items():
+        table.add_row(*row)
+    if rows:
+        console.print(f"\n{title}", style="bold")
+        console.print(table)
+
+
+def _show(console: Console, report: "Report") -> None:
+    console.print(f"{report.model}: {report.kind or 'not read'}", style="bold")
+    if report.slices:
+        _show_plan(console, report)
+    for title, sizes in {"On disk": report.formats, "Draft heads": report.draft_heads}.items():
+        _show_table(console, title, {name: _size(size) for name, size in sizes.items()})
+    needs = {
+        "Weights": report.weight_bytes,
+        "Cache for a token": report.cache_bytes_per_token,
+        "State for a sequence": report.state_bytes_per_sequence or None,
+        f"A request of {report.max_model_len or 0:,} tokens": report.bytes_per_request,
+    }
+    rows = {label: _size(size) for label, size in needs.items() if size is not None}
+    if report.requests_that_fit is not None and report.gpu_memory_bytes:
+        label = f"Such requests in {_size(report.gpu_memory_bytes)}"
+        rows[label] = f"about {report.requests_that_fit:,}"
+    _show_table(console, "Memory", rows)
+    if report.command:
+        console.print("\nServe it with", style="bold")
+        console.print(f"  {report.command}")
+    console.print("\nProblems" if report.problems else "\nNo problem found.", style="bold")
+    for problem in report.problems:
+        console.print(f"  - {problem}")

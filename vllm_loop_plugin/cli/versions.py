@@ -1,0 +1,41 @@
+"""`vllm-loop --version`: what a bug report needs. It imports none of the packages that it names."""
+
+import platform
+import shutil
+import subprocess
+from importlib import metadata
+
+import typer
+
+from vllm_loop_plugin import __version__
+
+_PACKAGES = ("vllm", "torch", "triton", "transformers", "compressed-tensors", "humming-kernels")
+_GPU_FIELDS = "--query-gpu=name,memory.total,compute_cap,driver_version"
+
+
+def _version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _gpus() -> str:
+    if shutil.which("nvidia-smi") is None:
+        return "none (no nvidia-smi)"
+    try:
+        command = ["nvidia-smi", _GPU_FIELDS, "--format=csv,noheader"]
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"unknown ({error})"
+    return "; ".join((answer.stdout or answer.stderr).strip().splitlines())
+
+
+def print_versions(is_asked: bool) -> None:
+    if not is_asked:
+        return
+    lines = {"vllm-loop-plugin": __version__} | {name: _version_of(name) for name in _PACKAGES}
+    lines |= {"python": platform.python_version(), "system": platform.platform(), "gpu": _gpus()}
+    for name, value in lines.items():
+        print(f"{name:<20}{value}")
+    raise typer.Exit

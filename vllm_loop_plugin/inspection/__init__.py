@@ -1,0 +1,1 @@
+"""`vllm-loop inspect`: a checkpoint judged by its config and tensor headers, without vLLM."""

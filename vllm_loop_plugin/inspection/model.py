@@ -1,0 +1,117 @@
+"""What the engine would make of a checkpoint's config."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from vllm_loop_plugin.checkpoint.fields import Fields
+from vllm_loop_plugin.checkpoint.sensenova import RouterSettings, SenseNovaLoopConfig
+from vllm_loop_plugin.inspection.source import Source
+from vllm_loop_plugin.loop.plan import MAX_VISITS, Plan
+from vllm_loop_plugin.models import loop_config
+from vllm_loop_plugin.models.families import SENSENOVA_BASE, family_of
+from vllm_loop_plugin.quantization import modelopt
+
+OMNI = "qwen3_omni_moe"
+_TALKER_TOKENS = 8192
+_SPEECH_TENSORS = re.compile(r"(?!thinker\.)|thinker\.model\.embed_tokens\.")
+
+
+@dataclass(frozen=True)
+class Model:
+    kind: str
+    config: PreTrainedConfig
+    text: Any  # the decoder's config
+    plan: Plan
+    quantization: dict[str, Any]
+    routers: RouterSettings | None = None
+    architecture: str | None = None  # transformers' class, where the plugin accounts for tensors
+
+    @property
+    def is_talker(self) -> bool:
+        return self.config.model_type == OMNI
+
+    @property
+    def is_sensenova(self) -> bool:
+        return loop_config.is_sensenova(self.config)
+
+    @property
+    def longest_request(self) -> int:
+        longest = _field(self.text, "max_position_embeddings", 1 << 40)
+        return min(longest, _TALKER_TOKENS) if self.is_talker else longest
+
+    def is_unused(self, name: str) -> bool:
+        """Whether a start with no draft leaves a tensor on disk."""
+        if self.is_talker:
+            return not _SPEECH_TENSORS.match(name)
+        if layer := re.match(r"(?:model\.|language_model\.)*layers\.(\d+)\.", name):
+            index = int(layer[1])
+            return index < self.plan.num_stored and all(index not in s for s in self.plan.slices)
+        is_tied = any(getattr(c, "tie_word_embeddings", False) for c in (self.config, self.text))
+        return name.startswith("mtp.") or ".loop_gate." in name or (is_tied and "lm_head." in name)
+
+
+def _field(config: Any, name: str, most: int) -> int:
+    return Fields("config", {name: getattr(config, name, None)}).integer(name, 1, most)
+
+
+def _override(config: PreTrainedConfig, overrides: dict[str, Any]) -> None:
+    """As `--hf-overrides`: an inner config is updated, and any other value replaced."""
+    for key, value in overrides.items():
+        inner = getattr(config, key, None)
+        if isinstance(inner, PreTrainedConfig) and isinstance(value, dict):
+            _override(inner, value)
+        else:
+            setattr(config, key, value)
+
+
+def _read_config(source: Source, overrides: dict[str, Any]) -> PreTrainedConfig:
+    stored = source.json("config.json")
+    if not stored:
+        is_gguf = any(file.endswith(".gguf") for file in source.files)
+        remedy = "GGUF is not served." if is_gguf else "Name the folder that holds it."
+        raise ValueError(f"{source.model} has no config.json. {remedy}")
+    kind = stored.get("model_type")
+    known = CONFIG_MAPPING[kind] if isinstance(kind, str) and kind in CONFIG_MAPPING else None
+    config_class = SenseNovaLoopConfig if kind == SenseNovaLoopConfig.model_type else known
+    try:
+        config = (config_class or PreTrainedConfig).from_dict(stored)
+        _override(config, overrides)
+    except Exception as error:  # transformers' validators raise types of their own
+        raise ValueError(f"transformers refuses the config: {error}") from None
+    return config
+
+
+def _quantization(source: Source, config: PreTrainedConfig) -> dict[str, Any]:
+    beside = source.json("hf_quant_config.json")
+    places = (config, config.get_text_config())
+    given = next(filter(None, (getattr(c, "quantization_config", None) for c in places)), beside)
+    if not (isinstance(given, dict) and modelopt.is_modelopt(given)):
+        return given
+    layers = modelopt.flatten(beside).get("quantized_layers")
+    return {"quantized_layers": layers} | modelopt.flatten(given)
+
+
+def read_model(source: Source, overrides: dict[str, Any]) -> Model:
+    config = _read_config(source, overrides)
+    quantization, family = _quantization(source, config), family_of(config.model_type)
+    if loop_config.asks_for_a_loop(config, overrides):
+        loop_config.complete_config(config, source.json("config.json"))
+        parts = (config, config.get_text_config(), loop_config.plan_of(config), quantization)
+        if loop_config.is_sensenova(config):
+            return Model("SenseNova-Loop", *parts, RouterSettings.of(config), SENSENOVA_BASE)
+        assert family is not None
+        return Model(f"{config.model_type}, looped", *parts, None, family.architecture)
+
+    speaks = config.model_type == OMNI
+    text = config.talker_config.text_config if speaks else config.get_text_config()
+    if not hasattr(text, "num_hidden_layers") or not hasattr(text, "num_attention_heads"):
+        raise ValueError(f"{source.model} is a {config.model_type!r} model, which is no decoder.")
+    layers = _field(text, "num_hidden_layers", MAX_VISITS)
+    kind = "Qwen3-Omni's Talker" if speaks else f"{config.model_type}, not looped"
+    plan = Plan(layers, (range(layers),))
+    return Model(
+        kind, config, text, plan, quantization, None, family.architecture if family else None
+    )
