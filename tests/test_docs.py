@@ -1,0 +1,61 @@
+"""What can be checked of the manual: its links, its messages and its commands."""
+
+import ast
+import json
+import re
+import shlex
+
+import pytest
+import typer
+from vllm.entrypoints.cli.serve import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from tests.support import ROOT
+from vllm_loop_plugin import register
+from vllm_loop_plugin.cli import app
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def commands(program):
+    blocks = (b for page in PAGES for b in re.findall(r"```bash\n(.*?)```", page.read_text(), re.S))
+    lines = (line for block in blocks for line in block.replace("\\\n", "").splitlines())
+    found = (re.match(rf"(?:\w+=\S+ )*{program} (.*)", line) for line in lines)
+    return [shlex.split(match[1], comments=True) for match in found if match]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    for file, anchor in links:
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], file
+
+
+def test_troubleshooting_quotes_the_sources_messages():
+    trees = (ast.parse(file.read_text()) for file in (ROOT / "vllm_loop_plugin").rglob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    strings = "\n".join(str(node.value) for node in nodes)
+    own = (ROOT / "docs/troubleshooting.md").read_text().partition("## By vLLM's")[0]
+    quoted = re.findall(r"^\| `(.*?)` \|", own, re.M)
+    assert len(quoted) > 10
+    assert [message for message in quoted if message not in strings] == []
+
+
+def test_vllm_parses_every_serve_command():
+    register()
+    parser, found = make_arg_parser(FlexibleArgumentParser()), commands("vllm serve")
+    assert len(found) > 8
+    for words in found:
+        json.dumps(parser.parse_args(words).hf_overrides)
+
+
+def test_our_commands_take_the_flags_that_are_shown():
+    group, found = typer.main.get_command(app), commands("vllm-loop")
+    assert found
+    for name, *words in found:
+        known = {flag for parameter in group.commands[name].params for flag in parameter.opts}
+        assert {word for word in words if re.fullmatch(r"--?[a-z][\w-]*", word)} <= known
