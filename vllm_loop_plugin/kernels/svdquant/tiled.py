@@ -66,7 +66,7 @@ def choose_tiling(layer: Layer, size: int, processors: int) -> Tiling:
     tokens = min(size, 128)
     blocks = size // tokens * layer.padded_n // 128
     split = max(min(2 * processors // blocks, layer.k // 512, 8), 1)
-    return Tiling(tokens, 2, split, warps=8, stages=3)
+    return Tiling(tokens, 2, split, warps=4, stages=3)  # with 8 warps, Triton 3.6 has a race
 
 
 def multiply(
