@@ -10,3 +10,10 @@ def await_inputs(PDL: tl.constexpr) -> None:
     if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def start_next(PDL: tl.constexpr) -> None:
+    """Lets the next kernel fetch its weights while this one still waits for its inputs."""
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
