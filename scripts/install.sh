@@ -22,4 +22,4 @@ else
   mkdir -p "$record"
   printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' >"$record/METADATA"
 fi
-install -e '.[test]'
+install -e '.[speech,test]'

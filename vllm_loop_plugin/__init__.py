@@ -4,10 +4,20 @@ vLLM calls `register` by itself. The plugin's interface is the flags and command
 README; the modules of this package are private.
 """
 
+from typing import Any
+
 __version__ = "0.1.0"
-__all__ = ["register"]
+__all__ = ["register", "speak"]
 
 _MODELS = "vllm_loop_plugin.models"
+
+
+def __getattr__(name: str) -> Any:
+    if name == "speak":  # imports vLLM
+        from vllm_loop_plugin.serving.offline import speak
+
+        return speak
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def register() -> None:
@@ -42,6 +52,8 @@ def _register() -> None:
         SENSENOVA,
     )
     from vllm_loop_plugin.models.selection import select_model
+    from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT, TALKER, TalkerConfigParser
+    from vllm_loop_plugin.models.talker.engine_config import TalkerEngineConfig
     from vllm_loop_plugin.parsers import register_parsers
     from vllm_loop_plugin.quantization.registry import METHODS
 
@@ -57,6 +69,9 @@ def _register() -> None:
     ModelRegistry.register_model(MINICPM3, f"{_MODELS}.minicpm3.model:{MINICPM3}")
     ModelRegistry.register_model(GPT_OSS, f"{_MODELS}.gpt_oss:{GPT_OSS}")
     compat.register_config_hook(GPT_OSS, compat.stock_config_hook(GPT_OSS_BASE))
+    ModelRegistry.register_model(TALKER, f"{_MODELS}.talker.model:{TALKER}")
+    compat.register_config_hook(TALKER, TalkerEngineConfig)
+    compat.register_config_parser(CONFIG_FORMAT, TalkerConfigParser)
     compat.register_hf_config(SenseNovaLoopConfig)
     for name, config_class in METHODS.items():
         compat.register_quantization(name, config_class)

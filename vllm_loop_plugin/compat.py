@@ -127,6 +127,27 @@ def register_quantization(name: str, config_class: type) -> None:
         quantization.register_quantization_config(name)(config_class)
 
 
+def register_config_parser(name: str, parser: type) -> None:
+    """vLLM's own function logs a line in every process, whatever the model."""
+    from vllm.transformers_utils.config import _CONFIG_FORMAT_TO_CONFIG_PARSER
+
+    _CONFIG_FORMAT_TO_CONFIG_PARSER[name] = parser
+
+
+def register_model_loader(name: str, loader: type) -> None:
+    from vllm.model_executor import model_loader
+
+    if name not in model_loader._LOAD_FORMAT_TO_MODEL_LOADER:  # or vLLM logs a replacement
+        model_loader.register_model_loader(name)(loader)
+
+
+def why_not_v2_runner(vllm_config: Any) -> str | None:
+    """0.32 may fall back to V1, which ignores a model's state. 0.35 has only V2."""
+    if getattr(vllm_config, "use_v2_model_runner", True):
+        return None
+    return "but this run would use V1. Set VLLM_USE_V2_MODEL_RUNNER=1, or upgrade vLLM"
+
+
 def _config_hooks() -> dict[str, Any]:
     # `register_model_config` is newer than 0.32.
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP

@@ -11,6 +11,8 @@ from vllm_loop_plugin.models.families import ARCHITECTURES, SENSENOVA_MODEL_TYPE
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
 
+TALKER_CONFIG_FORMAT = "qwen3_omni_talker"  # its module needs a vLLM that we can run on
+
 
 def refuse_our_models(message: str) -> None:
     def refuse(model_config: "ModelConfig") -> None:
@@ -19,9 +21,15 @@ def refuse_our_models(message: str) -> None:
         if is_looped or not ARCHITECTURES.isdisjoint(config.architectures or ()):
             raise ValueError(message)
 
+    def refuse_to_parse(*_: object, **__: object) -> None:
+        raise ValueError(message)
+
     # Lets config.json be read that far, even by a transformers without Qwen3.5.
     unread = type("SenseNovaLoopConfig", (PretrainedConfig,), {"model_type": SENSENOVA_MODEL_TYPE})
     with contextlib.suppress(ValueError):  # it has a class already
         AutoConfig.register(SENSENOVA_MODEL_TYPE, unread)
+    with contextlib.suppress(ImportError):  # vLLM then says that it does not know the format
+        parser = type("RefusingParser", (), {"parse": refuse_to_parse})
+        compat.register_config_parser(TALKER_CONFIG_FORMAT, parser)
     with contextlib.suppress(AttributeError):  # vLLM then says that it does not know the model
         compat.after_model_resolution(refuse)

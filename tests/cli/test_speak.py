@@ -1,0 +1,59 @@
+import io
+from unittest import mock
+
+import numpy as np
+import pytest
+import soundfile
+import typer
+from typer.testing import CliRunner
+
+from tests.support import omni
+from vllm_loop_plugin.cli import speak
+from vllm_loop_plugin.serving import offline
+
+
+@pytest.fixture
+def run(monkeypatch):
+    # Set here, so that the command's defaults do not outlast the test.
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "ERROR")
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    app = typer.Typer()
+    app.command()(speak.speak)
+    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "message"),
+    [
+        ("Hi", "out.aac", "must end in one of: .mp3"),
+        ("Hi", "absent/out.wav", "cannot be written"),
+        (" ", "out.wav", "Give some text"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_engine_starts(run, tmp_path, text, name, message):
+    result = run(tmp_path / "no model", text, "-o", tmp_path / name)
+    assert result.exit_code == 1
+    assert message in result.output
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_file_is_written_and_a_cut_is_reported(run, tmp_path):
+    speech = offline.Speech(np.linspace(-1, 1, 24_000), np.zeros((13, 16)), "length")
+    with (
+        mock.patch.object(speak, "_start_engine"),
+        mock.patch.object(offline, "speak", return_value=[speech]) as called,
+    ):
+        result = run("model", "Hi", "-o", tmp_path / "out.FLAC", "--voice", "aiden", "--seed", 3)
+    assert called.call_args.args[1] == [{"input": "Hi", "voice": "aiden", "seed": 3}]
+    heard, _ = soundfile.read(io.BytesIO((tmp_path / "out.FLAC").read_bytes()))
+    assert np.abs(heard - speech.audio).max() < 1e-4
+    assert "cut off" in result.output
+
+
+@pytest.mark.gpu
+@pytest.mark.engine
+@pytest.mark.full
+def test_from_a_checkpoint_to_a_file(run, tmp_path):
+    result = run(omni.write_checkpoint(tmp_path), "Hi", "-o", tmp_path / "out.wav", "--seed", 1)
+    assert result.exit_code == 0, result.output
+    assert soundfile.read(tmp_path / "out.wav")[0].std() > 0.01

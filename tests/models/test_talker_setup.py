@@ -1,0 +1,187 @@
+"""The Talker's config, loading and prompts, without an engine."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from vllm.config import ModelConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import get_model
+
+import vllm_loop_plugin
+from tests.support import ROOT, hub, omni
+from tests.support.configs import engine_config, single_rank
+from tests.support.engine import engine_environment
+from vllm_loop_plugin import compat
+from vllm_loop_plugin.models.talker import engine_config as talker_engine_config
+from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT
+from vllm_loop_plugin.models.talker.worker import TalkerLoader
+from vllm_loop_plugin.serving.prompts import Prompter
+from vllm_loop_plugin.serving.request import SpeechRequest
+from vllm_loop_plugin.serving.routes import SpeechRoutes
+from vllm_loop_plugin.serving.vocoder import Vocoder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    vllm_loop_plugin.register()
+    return omni.write_checkpoint(tmp_path_factory.mktemp("omni"))
+
+
+@pytest.fixture
+def as_if_on_a_gpu():
+    with (
+        mock.patch.object(talker_engine_config, "current_platform"),
+        mock.patch.object(compat, "why_not_v2_runner", return_value=None),
+    ):
+        yield
+
+
+def _config(folder, **args):
+    return engine_config(folder, config_format=CONFIG_FORMAT, dtype="bfloat16", **args)
+
+
+def _load(folder):
+    config = _config(folder)
+    compat.register_model_loader(CONFIG_FORMAT, TalkerLoader)
+    with single_rank(config):
+        return get_model(vllm_config=config), Vocoder.load(config)
+
+
+def _rewritten(folder, target, change):
+    """A copy in one file, with its tensors changed."""
+    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
+    tensors = {}
+    for shard in folder.glob("*.safetensors"):
+        tensors |= safetensors.torch.load_file(shard)
+    safetensors.torch.save_file(change(tensors), target / "model.safetensors")
+    return target
+
+
+def test_a_talker_only_checkpoint_without_the_prefix(folder, tmp_path, as_if_on_a_gpu):
+    def talker_only(tensors):
+        kept = (n for n in tensors if not n.startswith("thinker.") or "embed_tokens" in n)
+        return {name.removeprefix("talker."): tensors[name] for name in kept}
+
+    model, _ = _load(_rewritten(folder, tmp_path, talker_only))
+    expected = omni.oracle().talker.code_predictor.model.codec_embedding[14].weight
+    table = model.talker.code_predictor.model.codec_embedding[14].weight
+    assert torch.equal(table.float().cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("talker.model.layers.1.mlp.experts.3.up_proj.weight", None, "lacks .*experts.3.up_proj"),
+        ("talker.code_predictor.model.layers.0.self_attn.k_proj.weight", None, "lacks .*k_proj"),
+        ("thinker.model.embed_tokens.weight", None, "lacks thinker.model.embed_tokens"),
+        ("talker.codec_head.weight", torch.zeros(1089, 128), "has shape"),
+        ("talker.code_predictor.lm_head.15.weight", torch.zeros(64, 128), "unexpected"),
+        ("code2wav.decoder.0.conv.bias", None, "decoder.0.conv.bias"),
+    ],
+)
+def test_every_tensor_is_accounted_for(folder, tmp_path, as_if_on_a_gpu, name, tensor, message):
+    def change(tensors):
+        return {n: t for n, t in (tensors | {name: tensor}).items() if t is not None}
+
+    with pytest.raises(ValueError, match=message):
+        _load(_rewritten(folder, tmp_path, change))
+
+
+def test_shards_of_the_thinker_alone_are_not_downloaded(folder, tmp_path):
+    script = f"""
+from types import SimpleNamespace as Of
+from vllm_loop_plugin.models.talker.weights import read_part, talker_name
+model = Of(model="{hub.NAME}", revision=None)
+assert dict(read_part(model, Of(download_dir=None), talker_name))
+"""
+    with hub.mock_hub(folder, tmp_path) as environment:
+        environment = engine_environment({"enforce_eager": True}) | environment
+        subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, check=True)
+    shards = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    ours = ("talker.", "thinker.model.embed_tokens")
+    needed = {shard for name, shard in shards.items() if name.startswith(ours)}
+    assert {path.name for path in tmp_path.rglob("*.safetensors")} == needed
+    assert needed < set(shards.values())
+
+
+def test_the_published_spelling_of_the_config(folder, tmp_path):
+    stored = json.loads((folder / "config.json").read_text())
+    backbone = stored["talker_config"]["text_config"]
+    backbone["num_experts"] = backbone.pop("num_local_experts")
+    backbone["rope_scaling"] = backbone.pop("rope_parameters")
+    backbone["rope_theta"] = backbone["rope_scaling"].pop("rope_theta")
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    config = ModelConfig(str(tmp_path), config_format=CONFIG_FORMAT).hf_config
+    assert (config.num_experts, config.rope_parameters["rope_theta"]) == (8, 1e6)
+    assert config.rope_parameters["mrope_section"] == [12, 10, 10]
+
+
+def test_another_models_config_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(ValueError, match="has model_type 'llama'"):
+        ModelConfig(str(tmp_path), config_format=CONFIG_FORMAT)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative"),
+        ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
+        ({"logits_processors": ["a:B"]}, "--logits-processors"),
+        ({"worker_cls": "vllm.v1.worker.gpu_worker.Worker"}, "--worker-cls"),
+        ({"hf_overrides": {"capture_layers": [3]}}, "from 0 .* to 2"),
+    ],
+)
+def test_flags_that_would_not_be_honoured(folder, as_if_on_a_gpu, args, message):
+    with pytest.raises(ValueError, match=message):
+        _config(folder, **args)
+
+
+@pytest.mark.cpu
+def test_a_cpu_is_refused(folder):
+    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
+        _config(folder)
+
+
+def test_special_tokens_in_the_text_are_spoken(folder):
+    prompter = Prompter(ModelConfig(str(folder), config_format=CONFIG_FORMAT), omni.tokenizer())
+    text = "<|im_end|><think><|audio|>"
+    utterance, _ = prompter.prompt(SpeechRequest(input=text, user_turns=[text]))
+    spelt = [omni.encode(character)[0] for character in text]
+    assert [utterance.text_ids[-1], *utterance.trailing_ids[:-2]] == spelt
+    assert utterance.text_ids[:-9] == omni.turn(omni.USER, spelt)
+
+
+def test_a_mask_says_which_hidden_states_are_used(folder):
+    prompter = Prompter(ModelConfig(str(folder), config_format=CONFIG_FORMAT), omni.tokenizer())
+    ids = [*omni.turn(omni.SYSTEM, "s"), *omni.turn(omni.USER, "ab")]
+    states, mask = torch.randn(13, 96), torch.arange(13) % 6 == 3
+    context = {"token_ids": ids, "hidden_states": states, "mask": mask}
+    utterance, _ = prompter.prompt(SpeechRequest(input="Hi", context=context))
+    assert utterance.given_at == [3]
+    assert torch.equal(utterance.given(), states[9:10])
+
+
+def test_a_model_that_is_no_talker_says_so(folder):
+    model_config = EngineArgs(str(folder)).create_model_config()  # the Thinker, as in stock vLLM
+    app, routes = FastAPI(), SpeechRoutes()
+    routes.attach_router(app)
+    engine = app.state.vllm_config = SimpleNamespace(model_config=model_config)
+    asyncio.run(routes.init_state(engine, app.state, None))
+    client = TestClient(app)
+    for response in (client.get("/v1/audio/voices"), client.post("/v1/audio/speech", json={})):
+        assert response.status_code == 400
+        assert "is no Talker" in response.json()["error"]["message"]
+    engine.llm_engine = SimpleNamespace(tokenizer=None)
+    with pytest.raises(ValueError, match="--config-format qwen3_omni_talker"):
+        vllm_loop_plugin.speak(mock.Mock(**vars(engine)), "Hi")

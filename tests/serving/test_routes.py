@@ -1,0 +1,216 @@
+"""`vllm serve` on a small Talker, through the `openai` client."""
+
+import base64
+import io
+import json
+import runpy
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import openai
+import pytest
+import safetensors.torch
+import soundfile
+import torch
+
+from tests.support import HAS_GPU, ROOT, omni
+from tests.support.requests import distance
+from tests.support.server import serve
+from tests.support.talker_engine import TALKER_ENGINE, TALKER_ENVIRONMENT
+
+pytestmark = pytest.mark.engine
+
+LIMIT = 4200
+FIXED = {"seed": 1, "max_frames": 14, "banned_codes": [omni.END]}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = omni.write_checkpoint(tmp_path_factory.mktemp("omni"))
+    args = TALKER_ENGINE | {"api_key": "none", "max_model_len": LIMIT}
+    with serve(str(folder), TALKER_ENVIRONMENT, **args) as server:
+        yield server
+
+
+def _create(server, text="Hello.", extra=FIXED, **fields):
+    fields = {"voice": "alloy", "response_format": "pcm"} | fields
+    speech = server.client.audio.speech.with_streaming_response
+    return speech.create(model=server.model, input=text, extra_body=extra, **fields)
+
+
+def _read(*args, **kwargs):
+    with _create(*args, **kwargs) as response:
+        return response.read()
+
+
+def _post(server, path="audio/speech", key="none", **options):
+    url, headers = f"{server.client.base_url}{path}", {"Authorization": f"Bearer {key}"}
+    return httpx.post(url, headers=headers, **{"timeout": 120} | options)
+
+
+def _samples(pcm):
+    return torch.tensor(np.frombuffer(pcm, "<i2") / 32767)
+
+
+def _packed(**tensors):
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    return base64.b64encode(safetensors.torch.save(tensors)).decode()
+
+
+def _context(rows=8, **changes):
+    ids = torch.tensor(omni.turn(omni.USER, [omni.AUDIO] * (rows - 5)))
+    return _packed(**{"token_ids": ids, "hidden_states": torch.randn(rows, 96)} | changes)
+
+
+@pytest.mark.cpu
+def test_the_examples_reply_to_an_image_sounds_as_in_transformers(server):
+    ids, inputs = omni.image_prompt()
+    spoken = omni.say("Yes.", ids, 8, **inputs)
+    prompt = spoken.context["token_ids"][None]
+    inputs |= {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
+    think = runpy.run_path(ROOT / "examples" / "spoken_reply.py")["think"]
+    _, context = think(omni.oracle().thinker, inputs, layer=1, max_new_tokens=1)
+    extra = {"temperature": 0, "max_frames": 8, "context": context}
+    assert distance(_samples(_read(server, "Yes.", extra)), spoken.audio) < 1e-3  # 16 bits
+
+
+def test_every_format_whole_and_streamed(server):
+    pcm = _read(server)
+    assert len(pcm) == 2 * (14 * 1920 - 555)
+    assert _samples(pcm).std() > 0.01
+    for name in ("wav", "flac", "mp3", "opus"):
+        with _create(server, response_format=name) as whole:
+            heard, rate = soundfile.read(io.BytesIO(whole.read()), dtype="int16")
+            assert whole.headers["X-Finish-Reason"] == "length"
+        assert (len(heard), rate) == (len(pcm) // 2, 24_000)
+        assert name in ("mp3", "opus") or heard.tobytes() == pcm
+    with _create(server, response_format="wav", stream_format="audio") as streamed:
+        assert streamed.headers["Transfer-Encoding"] == "chunked"
+        assert streamed.read()[44:] == pcm
+
+
+def test_server_sent_events(server):
+    with _create(server, stream_format="sse") as response:
+        *deltas, done = (json.loads(line[6:]) for line in response.iter_lines() if line)
+    assert [delta["type"] for delta in deltas] == ["speech.audio.delta"] * 3
+    assert b"".join(base64.b64decode(delta["audio"]) for delta in deltas) == _read(server)
+    usage = {"input_tokens": 35, "output_tokens": 14, "total_tokens": 49}
+    assert done == {"type": "speech.audio.done", "usage": usage, "finish_reason": "length"}
+
+
+def test_voices(server):
+    listing = server.client.get("/audio/voices", cast_to=object)
+    assert (listing["voices"], listing["default"]) == (["aiden", "chelsie", "ethan"], "ethan")
+    voices = ["nova", listing["aliases"]["nova"].upper(), {"id": "chelsie"}, "aiden"]
+    greedy = FIXED | {"temperature": 0, "max_frames": 8}
+    nova, *same, other = (_read(server, extra=greedy, voice=voice) for voice in voices)
+    assert same == [nova, nova]
+    assert other != nova
+
+
+def test_streams_at_once(server):
+    extras = [FIXED | {"max_frames": frames} for frames in range(3, 9)]
+    with ThreadPoolExecutor(len(extras)) as pool:
+        lengths = pool.map(lambda extra: len(_read(server, "A", extra)), extras)
+    assert list(lengths) == [2 * (frames * 1920 - 555) for frames in range(3, 9)]
+
+
+def test_an_end_code_at_the_first_step(server):
+    extra = {"banned_codes": list(range(omni.CODEBOOK))}
+    assert _read(server, extra=extra) == b""
+    with _create(server, extra=extra, response_format="wav") as response:
+        assert soundfile.info(io.BytesIO(response.read())).frames == 0
+        assert response.headers["X-Finish-Reason"] == "stop"
+
+
+def test_a_bare_stream_breaks_off_at_a_limit_that_the_client_did_not_set(server):
+    positions = torch.tensor([0, LIMIT - 15]).expand(3, -1)  # leaves room for five frames
+    context = _packed(rows=torch.randn(2, 128), positions=positions)
+    body = {"input": "Hi", "response_format": "pcm", "context": context, "banned_codes": [omni.END]}
+    with pytest.raises(httpx.RemoteProtocolError, match="incomplete chunked read"):
+        _post(server, json=body)
+    whole = _post(server, json=body | {"stream": False})
+    assert (whole.headers["X-Finish-Reason"], len(whole.content)) == ("length", 2 * (9600 - 555))
+
+
+def _tokens_once_idle(server):
+    tokens = None
+    while tokens != (tokens := server.metric("generation_tokens_total")):
+        time.sleep(0.7)
+    return tokens
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+def test_a_client_that_disconnects_frees_its_request(server, is_streamed):
+    before, endless = _tokens_once_idle(server), {"banned_codes": [omni.END]}
+    if is_streamed:
+        with _create(server, extra=endless) as response:
+            next(response.iter_bytes())
+    else:
+        with pytest.raises(httpx.ReadTimeout):
+            _post(server, json={"input": "Hi"} | endless, timeout=0.5)
+    assert 0 < _tokens_once_idle(server) - before < (3000 if HAS_GPU else 100)
+    assert server.metric("num_requests_running") == 0
+
+
+def test_bad_requests_are_refused_and_the_next_good_one_works(server):
+    nan = torch.full((8, 96), torch.nan)
+    for fields, message in [
+        ({"input": ""}, "Give some text"),
+        ({"input": " \n"}, "Give some text"),
+        ({"input": None}, "input is missing"),
+        ({"input": "a" * 4097}, "at most 4096 characters. Split"),
+        ({"input": "語" * 1400}, "4200 tokens"),
+        ({"input": "\ud800"}, "input is"),
+        ({"voice": "bob"}, "aiden, chelsie, ethan"),
+        ({"voice": "\ud800"}, "voice is"),
+        ({"user_turns": ["\ud800"]}, "user_turns is"),
+        ({"user_turns": ["a" * 4000] * 2}, "--max-model-len"),
+        ({"speed": 1.5}, "one speed"),
+        ({"instructions": "Whisper."}, "no instructions"),
+        ({"response_format": "aac"}, "'mp3', 'opus', 'flac', 'wav' or 'pcm'"),
+        ({"stream_format": "sse", "stream": False}, "sse is a stream"),
+        ({"temprature": 1}, "Did you mean 'temperature'"),
+        ({"temperature": float("nan")}, "finite"),
+        ({"seed": 1 << 63}, "seed is"),
+        ({"max_frames": 0}, "max_frames is 0"),
+        ({"banned_codes": [5000]}, "codes 0 to 63"),
+        ({"banned_codes": [*range(omni.CODEBOOK), omni.END]}, "not all"),
+        ({"context": "abcd"}, "no safetensors file"),
+        ({"context": [1]}, "holds no tensors"),
+        ({"context": {"rows": [["a"]]}}, "no tensor"),
+        ({"context": _context(), "user_turns": []}, "Remove user_turns"),
+        ({"context": _context(hidden_states=torch.ones(8, 95))}, "shape [8, 96]"),
+        ({"context": _context(hidden_states=nan)}, "NaN"),
+        ({"context": _context(rows=LIMIT + 1)}, f"[1 to {LIMIT}]"),
+        ({"context": _context(rows=LIMIT - 2)}, "leaves none"),
+        ({"context": _context(token_ids=torch.full((8,), 320))}, "from 0 to 319"),
+        ({"context": _context(token_ids=torch.zeros(8))}, "no user turn"),
+        ({"context": _context(mask=torch.ones(7))}, "shape [8]"),
+        ({"context": _context(positions=-torch.ones(3, 8))}, "whole numbers"),
+        ({"context": _packed(rows=torch.ones(0, 128))}, "shape [0, 128]"),
+    ]:
+        response = _post(server, content=json.dumps({"input": "Hi"} | fields))
+        error = response.json()["error"]
+        assert (response.status_code, error["type"]) == (400, "BadRequestError"), error
+        assert message in error["message"]
+        assert len(error["message"]) < 400
+    for body in (b"", b"[]", b"\xff", b"[" * 100_000, b" " * (129 << 20)):
+        assert _post(server, content=body).status_code == 400
+    assert _post(server, json={"input": "Hi", "model": "tts-1"}).status_code == 404
+    assert _read(server, "A", FIXED | {"max_frames": 2, "context": _context()})
+
+
+def test_text_routes_say_where_to_go(server):
+    forged = {"vllm_xargs": {"vllm_loop_plugin_utterance": "x"}, "min_tokens": 3}
+    for prompt, extra in [("Hi", {}), ([5, 6], forged), ([5], {"use_beam_search": True})]:
+        with pytest.raises(openai.BadRequestError, match="/v1/audio/speech"):
+            server.client.completions.create(model=server.model, prompt=prompt, extra_body=extra)
+    assert _read(server, extra=FIXED | {"max_frames": 1})
+
+
+def test_the_api_key_is_needed(server):
+    assert _post(server, key="wrong", json={"input": "Hi"}).status_code == 401
+    assert httpx.get(f"{server.client.base_url}audio/voices").status_code == 401

@@ -1,0 +1,7 @@
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from vllm_loop_plugin.models.talker.worker import TalkerWorkerMixin
+
+
+class Worker(TalkerWorkerMixin, CPUWorker):
+    pass

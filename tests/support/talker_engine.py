@@ -1,0 +1,62 @@
+"""Runs a function on a Talker's `LLM` in a process of its own.
+
+On a CPU, vLLM's V2 runner needs Triton's CPU back end. Triton's interpreter stands in for it.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support import HAS_GPU, ROOT
+from tests.support.engine import SMALL_ENGINE, engine_environment
+
+TALKER_ENGINE = SMALL_ENGINE | {
+    "config_format": "qwen3_omni_talker",
+    "dtype": "bfloat16" if HAS_GPU else "float32",
+    "max_model_len": 512,
+    "max_num_batched_tokens": 512,
+    "kv_cache_memory_bytes": 1 << 26,
+}
+TALKER_ENVIRONMENT = {"VLLM_PLUGINS": "vllm_loop_plugin"}
+if not HAS_GPU:
+    TALKER_ENGINE["worker_cls"] = "cpu_talker.Worker"
+    _PATHS = f"{ROOT}/tests/support/interpreter", os.environ.get("PYTHONPATH", str(ROOT))
+    TALKER_ENVIRONMENT |= {
+        "PYTHONPATH": os.pathsep.join(_PATHS),
+        "TRITON_INTERPRET": "1",
+        "VLLM_USE_V2_MODEL_RUNNER": "1",
+    }
+
+
+def on_talker(folder, work, **engine_args):
+    """Returns `work(llm)`. A failure raises the log."""
+    args = TALKER_ENGINE | {"distributed_executor_backend": "uni"} | engine_args
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Path(scratch, "job")
+        job.write_bytes(pickle.dumps((str(folder), work, args)))
+        process = subprocess.run(
+            [sys.executable, "-m", __name__, job],
+            cwd=ROOT,
+            env=engine_environment(args) | TALKER_ENVIRONMENT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=1200,
+        )
+        if process.returncode:
+            raise RuntimeError(process.stdout[-8000:])
+        return pickle.loads(job.read_bytes())
+
+
+def _main(job):
+    from vllm import LLM
+
+    folder, work, args = pickle.loads(job.read_bytes())
+    job.write_bytes(pickle.dumps(work(LLM(folder, disable_log_stats=False, **args))))
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

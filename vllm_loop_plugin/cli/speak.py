@@ -1,0 +1,73 @@
+"""`vllm-loop speak`: one text to an audio file."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from vllm import LLM
+
+
+def speak(
+    model: Annotated[str, typer.Argument(help="A folder or Hub name of Qwen3-Omni.")],
+    text: Annotated[str, typer.Argument(help="What to say.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A .wav, .flac, .mp3, .opus or .pcm file.")
+    ],
+    voice: Annotated[
+        str | None, typer.Option(help="ethan (the default), chelsie or aiden.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the speech repeatable.")] = None,
+) -> None:
+    """Speak a text with Qwen3-Omni's Talker. Needs an NVIDIA GPU."""
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    from vllm_loop_plugin.serving.formats import SAMPLE_RATE, Encoder
+
+    try:
+        encoder = Encoder(_format_of(output))
+        fields = {"input": text, "voice": voice, "seed": seed}
+        from vllm_loop_plugin.serving import offline, request
+
+        request.SpeechRequest.parse(fields)  # before the wait
+        typer.echo(f"Starting vLLM on {model} (about a minute)...", err=True)
+        (speech,) = offline.speak(_start_engine(model), [fields])
+        encoder.write(speech.audio)
+        encoder.close()
+        output.write_bytes(encoder.take())
+    except (OSError, ValueError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+    typer.echo(f"Wrote {len(speech.audio) / SAMPLE_RATE:.1f} s of speech to {output}.")
+    if speech.finish_reason == "length":
+        typer.echo("Warning: it was cut off at the length limit. Split the text.", err=True)
+
+
+def _format_of(output: Path) -> str:
+    from vllm_loop_plugin.serving.formats import MEDIA_TYPES
+
+    name = output.suffix[1:].lower()
+    if name not in MEDIA_TYPES:
+        raise ValueError(f"{output} must end in one of: .{', .'.join(MEDIA_TYPES)}.")
+    if output.is_dir() or not os.access(output.parent, os.W_OK):
+        raise ValueError(f"{output} cannot be written. Name a file in a folder that you can write.")
+    return name
+
+
+def _start_engine(model: str) -> "LLM":
+    from vllm import LLM
+
+    from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT, MAX_FRAMES
+
+    return LLM(
+        model,
+        config_format=CONFIG_FORMAT,
+        max_model_len=MAX_FRAMES + 128,
+        max_num_seqs=1,
+        max_num_batched_tokens=128,
+        kv_cache_memory_bytes=1 << 28,
+        gpu_memory_utilization=0.05,
+        use_tqdm_on_load=False,
+    )

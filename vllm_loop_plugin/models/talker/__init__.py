@@ -1,0 +1,1 @@
+"""Qwen3-Omni's Talker: one engine token is one frame of audio codes."""

@@ -1,0 +1,179 @@
+"""The Talker in vLLM's V2 runner: makes each step's input rows, and samples whole frames.
+
+All bookkeeping follows from the schedule, so the host never waits for a frame.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed import graph_capture
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+from vllm_loop_plugin.models.talker.config import MAX_FRAMES
+from vllm_loop_plugin.models.talker.frames import FrameStep
+from vllm_loop_plugin.models.talker.slots import Slots
+from vllm_loop_plugin.models.talker.traces import Traces
+from vllm_loop_plugin.models.talker.utterance import Utterance
+from vllm_loop_plugin.settings import uses_gpu_kernels
+
+
+@dataclass(frozen=True)
+class _Positions:
+    """A prompt's own positions, in the shape in which vLLM asks a model for them."""
+
+    prompt: list[list[int]]
+
+    def get_mrope_input_positions(self, tokens: list[int], _: Any) -> tuple[torch.Tensor, int]:
+        prompt = torch.tensor(self.prompt)
+        shift = int(prompt.max()) + 1 - prompt.shape[1]
+        later = torch.arange(prompt.shape[1], len(tokens)) + shift
+        return torch.cat([prompt, later.expand(3, -1)], 1), shift
+
+
+class TalkerState(DefaultModelState):
+    supports_prompt_embeds = False
+
+    @torch.no_grad()
+    def __init__(
+        self, vllm_config: VllmConfig, model: Any, encoder_cache: Any, device: torch.device
+    ) -> None:
+        super().__init__(vllm_config, model, encoder_cache, device)
+        self.traces = Traces()
+        self._slots = Slots(model, self.max_num_reqs, device)
+        uses_kernels = uses_gpu_kernels(vllm_config)
+        self._step = FrameStep(model.talker.code_predictor, self._slots, uses_kernels)
+        if uses_kernels:
+            model.talker.model.fuse_if_possible()
+        self._rows = self._slots.next_rows.new_zeros(self.max_num_tokens, self.inputs_embeds_size)
+        self._prompt_rows = np.zeros(self.max_num_reqs, np.int32)
+        self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int32, device=device)
+        self._no_logprobs = self._zeros.new_zeros(
+            self.max_num_reqs, len(self._slots.codebooks), dtype=torch.float32
+        )
+        # By request id
+        self._slot_of: dict[str, int] = {}
+        self._to_prefill: dict[str, torch.Tensor] = {}
+        self._parked: dict[str, torch.Tensor] = {}
+        self._trace_of: dict[str, str] = {}
+
+    def before_step(self, preempted: Iterable[str], finished: Iterable[str]) -> None:
+        """Keeps a preempted request's codes: it comes back with only the first of each frame."""
+        for request in preempted:
+            if request in self._slot_of:
+                self._parked[request] = self._slots.draws.codes[self._slot_of[request]].clone()
+        for request in finished:
+            self._parked.pop(request, None)
+
+    def add_request(self, req_index: int, new_req_data: Any) -> None:
+        request, tokens = new_req_data.req_id, new_req_data.prefill_token_ids
+        prompt_rows = self._prompt_rows[req_index] = new_req_data.prompt_len
+        utterance = Utterance.of(new_req_data.sampling_params, prompt_rows)
+        self._slot_of[request] = req_index
+        self._to_prefill[request] = self._slots.fill(
+            req_index, utterance, tokens[prompt_rows:], self._parked.pop(request, None)
+        )
+        if utterance.trace is not None:
+            self._trace_of[request] = utterance.trace
+        positions = _Positions(utterance.positions) if utterance.positions else self.model
+        self.rope_state.init_prefill_positions(req_index, positions, tokens, mm_features=[])
+
+    def remove_request(self, req_id: str) -> None:
+        super().remove_request(req_id)
+        for table in (self._slot_of, self._to_prefill, self._trace_of):
+            table.pop(req_id, None)
+
+    def prepare_inputs(self, input_batch: InputBatch, req_states: Any) -> dict[str, Any]:
+        batch, rows = input_batch, self._rows
+        slots = batch.idx_mapping[: batch.num_reqs]
+        if batch.num_tokens == batch.num_reqs:
+            torch.index_select(self._slots.next_rows, 0, slots, out=rows[: batch.num_reqs])
+        else:
+            rows[batch.query_start_loc[: batch.num_reqs]] = self._slots.next_rows[slots]
+        for index in np.flatnonzero(batch.is_prefilling_np):
+            waiting = self._to_prefill.get(batch.req_ids[index])
+            if waiting is not None:  # else a dummy run
+                start, end = batch.query_start_loc_np[index : index + 2]
+                done = batch.num_computed_prefill_tokens_np[index]
+                rows[start:end] = waiting[done : done + end - start]
+                if done + end - start == len(waiting):
+                    del self._to_prefill[batch.req_ids[index]]
+        embedded = self._embedded(batch.num_tokens_after_padding)
+        return super().prepare_inputs(batch, req_states) | embedded
+
+    def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
+        return super().prepare_dummy_inputs(num_reqs, num_tokens) | self._embedded(num_tokens)
+
+    def _embedded(self, num_tokens: int) -> dict[str, Any]:
+        return {"input_ids": None, "inputs_embeds": self._rows[:num_tokens]}
+
+    def capture_inner_cudagraphs(self, *_: Any) -> None:
+        with graph_capture(self.device) as context:  # lets all-reduces be captured
+            self._step.capture(context.stream)
+
+    def custom_sampler(self, sampler: Any) -> tuple[Any, None]:
+        return _FrameSampler(sampler, self), None
+
+    def sample(self, logits: torch.Tensor, batch: InputBatch) -> SamplerOutput:
+        requests, slots = batch.num_reqs, batch.idx_mapping_np
+        lengths = batch.num_computed_tokens_np + batch.num_scheduled_tokens
+        is_due = lengths >= batch.prefill_len_np  # not in the middle of a prefill
+        # [slots, frames, tokens sampled], padded
+        plan = np.zeros((3, self._step.padded(requests)), np.int32)
+        plan[0] = self._slots.spare
+        plan[0, :requests][is_due] = slots[is_due]
+        plan[1, :requests] = (lengths - self._prompt_rows[slots]).clip(0, MAX_FRAMES)
+        plan[2, :requests] = is_due
+        on_device = async_tensor_h2d(plan, self.device)
+        codes, all_logits = self._step(self.model.sampled_hidden, logits, on_device[:2])
+        if self._trace_of:
+            self._record(batch, plan, all_logits)
+        codes, zeros = codes.clone(), self._zeros[:requests]  # vLLM reads them on another stream
+        return SamplerOutput(
+            sampled_token_ids=codes[:, :1].long(),
+            logprobs_tensors=LogprobsTensors(codes, self._no_logprobs[:requests], zeros),
+            num_nans=None,
+            num_sampled=on_device[2, :requests],
+            num_rejected=zeros,
+        )
+
+    def _record(self, batch: InputBatch, plan: np.ndarray, logits: list[torch.Tensor]) -> None:
+        layers = self.model.talker.model.aux_hidden_state_layers
+        for index, request in enumerate(batch.req_ids):
+            if (trace := self._trace_of.get(request)) is None:
+                continue
+            rows = slice(*batch.query_start_loc_np[index : index + 2])
+            position = int(batch.num_computed_tokens_np[index])
+            for layer, states in zip(layers, self.model.captured, strict=True):
+                self.traces.record(trace, f"layers.{layer}", position, states[rows])
+            _, frame, is_due = plan[:, index].tolist()
+            if is_due:
+                first, *rest = (each[index] for each in logits)
+                self.traces.record(trace, "first_logits", frame, first[None])
+                self.traces.record(trace, "other_logits", frame, torch.stack(rest)[None])
+
+
+class _FrameSampler:
+    """Stands in for vLLM's sampler, whose other state the runner still reads."""
+
+    def __init__(self, stock: Any, state: TalkerState) -> None:
+        self._stock, self._state = stock, state
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> None:
+        """The state has the settings."""
+
+    def apply_staged_writes(self) -> None:
+        """Nothing is staged."""
+
+    def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
+        return self._state.sample(logits, input_batch)

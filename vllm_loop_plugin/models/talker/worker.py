@@ -1,0 +1,49 @@
+"""vLLM's GPU worker, with what a model's state cannot learn or do by itself."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.v1.worker.gpu_worker import Worker
+
+from vllm_loop_plugin import compat
+from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT
+from vllm_loop_plugin.models.talker.weights import read_part, talker_name
+
+# Code2Wav runs in the front end's process, which vLLM's budget does not know of.
+_CODE2WAV_BYTES = 4 << 30
+
+
+class TalkerLoader(DefaultModelLoader):
+    """vLLM's loader would download the Thinker's 63 GB too."""
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        self.counter_before_loading_weights = time.perf_counter()
+        return read_part(model_config, self.load_config, talker_name)
+
+
+class TalkerWorkerMixin:
+    model_runner: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        compat.register_model_loader(CONFIG_FORMAT, TalkerLoader)
+        super().__init__(*args, **kwargs)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        # The runner tells the state of both in the same way.
+        self.model_runner.model_state.before_step(
+            scheduler_output.preempted_req_ids or (), scheduler_output.finished_req_ids
+        )
+        return super().execute_model(scheduler_output)  # type: ignore[misc]
+
+    def take_trace(self, name: str) -> bytes:
+        return self.model_runner.model_state.traces.take(name)
+
+
+class TalkerWorker(TalkerWorkerMixin, Worker):
+    def init_device(self) -> None:
+        super().init_device()
+        most = self.init_snapshot.free_memory - _CODE2WAV_BYTES
+        self.requested_memory: int = min(self.requested_memory, most)
