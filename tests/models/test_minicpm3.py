@@ -1,5 +1,6 @@
 """MiniCPM3 in a real engine, against transformers."""
 
+import copy
 import functools
 import json
 from dataclasses import replace
@@ -57,14 +58,18 @@ def test_prefill_decode_and_a_long_prefill_after_a_prefix_hit(args, tmp_path):
     model, (first,) = write(tmp_path), unequal_prompts(300, decode_only=True)
     longer = replace(first, prompt=first.prompt + unequal_prompts(600)[0].prompt[::-1])
     requests = [longer, *REQUESTS]
+    args = args | {"worker_extension_cls": "tests.support.short_chunks.Extension"}
     run = run_engine(tmp_path, requests, earlier=[first], probe=probes.cached_values, **args)
 
     assert run.cached_tokens[0] >= 256
     assert run.probed == 2 * 288
     assert_match(run.answers, oracle.answer(model, requests), BF16_LIMIT if HAS_GPU else FP32_LIMIT)
-    for layer in model.model.layers:
-        layer.self_attn.kv_a_layernorm.variance_epsilon = 1e-5
-    assert min(distances(run.answers, oracle.answer(model, requests)).values()) > 3 * BF16_LIMIT
+    for norm in ("q_a_layernorm", "kv_a_layernorm"):
+        wrong = copy.deepcopy(model)
+        for layer in wrong.model.layers:
+            getattr(layer.self_attn, norm).variance_epsilon = 1e-5
+        errors = distances(run.answers[1:], oracle.answer(wrong, REQUESTS))
+        assert min(errors.values()) > 3 * BF16_LIMIT
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Which model and which attention MiniCPM3 gets, and what stops its start."""
 
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model
 from vllm_loop_plugin.models.minicpm3.backends import gather_context
 from vllm_loop_plugin.models.minicpm3.choice import Latent, choose_attention, refuse_unsupported
-from vllm_loop_plugin.models.minicpm3.latent import recover_weight
+from vllm_loop_plugin.models.minicpm3.recovery import recover_weight
 
 
 @pytest.fixture
@@ -64,22 +65,47 @@ def test_a_gpu_without_a_back_end_keeps_stocks_cache(capability, cache, folder):
     assert "this GPU has no back end" in choose(folder, capability, None, cache)
 
 
-def test_other_sizes_keep_stocks_cache(folder):
-    q.update_config(folder, kv_lora_rank=192)
-    assert "do not have MiniCPM3-4B's sizes" in choose(folder, 90, None, "auto")
+NGRAM, EAGLE = SimpleNamespace(method="ngram"), SimpleNamespace(method="eagle")
+CACHE_SCALES = {"kv_cache_quant_algo": "FP8"}
 
 
-@pytest.mark.parametrize("input_scale", [1 / 17, 1 / 19, 0.0123, 0.5])
-def test_a_weight_is_recovered_through_fp8_inputs(input_scale):
-    weight = torch.randn(256, 80)
+@pytest.mark.parametrize(
+    ("setting", "value", "reason"),
+    [
+        ("model_config.hf_config.kv_lora_rank", 192, "MiniCPM3-4B's sizes"),
+        ("model_config.hf_config.rope_parameters", {"partial_rotary_factor": 0.5}, "sizes"),
+        ("model_config.hf_config.quantization_config", CACHE_SCALES, "cache scales"),
+        ("model_config.hf_config.quantization_config", {"quantization": CACHE_SCALES}, "scales"),
+        ("kv_transfer_config", object(), "a KV connector"),
+        ("speculative_config", EAGLE, "a cache of its own"),
+        ("speculative_config", NGRAM, "--no-async-scheduling"),
+        ("parallel_config.decode_context_parallel_size", 2, "context-parallel"),
+        ("compilation_config.pass_config.fuse_attn_quant", True, "fuse_attn_quant"),
+        ("load_config.load_format", "sharded_state", "stock's parameter names"),
+    ],
+)
+def test_what_keeps_stocks_cache(setting, value, reason, folder):
+    config, (*owners, name) = engine_config(folder), setting.split(".")
+    config.scheduler_config.async_scheduling = True
+    assert choose_attention(config, 89) is Latent.TRITON_MLA
+    setattr(functools.reduce(getattr, owners, config), name, value)
+    assert reason in choose_attention(config, 89)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+@pytest.mark.parametrize("largest_input", [0.05, 0.7, 448 / 17, 448 / 19, 300])
+def test_a_weight_is_recovered_through_rounded_and_clipped_inputs(largest_input, kind):
+    weight = torch.randn(80, 256)
 
     def apply(layer, x, bias):
-        return ((x.float() / input_scale).to(q.E4M3).float() * input_scale @ weight).to(x.dtype)
+        x = (x.float() / largest_input).clamp(-1, 1)
+        x = (448 * x).to(q.E4M3).float() / 448 if kind == "fp8" else (127 * x).round() / 127
+        return (x * largest_input @ weight.T).bfloat16()
 
-    linear = SimpleNamespace(
-        input_size_per_partition=256, quant_method=SimpleNamespace(apply=apply)
-    )
-    torch.testing.assert_close(recover_weight(linear, weight.bfloat16()), weight, rtol=0.01, atol=0)
+    method = SimpleNamespace(apply=apply)
+    linear = SimpleNamespace(input_size_per_partition=256, input_scale=1, quant_method=method)
+    recovered = recover_weight(linear, weight.bfloat16()).float()
+    assert (recovered - weight).norm() < 0.007 * weight.norm()
 
 
 @pytest.mark.parametrize(

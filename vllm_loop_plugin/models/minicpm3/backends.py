@@ -76,6 +76,12 @@ class _AnyWidthBuilder(_Stock):
         self.metadata_cls: Any = lambda head_dim, **fields: stock(**fields)
 
     @staticmethod
+    def determine_prefill_query_data_type(
+        vllm_config: Any, model_dtype: torch.dtype
+    ) -> torch.dtype:
+        return model_dtype  # vLLM would ask its selector, which has no prefill for these sizes
+
+    @staticmethod
     def determine_chunked_prefill_workspace_size(vllm_config: Any) -> int:
         return mla.align_mla_chunked_context_workspace_size(vllm_config, CONTEXT_ROWS)
 

@@ -39,7 +39,10 @@ def choose_attention(config: Any, capability: int | None) -> Latent | str:
     parallel, speculation = config.parallel_config, config.speculative_config
     model = config.model_config.hf_config
     quantization = getattr(model, "quantization_config", None) or {}
-    sizes = tuple(getattr(model, name) for name in _SIZES)
+    quantization = quantization | (quantization.get("quantization") or {})  # ModelOpt's nesting
+    has_own_sizes = all(getattr(model, name) == size for name, size in _SIZES.items())
+    rotated_share = (model.rope_parameters or {}).get("partial_rotary_factor", 1)
+    load_format = config.load_config.load_format
     for applies, reason in [
         (config.lora_config, "an adapter on kv_b_proj cannot be absorbed"),
         (config.kv_transfer_config, "a KV connector expects keys and values"),
@@ -51,7 +54,11 @@ def choose_attention(config: Any, capability: int | None) -> Latent | str:
             "the checkpoint's cache scales are for keys and values",
         ),
         (config.compilation_config.pass_config.fuse_attn_quant, "fuse_attn_quant is set"),
-        (sizes != tuple(_SIZES.values()), "its heads do not have MiniCPM3-4B's sizes"),
+        (not has_own_sizes or rotated_share != 1, "its heads do not have MiniCPM3-4B's sizes"),
+        (
+            "sharded" in load_format or load_format == "tensorizer",
+            f"--load-format {load_format} has stock's parameter names",
+        ),
         (asked and asked not in Latent.__members__, f"--attention-backend is {asked}"),
     ]:
         if applies:
@@ -61,17 +68,18 @@ def choose_attention(config: Any, capability: int | None) -> Latent | str:
         return Latent.CPU_MLA if cache == "auto" else f"--kv-cache-dtype is {cache}"
     dtype = config.model_config.dtype
     able = _gpu_backends(capability, cache) if dtype != torch.float32 else []
-    if asked is None:
-        reason = (
-            f"this GPU has no back end for it with --dtype {dtype} and --kv-cache-dtype {cache}"
-        )
-        return able[0] if able else reason
-    if Latent[asked] not in able:
+    if asked and Latent[asked] not in able:
         raise ValueError(
             f"--attention-backend is {asked}, which cannot run on this GPU with --dtype "
             f"{dtype} and --kv-cache-dtype {cache}. Remove the flag."
         )
-    return Latent[asked]
+    if not able:
+        return f"this GPU has no back end for it with --dtype {dtype} and --kv-cache-dtype {cache}"
+    backend = Latent[asked] if asked else able[0]
+    if backend is Latent.TRITON_MLA and speculation and config.scheduler_config.async_scheduling:
+        # A shortened draft would be prefilled, by a length that still counts rejected tokens.
+        return "on Triton, drafts need --no-async-scheduling"
+    return backend
 
 
 def _gpu_backends(capability: int, cache: str) -> list[Latent]:

@@ -6,30 +6,24 @@ import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from vllm_loop_plugin.kernels.latent import fused, reference
 from vllm_loop_plugin.models.minicpm3.backends import CONTEXT_ROWS
+from vllm_loop_plugin.models.minicpm3.recovery import recover_weight
 from vllm_loop_plugin.settings import uses_gpu_kernels
 
-_STATIC_INPUT_SCALES = ("input_scale", "input_global_scale", "input_global_scale_inv")
 
-
-def recover_weight(linear: Any, like: Tensor) -> Tensor:
-    """The [inputs, outputs] matrix of a layer that rounds its inputs with a fixed scale.
-
-    One identity matrix, as vLLM uses, could come back 6% too large or small. Over an octave of
-    multiples the roundings cancel.
-    """
-    identity = torch.eye(linear.input_size_per_partition, dtype=like.dtype, device=like.device)
-    multiples = [1 + step / 128 for step in range(1, 128, 2)]  # exact in BF16, and never a tie
-    products = (linear.quant_method.apply(linear, m * identity, None).float() for m in multiples)
-    return sum(products, like.new_zeros((), dtype=torch.float32)) / sum(multiples)
+class _Dense(nn.Module):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight, self.quant_method = weight, None
 
 
 class LatentAttention(MLAAttention):
     """Called with queries and cache rows as projected, and with positions in place of `k_pe`."""
 
-    def __init__(self, norm: nn.Module, rotary: nn.Module, **arguments: Any) -> None:
+    def __init__(self, norm: Any, rotary: Any, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.norm, self.rotary = norm, rotary
         self._prepare = (
@@ -37,14 +31,17 @@ class LatentAttention(MLAAttention):
         ).prepare
 
     def process_weights_after_loading(self, *args: Any, **kwargs: Any) -> None:
-        super().process_weights_after_loading(*args, **kwargs)
-        if any(getattr(self.kv_b_proj, name, None) is not None for name in _STATIC_INPUT_SCALES):
-            heads = recover_weight(self.kv_b_proj, self.W_UV).unflatten(1, (self.num_heads, -1))
-            self.W_UK_T.data.copy_(heads[..., : self.qk_nope_head_dim].permute(1, 2, 0))
-            self.W_UV.data.copy_(heads[..., self.qk_nope_head_dim :].transpose(0, 1))
+        linear: Any = self.kv_b_proj
+        if not isinstance(linear.quant_method, UnquantizedLinearMethod):
+            self.kv_b_proj: Any = _Dense(recover_weight(linear, self.norm.weight))
+        try:
+            super().process_weights_after_loading(*args, **kwargs)
+        finally:
+            self.kv_b_proj = linear
+        self._k_scale.fill_(1)  # a checkpoint's scale is for expanded keys
 
     def _layer(self, cache: Tensor) -> reference.Layer:
-        rotary: Any = self.rotary
+        rotary, norm = self.rotary, self.norm
         if hasattr(rotary, "long_short_cos_sin_cache"):  # LongRoPE: one table after the other
             first = rotary.original_max_position_embeddings if rotary.use_long_rope else 0
             angles = rotary.long_short_cos_sin_cache[first:]
@@ -52,7 +49,6 @@ class LatentAttention(MLAAttention):
             angles = rotary.cos_sin_cache
         if self.kv_cache_dtype.startswith("fp8"):
             cache = cache.view(torch.float8_e4m3fn)
-        norm: Any = self.norm
         return reference.Layer(angles, norm.weight, norm.variance_epsilon, cache, self._k_scale)
 
     def _warm_up(self, q: Tensor, rows: Tensor, positions: Tensor) -> None:
@@ -75,6 +71,8 @@ class LatentAttention(MLAAttention):
     ) -> Tensor:
         if metadata is None:  # vLLM is measuring memory or capturing the graphs around us
             self._warm_up(q, rows, positions)
+            if hasattr(self.impl, "reserve_workspace"):  # newer than 0.32
+                self.impl.reserve_workspace()
             # At its peak a prefill holds five sets of keys and values for each new token, and two
             # for each cached one. vLLM's own estimate leaves out more than half of that.
             q.new_empty(5 * len(q) + 2 * CONTEXT_ROWS, self.num_heads, q.shape[2] + self.v_head_dim)
