@@ -35,7 +35,7 @@ def test_scaled_linear(tokens, n, k):
         (1056, 2560, True, False),
         (72, 768, False, False),
         (2096, 2560, True, True),
-        (808, 3200, True, True),
+        (816, 3200, True, True),
     ],
 )
 def test_normed_linear(tokens, n, k, adds, gated):
