@@ -7,7 +7,7 @@ import torch
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from benchmarks import configs
-from tests.support import families, goldens, nunchaku, oracle, probes, published
+from tests.support import families, goldens, nunchaku, omni, oracle, probes, published
 from tests.support import quantize as q
 from tests.support.configs import load_model
 from tests.support.engine import run_engine
@@ -105,6 +105,14 @@ def test_the_full_size_model_on_a_24_gb_card(tmp_path):
     assert (report.requests_that_fit, len(report.problems)) == (0, 1)
     assert report.command.endswith("--max-model-len 16384")
     assert inspect(tmp_path, gpu_memory=80, length=8192).requests_that_fit == 101
+
+
+def test_a_talker_leaves_the_thinkers_layers_on_disk(tmp_path):
+    report, model = inspect(omni.write_checkpoint(tmp_path)), omni.oracle()
+    parts = (model.talker, model.code2wav, model.thinker.model.embed_tokens)
+    assert report.weight_bytes == 2 * sum(p.numel() for part in parts for p in part.parameters())
+    assert (report.problems, report.visits) == ([], len(model.talker.model.layers))
+    assert report.command.endswith("--config-format qwen3_omni_talker")
 
 
 def without(name):

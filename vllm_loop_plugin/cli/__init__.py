@@ -7,12 +7,14 @@ import typer
 from vllm_loop_plugin.cli.demo import demo
 from vllm_loop_plugin.cli.inspect import inspect
 from vllm_loop_plugin.cli.quantize import quantize
+from vllm_loop_plugin.cli.speak import speak
 from vllm_loop_plugin.cli.versions import print_versions
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(inspect)
 app.command()(quantize)
+app.command()(speak)
 
 
 @app.callback()
@@ -24,4 +26,4 @@ def _commands(
         ),
     ] = False,
 ) -> None:
-    """Looped models for vLLM."""
+    """Looped models, 4-bit weights and speech for vLLM."""

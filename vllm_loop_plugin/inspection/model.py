@@ -15,7 +15,6 @@ from vllm_loop_plugin.models.families import SENSENOVA_BASE, family_of
 from vllm_loop_plugin.quantization import modelopt
 
 OMNI = "qwen3_omni_moe"
-_TALKER_TOKENS = 8192
 _SPEECH_TENSORS = re.compile(r"(?!thinker\.)|thinker\.model\.embed_tokens\.")
 
 
@@ -39,8 +38,7 @@ class Model:
 
     @property
     def longest_request(self) -> int:
-        longest = _field(self.text, "max_position_embeddings", 1 << 40)
-        return min(longest, _TALKER_TOKENS) if self.is_talker else longest
+        return _field(self.text, "max_position_embeddings", 1 << 40)
 
     def is_unused(self, name: str) -> bool:
         """Whether a start with no draft leaves a tensor on disk."""
