@@ -19,42 +19,53 @@ import torch
 from transformers import Qwen3OmniMoeForConditionalGeneration
 
 from benchmarks import timing
-from benchmarks.omni import END_CODE, full_config, logits_given
+from benchmarks.omni import END_CODE, full_config, logits_given, logits_in_transformers
 from tests.support import omni
-from tests.support.requests import BF16_LIMIT, assert_within, distance
+from tests.support.requests import BF16_LIMIT, distance
 from tests.support.server import serve
 from tests.support.talker_engine import TALKER_ENGINE, TALKER_ENVIRONMENT, on_talker
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then it takes a nap."
-FRAMES, BASELINE_FRAMES = 250, 50
+FRAMES, BASELINE_FRAMES, CHECKED_FRAMES = 250, 25, 16
 FRAME_SECONDS = 0.08
-STREAMS = (1, 8, 32, 128)
+STREAMS = (1, 8, 32)
 ENGINE = TALKER_ENGINE | {
-    "max_num_seqs": max(STREAMS),
+    "max_num_seqs": 128,
     "max_num_batched_tokens": 2048,
     "kv_cache_memory_bytes": 1 << 30,
 }
 
 
-def _write_checkpoint(folder: str) -> tuple[Any, omni.Spoken]:
-    """Returns transformers' model in BF16, and a few frames that it spoke in FP32."""
+def _write_checkpoint(folder: str) -> tuple[Any, omni.Spoken, dict[str, float]]:
+    """Returns transformers' model in BF16, what it spoke in FP32, and how far BF16 is from that."""
     with torch.device("cuda"):
         model = omni.redraw(Qwen3OmniMoeForConditionalGeneration(full_config()).eval())
-    spoken = omni.say(TEXT, omni.turn(omni.USER, "Read this aloud."), 8, model=model)
-    model.to("cpu", torch.bfloat16).save_pretrained(folder)
+    turn = omni.turn(omni.USER, "Read this aloud.")
+    spoken = omni.say(TEXT, turn, CHECKED_FRAMES, model=model)
+    for parameter in model.parameters():  # the rotary tables stay in FP32, as they do on loading
+        parameter.data = parameter.data.bfloat16()
+    noise = _distances(logits_in_transformers(model, TEXT, spoken), spoken)
+    model.cpu().save_pretrained(folder)
     omni.tokenizer().save_pretrained(folder)
     torch.cuda.empty_cache()
-    return model, spoken
+    return model, spoken, noise
 
 
-def _errors(folder: str, spoken: omni.Spoken) -> dict[str, float]:
-    """Of a second engine with the same kernels, since the route returns no logits."""
+def _distances(tensors: dict[str, torch.Tensor], spoken: omni.Spoken) -> dict[str, float]:
+    return {name: distance(t.cpu(), getattr(spoken, name).cpu()) for name, t in tensors.items()}
+
+
+def _check(folder: str, spoken: omni.Spoken, noise: dict[str, float]) -> None:
+    """Asks a second engine with the same kernels, since the route returns no logits.
+
+    Rounding changes which of 128 random experts are chosen, in transformers too.
+    """
     work = functools.partial(logits_given, TEXT, spoken.codes.tolist())
     speech = on_talker(folder, work, enforce_eager=True)
-    errors = {"audio": distance(torch.tensor(speech.audio), spoken.audio.cpu())}
-    for name, logits in speech.trace.items():
-        errors[name] = distance(logits, getattr(spoken, name).cpu())
-    return errors
+    errors = _distances(speech.trace | {"audio": torch.tensor(speech.audio)}, spoken)
+    print(f"Distances from transformers in FP32: ours {errors}, its own in BF16 {noise}")
+    for name, error in errors.items():
+        assert error <= max(BF16_LIMIT, 1.5 * noise.get(name, 0)) < 3 * BF16_LIMIT, name
 
 
 @torch.no_grad()
@@ -98,7 +109,7 @@ async def _load(url: str, streams: int) -> tuple[float, float]:
 
 def _measure(url: str, model: Any, spoken: omni.Spoken, rounds: int) -> None:
     _baseline_seconds(model, spoken, 2)
-    for streams in STREAMS:
+    for streams in 2 * STREAMS:  # vLLM compiles its experts' kernel for each new kind of batch
         asyncio.run(_load(url, streams))
     print(timing.describe_machine())
     baselines, runs = [], {streams: [] for streams in STREAMS}
@@ -124,10 +135,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        model, spoken = _write_checkpoint(folder)
-        errors = pool.submit(_errors, folder, spoken)
+        model, spoken, noise = _write_checkpoint(folder)
+        check = pool.submit(_check, folder, spoken, noise)
         with serve(folder, TALKER_ENVIRONMENT, **ENGINE) as server:
-            assert_within(errors.result(), BF16_LIMIT)
+            check.result()
             _measure(str(server.client.base_url), model.cuda(), spoken, rounds)
 
 

@@ -260,10 +260,11 @@ def kept_scores(logits, seen, is_banned, temperature, top_k, top_p, penalty):
 
 
 @torch.no_grad()
-def fed_back(codes, text):
+def fed_back(codes, text, model=None):
     """The backbone's input after each frame."""
-    talker, codes = oracle().talker, torch.as_tensor(codes)
+    model = model or oracle()
+    talker, codes = model.talker, torch.as_tensor(codes)
     ids = [*encode(text)[1:], TTS_EOS, *[TTS_PAD] * len(codes)][: len(codes)]
-    rows = talker.text_projection(oracle().thinker.model.embed_tokens(torch.tensor(ids)))
+    rows = talker.text_projection(model.thinker.model.embed_tokens(codes.new_tensor(ids)))
     tables = [talker.model.codec_embedding, *talker.code_predictor.model.codec_embedding]
     return rows + sum(table(column) for table, column in zip(tables, codes.T, strict=True))
