@@ -29,6 +29,7 @@ class Backbone(Qwen3MoeModel):
         compilation = vllm_config.compilation_config
         self._may_fuse = (
             vllm_config.parallel_config.data_parallel_size == 1
+            and not vllm_config.offload_config.prefetch.offload_group_size  # hooks `forward`
             and compilation.mode == CompilationMode.NONE
             and not compilation.cudagraph_mode.has_piecewise_cudagraphs()
         )

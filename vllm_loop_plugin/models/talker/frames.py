@@ -3,11 +3,16 @@
 import bisect
 from typing import Any
 
+import numpy as np
 import torch
+from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_loop_plugin.kernels.sampling import fused, reference
 from vllm_loop_plugin.models.talker.fusing import can_fuse
 from vllm_loop_plugin.models.talker.slots import Slots
+
+# The first codes and then all codes in one tensor, and each codebook's logits
+_Outputs = tuple[torch.Tensor, list[torch.Tensor]]
 
 
 def _graph_sizes(most: int) -> list[int]:
@@ -16,39 +21,44 @@ def _graph_sizes(most: int) -> list[int]:
 
 
 class FrameStep:
-    def __init__(self, predictor: Any, slots: Slots, uses_kernels: bool) -> None:
-        self._predictor, self._slots = predictor, slots
+    def __init__(self, model: Any, slots: Slots, uses_kernels: bool) -> None:
+        self._head, self._predictor, self._slots = (
+            model.first_logits,
+            model.talker.code_predictor,
+            slots,
+        )
         self._draw = fused.draw if uses_kernels else reference.draw
-        self._can_fuse = uses_kernels and can_fuse(predictor.modules())
+        self._can_fuse = uses_kernels and can_fuse(self._predictor.modules())
         most, like = slots.spare, slots.next_rows
         self._sizes = _graph_sizes(most)
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]] = {}
-        # The graphs' inputs, and one of their outputs
-        self._batch = torch.zeros(2 * most, dtype=torch.int32, device=like.device)
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, _Outputs]] = {}
+        # The graphs' inputs, and what the host knows `_batch` to hold
         self._inputs = like.new_zeros(2 * most, like.shape[1])
-        self._first_logits = like.new_zeros(most, len(slots.codebooks[0]))
-        self._codes = self._batch.new_zeros(most, len(slots.codebooks))
+        self._batch = torch.zeros(2 * most, dtype=torch.int32, device=like.device)
+        self._next_plan = np.zeros(0)
 
     def padded(self, requests: int) -> int:
         return self._sizes[bisect.bisect_left(self._sizes, requests)] if self._graphs else requests
 
     def __call__(
-        self, hidden: torch.Tensor, first_logits: torch.Tensor, batch: torch.Tensor
-    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """The codes [requests, codebooks] and each codebook's logits, valid until the next call.
+        self, hidden: torch.Tensor, plan: np.ndarray
+    ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+        """The first codes [requests, 1], all codes, and logits that last until the next call.
 
-        `batch` is [slots or frames, padded requests].
+        `plan` is [slots or frames, padded requests].
         """
-        requests, size = len(hidden), batch.shape[1]
+        requests, size = len(hidden), plan.shape[1]
         self._inputs[:requests] = hidden
-        self._first_logits[:requests] = first_logits
-        self._batch[: 2 * size] = batch.view(-1)
+        if not np.array_equal(plan, self._next_plan):
+            async_tensor_h2d(plan.reshape(-1), out=self._batch[: 2 * size])
+        self._next_plan = np.stack([plan[0], plan[1] + (plan[0] != self._slots.spare)])
         if size in self._graphs:
-            graph, logits = self._graphs[size]
+            graph, (codes, logits) = self._graphs[size]
             graph.replay()
         else:
-            logits = self._run(size)
-        return self._codes[:requests], logits
+            codes, logits = self._run(size)
+        codes = codes.clone()  # vLLM reads them on another stream
+        return codes[:requests, None], codes[size:].view(size, -1)[:requests], logits
 
     def capture(self, stream: torch.cuda.Stream) -> None:
         if self._graphs:  # vLLM asks again after it has measured memory; ours hold no paged cache
@@ -62,17 +72,19 @@ class FrameStep:
                 stream.synchronize()
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool)
-                logits = self._run(size)
+                outputs = self._run(size)
                 graph.capture_end()
-            self._graphs[size] = graph, logits
+            self._graphs[size] = graph, outputs
+        self._next_plan = np.zeros(0)
 
-    def _run(self, size: int) -> list[torch.Tensor]:
-        slots, batch, codes = self._slots, self._batch[: 2 * size].view(2, size), self._codes[:size]
+    def _run(self, size: int) -> _Outputs:
+        slots, batch = self._slots, self._batch[: 2 * size].view(2, size)
+        codes = batch.new_empty(size, len(slots.codebooks), dtype=torch.int64)
         # The first pass has two positions: the backbone's output, and the first code.
         both = self._inputs[: 2 * size]
         embedded = both[size:]
         cache = self._predictor.new_cache(size, both)
-        logits = [self._first_logits[:size]]
+        logits = [self._head(both[:size]).contiguous()]
         for codebook, table in enumerate(slots.codebooks):
             if codebook == 1:
                 logits.append(self._predictor(both, 0, cache, self._can_fuse))
@@ -80,4 +92,5 @@ class FrameStep:
                 logits.append(self._predictor(embedded, codebook, cache, self._can_fuse))
             self._draw(logits[-1], codebook, batch, slots.draws, table, codes, embedded)
         slots.feed_back(batch, codes)
-        return logits
+        batch[1] += batch[0] != slots.spare  # usually the next step's plan, which saves a copy
+        return torch.cat([codes[:, 0], codes.view(-1)]), logits

@@ -116,6 +116,9 @@ class Qwen3OmniTalkerForSpeech(nn.Module, SupportsMRoPE, SupportsQuant):
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         self.sampled_hidden = hidden_states  # the predictor's input; a sampler gets only logits
+        return self.first_logits(hidden_states)
+
+    def first_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return self.logits_processor(self.talker.codec_head, hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:

@@ -4,12 +4,12 @@ All bookkeeping follows from the schedule, so the host never waits for a frame.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import graph_capture
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import LogprobsTensors
@@ -49,20 +49,23 @@ class TalkerState(DefaultModelState):
         self.traces = Traces()
         self._slots = Slots(model, self.max_num_reqs, device)
         uses_kernels = uses_gpu_kernels(vllm_config)
-        self._step = FrameStep(model.talker.code_predictor, self._slots, uses_kernels)
+        self._step = FrameStep(model, self._slots, uses_kernels)
         if uses_kernels:
             model.talker.model.fuse_if_possible()
         self._rows = self._slots.next_rows.new_zeros(self.max_num_tokens, self.inputs_embeds_size)
         self._prompt_rows = np.zeros(self.max_num_reqs, np.int32)
         self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int32, device=device)
-        self._no_logprobs = self._zeros.new_zeros(
-            self.max_num_reqs, len(self._slots.codebooks), dtype=torch.float32
-        )
+        self._ones = torch.ones_like(self._zeros)
+        self._unread_logits = self._rows.new_zeros(self.max_num_reqs, model.config.vocab_size)
+        # On the host, so that they need no copy.
+        self._no_logprobs = torch.zeros(self.max_num_reqs, len(self._slots.codebooks)).float()
+        self._no_ranks = self._zeros.cpu()
         # By request id
         self._slot_of: dict[str, int] = {}
         self._to_prefill: dict[str, torch.Tensor] = {}
         self._parked: dict[str, torch.Tensor] = {}
         self._trace_of: dict[str, str] = {}
+        self._has_own_positions: set[str] = set()
 
     def before_step(self, preempted: Iterable[str], finished: Iterable[str]) -> None:
         """Keeps a preempted request's codes: it comes back with only the first of each frame."""
@@ -82,6 +85,8 @@ class TalkerState(DefaultModelState):
         )
         if utterance.trace is not None:
             self._trace_of[request] = utterance.trace
+        if utterance.positions:
+            self._has_own_positions.add(request)
         positions = _Positions(utterance.positions) if utterance.positions else self.model
         self.rope_state.init_prefill_positions(req_index, positions, tokens, mm_features=[])
 
@@ -89,6 +94,7 @@ class TalkerState(DefaultModelState):
         super().remove_request(req_id)
         for table in (self._slot_of, self._to_prefill, self._trace_of):
             table.pop(req_id, None)
+        self._has_own_positions.discard(req_id)
 
     def prepare_inputs(self, input_batch: InputBatch, req_states: Any) -> dict[str, Any]:
         batch, rows = input_batch, self._rows
@@ -105,14 +111,28 @@ class TalkerState(DefaultModelState):
                 rows[start:end] = waiting[done : done + end - start]
                 if done + end - start == len(waiting):
                     del self._to_prefill[batch.req_ids[index]]
-        embedded = self._embedded(batch.num_tokens_after_padding)
-        return super().prepare_inputs(batch, req_states) | embedded
+        if self._has_own_positions:
+            inputs = super().prepare_inputs(batch, req_states)
+        else:  # a copy takes the host less time than vLLM's kernel
+            positions = self.rope_state.get_positions(batch.num_tokens_after_padding)
+            inputs = {"positions": positions.copy_(batch.positions)}
+        return inputs | self._embedded(batch.num_tokens_after_padding)
 
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
         return super().prepare_dummy_inputs(num_reqs, num_tokens) | self._embedded(num_tokens)
 
     def _embedded(self, num_tokens: int) -> dict[str, Any]:
         return {"input_ids": None, "inputs_embeds": self._rows[:num_tokens]}
+
+    def prepare_attn(
+        self, input_batch: InputBatch, cudagraph_mode: CUDAGraphMode, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        # A graph for mixed batches is captured for the longest query that it can hold. Unless
+        # FlashAttention 3's schedule is made for the same, some outputs are never written.
+        is_mixed = self.vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+        if is_mixed and cudagraph_mode == CUDAGraphMode.FULL:
+            input_batch = replace(input_batch, max_query_len=input_batch.num_tokens_after_padding)
+        return super().prepare_attn(input_batch, cudagraph_mode, *args, **kwargs)
 
     def capture_inner_cudagraphs(self, *_: Any) -> None:
         with graph_capture(self.device) as context:  # lets all-reduces be captured
@@ -121,27 +141,34 @@ class TalkerState(DefaultModelState):
     def custom_sampler(self, sampler: Any) -> tuple[Any, None]:
         return _FrameSampler(sampler, self), None
 
-    def sample(self, logits: torch.Tensor, batch: InputBatch) -> SamplerOutput:
+    def compute_sample_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """Leaves the head to the frame's graph, which saves the host a launch."""
+        self.model.sampled_hidden = hidden_states
+        return self._unread_logits[: len(hidden_states)]
+
+    def sample(self, batch: InputBatch) -> SamplerOutput:
         requests, slots = batch.num_reqs, batch.idx_mapping_np
         lengths = batch.num_computed_tokens_np + batch.num_scheduled_tokens
         is_due = lengths >= batch.prefill_len_np  # not in the middle of a prefill
-        # [slots, frames, tokens sampled], padded
-        plan = np.zeros((3, self._step.padded(requests)), np.int32)
+        plan = np.zeros((2, self._step.padded(requests)), np.int32)  # slots and frames
         plan[0] = self._slots.spare
         plan[0, :requests][is_due] = slots[is_due]
-        plan[1, :requests] = (lengths - self._prompt_rows[slots]).clip(0, MAX_FRAMES)
-        plan[2, :requests] = is_due
-        on_device = async_tensor_h2d(plan, self.device)
-        codes, all_logits = self._step(self.model.sampled_hidden, logits, on_device[:2])
+        plan[1, :requests][is_due] = (lengths - self._prompt_rows[slots])[is_due].clip(
+            0, MAX_FRAMES
+        )
+        first_codes, codes, logits = self._step(self.model.sampled_hidden, plan)
         if self._trace_of:
-            self._record(batch, plan, all_logits)
-        codes, zeros = codes.clone(), self._zeros[:requests]  # vLLM reads them on another stream
+            self._record(batch, plan, logits)
+        num_sampled = self._ones[:requests]
+        if not is_due.all():
+            num_sampled = async_tensor_h2d(is_due.astype(np.int32), self.device)
+        unused = self._no_logprobs[:requests], self._no_ranks[:requests]
         return SamplerOutput(
-            sampled_token_ids=codes[:, :1].long(),
-            logprobs_tensors=LogprobsTensors(codes, self._no_logprobs[:requests], zeros),
+            sampled_token_ids=first_codes,
+            logprobs_tensors=LogprobsTensors(codes, *unused),
             num_nans=None,
-            num_sampled=on_device[2, :requests],
-            num_rejected=zeros,
+            num_sampled=num_sampled,
+            num_rejected=self._zeros[:requests],
         )
 
     def _record(self, batch: InputBatch, plan: np.ndarray, logits: list[torch.Tensor]) -> None:
@@ -153,8 +180,8 @@ class TalkerState(DefaultModelState):
             position = int(batch.num_computed_tokens_np[index])
             for layer, states in zip(layers, self.model.captured, strict=True):
                 self.traces.record(trace, f"layers.{layer}", position, states[rows])
-            _, frame, is_due = plan[:, index].tolist()
-            if is_due:
+            slot, frame = plan[:, index].tolist()
+            if slot != self._slots.spare:
                 first, *rest = (each[index] for each in logits)
                 self.traces.record(trace, "first_logits", frame, first[None])
                 self.traces.record(trace, "other_logits", frame, torch.stack(rest)[None])
@@ -176,4 +203,4 @@ class _FrameSampler:
         """Nothing is staged."""
 
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
-        return self._state.sample(logits, input_batch)
+        return self._state.sample(input_batch)
