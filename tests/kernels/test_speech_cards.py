@@ -10,9 +10,8 @@ import torch
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize(
-    "capability", [86, *(pytest.param(card, marks=pytest.mark.full) for card in (89, 120))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("capability", [86, 89, 120])
 def test_shared_memory(capability):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", __name__, str(capability)]

@@ -13,7 +13,7 @@ from tests.support.requests import BF16_LIMIT, FP32_LIMIT, assert_within, distan
 from tests.support.talker_engine import on_talker
 from vllm_loop_plugin.kernels.sampling.reference import gumbel_noise
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("talker")]
 
 LIMIT = BF16_LIMIT if HAS_GPU else FP32_LIMIT
 # Prefills are split, and 12 requests do not fit the cache.

@@ -97,6 +97,7 @@ def test_every_tensor_is_accounted_for(folder, tmp_path, as_if_on_a_gpu, name, t
         _load(_rewritten(folder, tmp_path, change))
 
 
+@pytest.mark.full
 def test_shards_of_the_thinker_alone_are_not_downloaded(folder, tmp_path):
     script = f"""
 from types import SimpleNamespace as Of
@@ -185,3 +186,16 @@ def test_a_model_that_is_no_talker_says_so(folder):
     engine.llm_engine = SimpleNamespace(tokenizer=None)
     with pytest.raises(ValueError, match="--config-format qwen3_omni_talker"):
         vllm_loop_plugin.speak(mock.Mock(**vars(engine)), "Hi")
+
+
+@pytest.mark.full
+def test_a_vllm_that_is_too_old_is_named(folder):
+    script = f"""
+import vllm, vllm_loop_plugin
+from vllm.transformers_utils.config import get_config_parser
+vllm.__version__ = "0.20.0"
+vllm_loop_plugin.register()
+get_config_parser("{CONFIG_FORMAT}").parse("{folder}", False)
+"""
+    process = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True)
+    assert b"pip install -U vllm" in process.stderr

@@ -20,7 +20,7 @@ from tests.support.requests import distance
 from tests.support.server import serve
 from tests.support.talker_engine import TALKER_ENGINE, TALKER_ENVIRONMENT
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("speech")]
 
 LIMIT = 4200
 FIXED = {"seed": 1, "max_frames": 14, "banned_codes": [omni.END]}

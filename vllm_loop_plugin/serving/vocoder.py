@@ -46,6 +46,15 @@ def _convolutions_reach(config: Any) -> int:
     return math.ceil(frames + 6 / rate)
 
 
+def _fuse_norms(transformer: Any) -> None:
+    """PyTorch's RMSNorm is one kernel, and transformers' is eight."""
+    for name, norm in list(transformer.named_modules()):
+        if hasattr(norm, "variance_epsilon"):
+            fused = torch.nn.RMSNorm(norm.weight.shape, norm.variance_epsilon)
+            fused.weight = norm.weight
+            transformer.set_submodule(name, fused)
+
+
 class _Graphed:
     """A causal function of [frames, ...], as one CUDA graph for each of some lengths."""
 
@@ -89,6 +98,7 @@ class Vocoder:
         self._decoder: Callable[..., torch.Tensor] = torch.nn.Sequential(*code2wav.decoder)
         if uses_kernels:
             self._decoder = FusedDecoder(code2wav.decoder)
+            _fuse_norms(code2wav.pre_transformer)
         self._attend: Callable[..., torch.Tensor] = self._run_transformer
         self._convolve: Callable[..., torch.Tensor] = self._run_convolutions
         # The transposed convolutions wait for the next frame to finish this many samples.
