@@ -11,7 +11,7 @@ from vllm_loop_plugin.quantizer.documents import built_in, read_documents
 from vllm_loop_plugin.quantizer.windows import load_tokenizer, make_windows
 
 CONFIG = hf.LlamaConfig(**families.SIZES)
-PROSE = "Le café était fermé, et nous sommes rentrés à la maison.\nIl était déjà très tard."
+PROSE = "Le café était fermé, et nous sommes rentrés à la maison.\nIl était tard. 很晚了 👨‍🎨"
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
 SHARE_GPT = [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "Because."}]
 PARTS = [{"type": "image"}, {"type": "text", "text": "Why?"}]
@@ -69,6 +69,7 @@ def test_prose_may_begin_with_a_bracket(tmp_path):
         ('{"messages": [{"role": "user"}]}', "has no content"),
         pytest.param("[" * 100_000, "is not JSON", id="deep"),
         pytest.param(gzip.compress(PROSE.encode() * 9, mtime=0), "is not text", id="gzip"),
+        pytest.param(PROSE.encode("cp1252", "ignore"), "byte 6.* Save it as UTF-8", id="cp1252"),
         pytest.param("x" * 200_001, "is larger than", id="large"),
     ],
 )

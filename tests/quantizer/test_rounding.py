@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 
 from tests.support import DEVICE
 from tests.support.quantizer import plain_int4
-from vllm_loop_plugin.kernels.svdquant.reference import decode, dense, round_to_e2m1
+from vllm_loop_plugin.kernels.svdquant.reference import decode, dense
 from vllm_loop_plugin.quantization.nunchaku.format import Scheme
 from vllm_loop_plugin.quantization.nunchaku.tensors import pack, unpack
 from vllm_loop_plugin.quantizer import svdquant
 from vllm_loop_plugin.quantizer.awq import fit_awq
 from vllm_loop_plugin.quantizer.feedback import Feedback, damped, round_with_feedback
-from vllm_loop_plugin.quantizer.grids import Int4, Nvfp4
+from vllm_loop_plugin.quantizer.grids import Int4
 from vllm_loop_plugin.quantizer.svdquant import fit_svdquant
 
 BF16 = torch.bfloat16
@@ -46,13 +46,6 @@ def test_feedback_gives_the_codes_of_textbook_gptq():
         inverse -= torch.outer(inverse[:, k], inverse[k] / inverse[k, k])
     # A tie that FP32 breaks the other way changes the rest of its row.
     assert (codes == weight.codes).all(1).sum() >= 23
-
-
-def test_fp4_levels_round_as_the_format_says():
-    levels = torch.cat([torch.arange(-40, 41) / 4, 3 * torch.randn(1000)]).to(DEVICE)
-    rounded = torch.empty_like(levels)
-    Nvfp4(1.0).round(levels, None, rounded)
-    assert rounded.equal(round_to_e2m1(levels))
 
 
 def test_the_branch_is_close_to_the_exact_weighted_svd():
@@ -119,5 +112,5 @@ def test_any_layer_survives_the_format_and_stays_close(n, k, rank, scheme, dtype
     assert decode(stored).equal(decode(weight))
     if oddity != "massive":  # so inputs that calibration never saw are served too
         assert (dense(stored) - matrix).norm() <= 0.4 * matrix.norm() + 1e-5
-    typical = float((matrix.square() * hessian.diagonal()).sum())
+    typical = float(n * matrix.square().mean() * hessian.trace())
     assert loss(matrix, dense(stored), hessian) <= 0.05 * typical + 1e-9

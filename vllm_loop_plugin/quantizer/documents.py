@@ -7,8 +7,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from vllm_loop_plugin.checkpoint.fields import brief
 
 Chat = list[dict[str, str]]  # each message's role and content
@@ -62,9 +60,13 @@ def _read_text(path: Path) -> str:
             f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, far more than calibration uses. "
             "Give a part of it, such as the output of `shuf -n 2000`."
         )
-    decoded = charset_normalizer.from_bytes(content).best()
-    if decoded is None or "\0" in (text := str(decoded)):
-        raise ValueError(f"{path} is not text. Unpack it, or export it as text or JSON Lines.")
+    try:
+        text = content.decode(json.detect_encoding(content))  # UTF-8, 16 or 32
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is not text in UTF-8 or UTF-16 (see byte {error.start}). Save it as UTF-8; "
+            "unpack an archive, and export a table as JSON Lines."
+        ) from None
     return re.sub(r"\r\n?", "\n", text)
 
 

@@ -6,24 +6,29 @@ rounded from w_j + sum over i < j of (w_i - q_i) M[i, j], and adds d_j times its
 rounding error to the loss. This gives GPTQ's result from one Cholesky factorization.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vllm_loop_plugin.kernels.rounding import reference
 from vllm_loop_plugin.kernels.svdquant.reference import Weight
-from vllm_loop_plugin.quantizer.grids import Candidates, Grid
+from vllm_loop_plugin.quantizer.grids import Candidates, Grid, Nvfp4
 
 _BLOCK = 256  # columns that take the feedback of all earlier ones in one product
+# Times the typical input's. A model's few massive inputs would leave FP32 no digits for the rest.
+_MOST_VARIANCE = 1e4
 
 
 def damped(hessian: Tensor) -> Tensor:
     """Distrusts the calibration text: its correlations are noisy, and a quiet input may wake."""
     variances = hessian.diagonal()
     typical = variances.where(variances > 0, torch.nan).nanmedian().nan_to_num(1.0)
-    hessian = hessian.clone()
-    hessian.diagonal().add_(0.1 * variances + 0.2 * typical)
+    shrink = (_MOST_VARIANCE * typical / variances).clamp(max=1).sqrt()
+    hessian = (hessian * shrink).mul_(shrink[:, None])
+    hessian.diagonal().mul_(1.1).add_(0.2 * typical)
     return hessian.div_(hessian.diagonal().mean())
 
 
@@ -91,9 +96,8 @@ def round_with_feedback(
             choices.append(chosen)
 
     by_group = order[:: grid.group].argsort()
-    chosen = Candidates(
-        *(torch.stack(part)[by_group].T for part in zip(*choices) if part[0] is not None)  # noqa: B905
-    )
+    parts = (part for part in zip(*choices, strict=True) if part[0] is not None)
+    chosen = Candidates(*(torch.stack(part)[by_group].T for part in parts))
     return grid.encode(levels[order.argsort()[:num_inputs]].T, chosen)
 
 
@@ -107,15 +111,19 @@ def _round_group(
     corrected = torch.linalg.solve_triangular(shares, targets, upper=False)
     scales, zero_points = grid.candidates(corrected, is_thorough)
     zero_points = None if zero_points is None else zero_points.flatten()
-    exact = (targets[:, None] / scales).flatten(1)  # [group, candidates * N]
-    rounded = torch.empty_like(exact)
-    earlier = rounded.T
-    for j, (column, share, out) in enumerate(zip(exact, shares, rounded, strict=True)):
-        if j:
-            column.addmv_(earlier[:, :j], share[:j], alpha=-1)
-        grid.round(column, zero_points, out)
-    losses = (costs @ exact.sub_(rounded).square_()).view_as(scales) * scales.square()
+    levels = (targets[:, None] / scales).flatten(1)  # [group, candidates * N]
+    is_fp4 = isinstance(grid, Nvfp4)
+    rounded, losses = _kernel(levels.device)(levels, shares, costs, zero_points, is_fp4)
+    losses = losses.view_as(scales) * scales.square()
     outputs = torch.arange(targets.shape[1], device=targets.device)
     best = losses.min(0).indices * len(outputs) + outputs
     chosen = Candidates(scales.flatten()[best], None if zero_points is None else zero_points[best])
     return rounded[:, best], chosen
+
+
+def _kernel(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]]:
+    if device.type == "cpu":
+        return reference.round_in_turn
+    from vllm_loop_plugin.kernels.rounding import fused  # a CPU build of vLLM has no Triton
+
+    return fused.round_in_turn

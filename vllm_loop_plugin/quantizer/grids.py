@@ -14,7 +14,6 @@ from vllm_loop_plugin.kernels.fp4.reference import E2M1, NVFP4_GROUP
 from vllm_loop_plugin.kernels.svdquant.reference import E4M3_MAX, INT4_GROUP, Weight
 
 _CANDIDATES = 12
-_FP32_EXPONENT = 0x7F800000
 
 
 class Candidates(NamedTuple):
@@ -26,8 +25,6 @@ class Grid(Protocol):
     group: ClassVar[int]
 
     def candidates(self, group: Tensor, is_thorough: bool) -> Candidates: ...
-
-    def round(self, levels: Tensor, zero_points: Tensor | None, out: Tensor) -> None: ...
 
     def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
         """From rounded levels [N, K] and each group's choice [N, groups]."""
@@ -57,9 +54,6 @@ class Int4:
         scales = torch.where(mirrored < plain, -mirrored, plain)
         return Candidates(_storable(scales * _stretches(group, is_thorough), self.dtype))
 
-    def round(self, levels: Tensor, zero_points: Tensor | None, out: Tensor) -> None:
-        torch.round(levels, out=out).clamp_(-8, 7)
-
     def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
         return Weight(levels.to(torch.int8), chosen.scales.to(self.dtype))
 
@@ -75,10 +69,6 @@ class Int4WithZeroPoint:
         low, high = group.amin(0).clamp(max=0), group.amax(0).clamp(min=0)
         scales = _storable((high - low) / 16 * _stretches(group, is_thorough), self.dtype)
         return Candidates(scales, (7.5 - (high + low) / 2 / scales).round().clamp(0, 15))
-
-    def round(self, levels: Tensor, zero_points: Tensor | None, out: Tensor) -> None:
-        assert zero_points is not None
-        torch.add(levels, zero_points, out=out).round_().clamp_(0, 15).sub_(zero_points)
 
     def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
         assert chosen.zero_points is not None
@@ -107,13 +97,6 @@ class Nvfp4:
         steps = torch.arange(*((-2, 7) if is_thorough else (0, 1)), device=group.device)
         bits = (scales.view(torch.uint8) + steps[:, None]).clamp(1, 0x7E).to(torch.uint8)
         return Candidates(bits.view(torch.float8_e4m3fn).float() * self.factor)
-
-    def round(self, levels: Tensor, zero_points: Tensor | None, out: Tensor) -> None:
-        # Adding 1.5 * 2^23 steps leaves FP32 no digit below one step. A step is half of the
-        # power of two below the level, and at least 0.5.
-        powers = (levels.view(torch.int32) & _FP32_EXPONENT).view(torch.float32).clamp_(min=1)
-        shift = 0.75 * 2**23
-        torch.add(levels, powers, alpha=shift, out=out).sub_(powers, alpha=shift).clamp_(-6, 6)
 
     def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
         sizes = torch.bucketize(levels.abs().contiguous(), levels.new_tensor(E2M1), out_int32=True)

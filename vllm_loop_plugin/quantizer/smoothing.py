@@ -13,9 +13,9 @@ _ROWS_TRIED = 512
 
 
 def column_sizes(matrix: Tensor) -> Tensor:
-    """The root mean square of each column, kept above zero."""
+    """The root mean square of each column. Even an empty one will carry the others' errors."""
     sizes = torch.linalg.vector_norm(matrix, dim=0) / len(matrix) ** 0.5
-    return sizes.clamp(min=1e-3 * sizes.mean() + 1e-12)
+    return sizes.clamp(min=0.25 * sizes.mean() + 1e-12)
 
 
 def search_smoothing(matrix: Tensor, variances: Tensor, costs: Tensor, group: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""The quantizer's inner loop: rounds a group of weights in turn, with error feedback."""
