@@ -1,5 +1,6 @@
 """`vllm-loop quantize`: the folder that it writes, bad input, and runs that are cut short."""
 
+import json
 import os
 import resource
 import shutil
@@ -199,3 +200,24 @@ def test_a_model_on_the_hub_is_fetched_without_its_other_copies(model, out, tmp_
     assert not any((tmp_path / "cache").rglob("*.bin"))
     assert {"LICENSE", "mtp.safetensors", "tokenizer.json", "config.json"} < set(names_in(out))
     assert not any(path.is_symlink() for path in out.iterdir())
+
+
+def test_a_checkpoints_own_code_is_copied_and_never_run(model, out):
+    (model / "own.py").write_text("raise SystemExit('it ran')")
+    q.update_config(model, auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (model / "tokenizer_config.json").write_text(json.dumps(own))
+    result = tools.invoke(model, out, "--calibration", tools.write_text(model))
+    assert result.exit_code == 0, result.output
+    assert "own.py" in names_in(out)
+    assert "calibration.txt" not in names_in(out)
+
+
+@pytest.mark.parametrize(("stored", "written"), [("float16", "float16"), ("float32", "bfloat16")])
+def test_the_16_bit_tensors_have_the_dtype_that_will_be_served(stored, written, model, out):
+    tensors = oracle.read_tensors(model)
+    q.replace_tensors(model, {name: t.to(getattr(torch, stored)) for name, t in tensors.items()})
+    q.update_config(model, dtype=stored)
+    tools.quantize(model, out, "--rank", 5)
+    assert oracle.read_tensors(out)[f"{UP}.proj_up"].dtype == getattr(torch, written)
+    assert q.read_config(out)["quantization_config"]["rank"] == 5

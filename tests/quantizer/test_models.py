@@ -43,9 +43,16 @@ def layer_by_layer(folder):
 @pytest.mark.parametrize("family", [name for name in MODEL_TYPES if name != "sensenova_loop"])
 def test_a_layer_at_a_time_gives_the_whole_models_output(family, tmp_path):
     model = tools.write_model(family, tmp_path)
-    # Gemma scales its embedding in the stored dtype, as it does when served.
+    # These scale their embedding in the stored dtype, as they do when served.
     limit = 0.01 if family.startswith(("gemma3", "minicpm3")) else FP32_LIMIT
     assert distance(layer_by_layer(tmp_path), log_probs(model)) < limit
+
+
+def test_minicpm3_as_published_has_no_rotary_factor(tmp_path):
+    model = families.write_model("minicpm3", tmp_path, num_hidden_layers=1)
+    rope = {key: value for key, value in model.config.rope_parameters.items() if key != "factor"}
+    q.update_config(tmp_path, rope_parameters=None, rope_scaling=rope)
+    assert distance(layer_by_layer(tmp_path), log_probs(model)) < 0.01
 
 
 @pytest.mark.parametrize("case", goldens.CASES)

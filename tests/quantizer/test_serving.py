@@ -76,7 +76,9 @@ def test_the_mtp_head_is_kept_and_drafts(tmp_path):
 )
 def test_each_family_matches_its_dense_twin(family, format, plan, tmp_path):
     folder, out = tmp_path / "model", tmp_path / "out"
-    model = tools.write_model(family, folder)
+    # Unlooped, Qwen2 is vLLM's own class, which does not follow this model's windows.
+    changes = {"layer_types": ["full_attention"] * 6, "use_sliding_window": False}
+    model = tools.write_model(family, folder, **changes if family == "qwen2" else {})
     if plan:
         q.update_config(folder, loop_settings=plan)
     tools.quantize(folder, out, "--format", format)

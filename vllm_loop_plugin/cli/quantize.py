@@ -28,7 +28,7 @@ def quantize(
     format: Annotated[Format, typer.Option(help="How weights are stored.")] = Format.SVDQUANT_INT4,
     rank: Annotated[
         int | None,
-        typer.Option(min=0, help="Of SVDQuant's 16-bit branch.", show_default=str(DEFAULT_RANK)),
+        typer.Option(min=0, help="The rank of SVDQuant's branch.", show_default=str(DEFAULT_RANK)),
     ] = None,
     calibration: Annotated[
         Path | None,

@@ -60,7 +60,8 @@ def quantize(
         decoder = Decoder(source, architecture, device)  # downloads the weights
         output.require_space(_least_size(decoder))
         for file in source.companion_files():
-            output.copy(file, file.relative_to(source.folder))
+            if not (calibration and file.samefile(calibration)):  # it may be private
+                output.copy(file, file.relative_to(source.folder))
 
         where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
         progress.console.print(f"Calibrating on {windows.numel():,} tokens, on {where}.")

@@ -23,7 +23,8 @@ def load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
             tokenizer = loader.from_pretrained(folder, config=config, trust_remote_code=False)
         except Exception:  # the tokenizers library raises no narrower class
             continue
-        if tokenizer.encode("text", add_special_tokens=False) and len(tokenizer) > 100:
+        # Without its files, a tokenizer may still load, knowing only the special tokens.
+        if set(tokenizer.encode("text")) - set(tokenizer.all_special_ids):
             return tokenizer
     raise ValueError(f"{folder} has no tokenizer that can be read. Add the model's tokenizer.json.")
 
