@@ -6,7 +6,7 @@ enough copies of that weight to keep them out of L2.
 
 import functools
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -40,6 +40,9 @@ TOKENS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096)
 # "stock" is what vLLM picks by itself. For MXFP4 that rounds the inputs to 8 bits.
 KERNELS = ("ours", "humming", "marlin", "cublas", "stock")
 
+Check = Callable[[torch.Tensor, dict[str, torch.Tensor]], None]
+Timings = Iterator[tuple[int, dict[str, float]]]
+
 
 def draw_weight(kind: str, n: int, k: int) -> reference.Fp4Weight:
     draw = functools.partial(torch.randint, dtype=torch.uint8, device="cuda")
@@ -64,13 +67,23 @@ def build_layer(kernel: str, kind: str, weight: reference.Fp4Weight) -> Any:
         quantization = method.from_config(stored)
     backend = kernel if kernel in ("humming", "marlin") else "auto"
     config = VllmConfig(kernel_config=KernelConfig(linear_backend=backend))
-    with set_current_vllm_config(config), torch.device("cuda"):
-        options = {"params_dtype": torch.bfloat16, "bias": False, "return_bias": False}
-        layer = RowParallelLinear(
-            *weight.shape[::-1], quant_config=quantization, prefix="layer", **options
-        )
+    with set_current_vllm_config(config):
+        layer = empty_layer(quantization, *weight.shape)
         if kind == "mxfp4" and backend != "auto":
             layer.scheme = type(layer.scheme)(activation_quant_key=None)  # 16-bit inputs
+        return filled(layer, tensors)
+
+
+def empty_layer(quantization: Any, n: int, k: int) -> Any:
+    options = {"params_dtype": torch.bfloat16, "bias": False, "return_bias": False}
+    with torch.device("cuda"):
+        return RowParallelLinear(
+            k, n, quant_config=quantization, prefix="model.layers.0.fc", **options
+        )
+
+
+def filled(layer: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    with torch.device("cuda"):
         for name, tensor in tensors.items():
             getattr(layer, name).weight_loader(getattr(layer, name), tensor)
         layer.quant_method.process_weights_after_loading(layer)
@@ -85,29 +98,42 @@ def call_on_copies(layer: Any, copies: list[list[torch.Tensor]], x: torch.Tensor
         layer(x)
 
 
-def measure(kind: str, n: int, k: int) -> Iterator[tuple[int, dict[str, float]]]:
+def measure(kind: str, n: int, k: int) -> Timings:
     weight = draw_weight(kind, n, k)
+
+    def check(x: torch.Tensor, outputs: dict[str, torch.Tensor]) -> None:
+        expected = reference.linear(x.float(), weight)
+        for kernel, y in outputs.items():
+            error = (y - expected).norm() / expected.norm()
+            assert error < (0.05 if kernel == "stock" else 0.01), (kernel, n, k, len(x), error)
+
     layers = {kernel: build_layer(kernel, kind, weight) for kernel in KERNELS}
-    count = -(-COLD_BYTES // (weight.codes.nbytes + weight.scales.nbytes))
-    copies = {
-        kernel: [[p.data.clone() for p in layer.parameters()] for _ in range(count)]
-        * -(-8 // count)
-        for kernel, layer in layers.items()
-    }
+    sizes = dict.fromkeys(layers, weight.codes.nbytes + weight.scales.nbytes)
+    return time_layers(layers, k, sizes, check)
+
+
+def time_layers(
+    layers: dict[str, Any], k: int, weight_bytes: dict[str, int], check: Check, rounds: int = 5
+) -> Timings:
+    """For each number of tokens. `check` is first given the last inputs and their outputs."""
+    copies = {}
+    for kernel, layer in layers.items():
+        own = [parameter.data for parameter in layer.parameters()]
+        more = range(1, -(-COLD_BYTES // weight_bytes[kernel]))
+        copies[kernel] = [own, *([tensor.clone() for tensor in own] for _ in more)]
     for tokens in TOKENS:
         x = torch.randn(tokens, k, device="cuda", dtype=torch.bfloat16)
-        expected = reference.linear(x[-8:].float(), weight)
-        graphs, calls = {}, count if tokens > 256 else None  # a short graph times its own launch
-        for kernel, layer in layers.items():
-            error = (layer(x)[-8:] - expected).norm() / expected.norm()
-            assert error < (0.05 if kernel == "stock" else 0.01), (kernel, n, k, tokens, error)
-            graphs[kernel] = capture(
-                functools.partial(call_on_copies, layer, copies[kernel][:calls], x)
-            )
-        times = median_microseconds(graphs, rounds=5)
+        check(x[-8:], {kernel: layer(x)[-8:].clone() for kernel, layer in layers.items()})
+        fewest = 1 if tokens > 256 else 8  # a short graph times its own launch
+        calls = {kernel: each * -(-fewest // len(each)) for kernel, each in copies.items()}
+        graphs = {
+            kernel: capture(functools.partial(call_on_copies, layer, calls[kernel], x))
+            for kernel, layer in layers.items()
+        }
+        times = median_microseconds(graphs, rounds)
         del graphs
         torch.cuda.empty_cache()
-        yield tokens, {name: time / len(copies[name][:calls]) for name, time in times.items()}
+        yield tokens, {name: time / len(calls[name]) for name, time in times.items()}
 
 
 def compile_case(case: tuple[str, int, int]) -> None:

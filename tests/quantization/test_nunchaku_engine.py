@@ -1,9 +1,14 @@
 """Nunchaku checkpoints in a real engine, against their dense twins in transformers."""
 
-import pytest
+from dataclasses import replace
 
+import peft
+import pytest
+from safetensors.torch import load_file
+
+from tests.models.test_drafts import MTP, assert_head
 from tests.quantization.test_nunchaku_layers import FOUR_BITS
-from tests.support import HAS_GPU, families, goldens, oracle, probes
+from tests.support import HAS_GPU, families, goldens, oracle
 from tests.support.engine import TWO_RANKS, run_engine
 from tests.support.nunchaku import quantize_folder, quantizer
 from tests.support.requests import (
@@ -76,8 +81,25 @@ def test_qwen3_5_with_an_image(tmp_path):
 def test_sensenova_keeps_its_routers_tower_and_mtp_head_dense(tmp_path):
     goldens.write_case("preview", tmp_path)
     rules = {"language_model.layers.*proj": quantizer(Scheme.INT4, 32, TOGETHER)}
-    twin = oracle.sensenova(tmp_path, quantize_folder(tmp_path, rules, {}))
+    files = map(load_file, tmp_path.glob("*.safetensors"))  # the head has its own
+    tensors = {name: tensor.clone() for file in files for name, tensor in file.items()}
+    twin = oracle.sensenova(tmp_path, quantize_folder(tmp_path, rules, {}, tensors))
     requests = [Request(list(range(40)), steps=6)]
-    draft = {"method": "mtp", "num_speculative_tokens": 1}
-    run = run_engine(tmp_path, requests, speculative_config=draft, probe=probes.draft_counts)
+    run = run_engine(tmp_path, requests, **MTP)
     assert_match(run.answers, oracle.answer(twin, requests, tokens=run.tokens))
+    assert_head(run.probed, twin, tensors)
+
+
+@full
+def test_an_adapter_in_a_compiled_engine(tmp_path):
+    twin = write("qwen3", tmp_path, {"_proj": quantizer(Scheme.INT4)}, {})
+    plain = unequal_prompts(40, decode_only=True)
+    expected = oracle.answer(twin, plain)
+    lora = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(twin, lora)
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected += oracle.answer(adapted, plain)
+    assert min(distances(expected[:1], expected[1:]).values()) > 3 * BF16_LIMIT
+    requests = [*plain, replace(plain[0], adapter=str(tmp_path / "adapter"))]
+    args = {"enable_lora": True, "max_lora_rank": 8, "max_loras": 2, "enforce_eager": False}
+    assert_match(run_engine(tmp_path, requests, **args).answers, expected)

@@ -1,5 +1,7 @@
 """Nunchaku checkpoints through vLLM's own loader, each layer against the dense twin. No engine."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from vllm.model_executor.layers import linear as stock
@@ -8,24 +10,15 @@ from tests.quantization.test_layers import PARTS
 from tests.support import DEVICE, HAS_GPU, families, oracle
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model, single_rank
-from tests.support.nunchaku import VECTORS, Vector, distance, quantize_folder, quantizer
-from vllm_loop_plugin.quantization.backends import (
-    NunchakuBackend,
-    Situation,
-    choose_nunchaku_backend,
-)
+from tests.support.nunchaku import FORMATS, VECTORS, Vector, distance, quantize_folder, quantizer
+from vllm_loop_plugin.quantization.backends import Situation, runs_nunchaku_kernels
+from vllm_loop_plugin.quantization.nunchaku import linear
 from vllm_loop_plugin.quantization.nunchaku.config import NunchakuConfig
 from vllm_loop_plugin.quantization.nunchaku.format import NunchakuFormat, Scheme
 from vllm_loop_plugin.quantization.nunchaku.linear import NunchakuLinearMethod
 from vllm_loop_plugin.quantization.nunchaku.tensors import OLDER_NAMES
 
 FOUR_BITS = {"additional_config": {"vllm_loop_plugin": {"svdquant_activation_bits": 4}}}
-FORMATS = {
-    Scheme.INT4: {},
-    Scheme.UNSIGNED_INT4: {"unsigned_layers": ("re:.*",)},
-    Scheme.NVFP4: {"precision": "nvfp4"},
-    Scheme.AWQ: {"awq_layers": ("re:.*",)},
-}
 LOOPED = {"hf_overrides": {"loop_settings": {"start": 0, "end": 1, "eval_count": 2}}}
 Q_PROJ, UP_PROJ = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.up_proj"
 
@@ -231,6 +224,36 @@ def test_a_config_that_disagrees_is_refused(stored, args, message, folder):
         load_model(folder, hf_overrides={"quantization_config": config}, **args)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "name", "inputs", "ranks", "message"),
+    [
+        (Scheme.INT4, "fc", 192, 2, "96 inputs on each rank, .* multiple of 64"),
+        (Scheme.AWQ, "fc", 96, 1, "96 inputs, but AWQ holds only multiples of 4 and 64"),
+        (Scheme.UNSIGNED_INT4, "kv_b_proj", 128, 1, "kv_b_proj is in unsigned_layers"),
+    ],
+)
+def test_a_layer_that_cannot_run_is_refused(
+    scheme, name, inputs, ranks, message, folder, monkeypatch
+):
+    def build():
+        config = NunchakuConfig(NunchakuFormat(**FORMATS[scheme]))
+        layer = stock.RowParallelLinear(inputs, 8, quant_config=config, prefix=f"layers.0.{name}")
+        layer.qweight.weight_loader(layer.qweight, torch.zeros(1))
+
+    monkeypatch.setattr(stock, "get_tensor_model_parallel_world_size", lambda: ranks)
+    with single_rank(engine_config(folder)), pytest.raises(ValueError, match=message):
+        build()
+
+
+def test_a_value_that_fp16_cannot_hold_is_refused(tmp_path):
+    write(tmp_path)
+    tensors = oracle.read_tensors(tmp_path)
+    changed(f"{UP_PROJ}.smooth_factor", with_value(1e-9))(tensors)
+    q.replace_tensors(tmp_path, tensors)
+    with pytest.raises(ValueError, match=f"{UP_PROJ}.smooth_factor does not fit torch.float16"):
+        load_model(tmp_path, dtype="half")
+
+
 def test_experts_must_be_ignored(tmp_path):
     families.write_model("qwen3_moe", tmp_path, num_hidden_layers=1)
     dense = quantize_folder(tmp_path, {"self_attn.*proj": quantizer(Scheme.INT4, 32)}, {})
@@ -246,17 +269,15 @@ def test_the_flag_on_a_dense_checkpoint_says_so(tmp_path):
         engine_config(tmp_path, quantization="nunchaku")
 
 
-@pytest.mark.parametrize(
-    ("situation", "backend"),
-    [
-        (Situation(90), "HOPPER"),
-        (Situation(90, batch_invariant=True), "TRITON"),
-        *((Situation(capability), "TRITON") for capability in (80, 89, 120)),
-        (Situation(75), "REFERENCE"),
-        (Situation(None), "REFERENCE"),
-        (Situation(90, is_16_bit=False), "REFERENCE"),
-        (Situation(90, kernels="reference"), "REFERENCE"),
-    ],
-)
-def test_the_choice_of_kernels(situation, backend):
-    assert choose_nunchaku_backend(situation) is NunchakuBackend[backend]
+def test_the_choice_of_kernels():
+    assert all(runs_nunchaku_kernels(Situation(capability)) for capability in (80, 89, 90, 120))
+    others = [Situation(75), Situation(None), Situation(90, is_16_bit=False)]
+    assert not any(map(runs_nunchaku_kernels, [*others, Situation(90, kernels="reference")]))
+
+
+def test_the_reference_runs_where_kernels_cannot_be_compiled(monkeypatch, tmp_path):
+    monkeypatch.setattr(linear, "runs_nunchaku_kernels", lambda _: True)
+    monkeypatch.setattr(linear, "compile_kernels", Mock(side_effect=ImportError("no NVRTC")))
+    dense = write(tmp_path)
+    checked_layers(load_model(tmp_path), dense)
+    assert linear.compile_kernels.called

@@ -22,6 +22,13 @@ VECTORS = (
     "awq_g64",
     "awq_g64_padded",
 )
+# The arguments of a `NunchakuFormat` that gives all layers one scheme.
+FORMATS = {
+    Scheme.INT4: {},
+    Scheme.UNSIGNED_INT4: {"unsigned_layers": ("re:.*",)},
+    Scheme.NVFP4: {"precision": "nvfp4"},
+    Scheme.AWQ: {"awq_layers": ("re:.*",)},
+}
 
 
 class Vector:

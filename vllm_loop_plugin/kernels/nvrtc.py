@@ -41,10 +41,12 @@ class Kernel:
     """A compiled kernel on the current device, launched with PDL on PyTorch's current stream.
 
     PDL lets it start before the kernel ahead of it has ended, so it must run
-    `griddepcontrol.wait` before it touches anything but weights.
+    `griddepcontrol.wait` before it touches anything but weights, or be made with `pdl=False`.
     """
 
-    def __init__(self, cubin: bytes, name: str, threads: int, shared_bytes: int = 0) -> None:
+    def __init__(
+        self, cubin: bytes, name: str, threads: int, shared_bytes: int = 0, pdl: bool = True
+    ) -> None:
         from cuda.bindings import driver
 
         self._driver = driver
@@ -54,13 +56,13 @@ class Kernel:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
-        pdl = driver.CUlaunchAttribute()
-        pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        pdl.value.programmaticStreamSerializationAllowed = 1
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
         config = self._config = driver.CUlaunchConfig()
         config.gridDimY, config.gridDimZ = 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [pdl], 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [early], int(pdl)
 
     def __call__(self, blocks: int, *arguments: torch.Tensor | float | None) -> None:
         """A tensor is passed as its address, None as a null pointer, and a number in 32 bits."""

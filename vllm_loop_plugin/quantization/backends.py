@@ -12,12 +12,6 @@ class Backend(Enum):
     REFERENCE = "the PyTorch reference (W4A16), which is slow"
 
 
-class NunchakuBackend(Enum):
-    HOPPER = "the plugin's CUDA and Triton kernels"
-    TRITON = "the plugin's Triton kernels"
-    REFERENCE = "the PyTorch reference, which is slow"
-
-
 @dataclass(frozen=True)
 class Situation:
     capability: int | None  # of an NVIDIA GPU, like 90
@@ -67,13 +61,11 @@ def choose_expert_backend(situation: Situation, asked: str) -> Backend:
     )
 
 
-def choose_nunchaku_backend(situation: Situation) -> NunchakuBackend:
+def runs_nunchaku_kernels(situation: Situation) -> bool:
+    """If not, the reference runs."""
     if situation.linear_backend != "auto":
         raise ValueError(
             f"--linear-backend is {situation.linear_backend}, which cannot run Nunchaku's formats. "
             "Remove the flag."
         )
-    if not situation.is_tuned or (situation.capability or 0) < 80:
-        return NunchakuBackend.REFERENCE
-    is_ours = situation.capability == 90 and not situation.batch_invariant
-    return NunchakuBackend.HOPPER if is_ours else NunchakuBackend.TRITON
+    return situation.is_tuned and (situation.capability or 0) >= 80

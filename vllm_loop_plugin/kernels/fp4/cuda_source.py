@@ -21,6 +21,12 @@ class Shape(NamedTuple):
 
 
 def compile_for_hopper(file: Any, shape: Shape, *headers: Any, **more_defines: int) -> bytes:
+    return compile_parts([*headers, file], shape, "sm_90", more_defines)
+
+
+def compile_parts(
+    parts: list[Any], shape: Shape, architecture: str, more_defines: dict[str, int]
+) -> bytes:
     defines = {
         "N": shape.n,
         "K": shape.k,
@@ -29,7 +35,5 @@ def compile_for_hopper(file: Any, shape: Shape, *headers: Any, **more_defines: i
         "GROUP": shape.group,
         "BF16": int(shape.dtype == torch.bfloat16),
     }
-    source = "".join(
-        part.read_text() for part in (files(__package__) / "decode.cuh", *headers, file)
-    )
-    return compile_cubin(source, defines | more_defines, "sm_90")
+    source = "".join(part.read_text() for part in (files(__package__) / "decode.cuh", *parts))
+    return compile_cubin(source, defines | more_defines, architecture)

@@ -4,6 +4,7 @@
 //   N, K, PADDED_N   the layer's size, and its outputs in memory
 //   GROUP            inputs per block scale: 16 (NVFP4) or 32 (MXFP4)
 //   BF16             1, or 0 for FP16
+//   PORTABLE         optional: 1 to use only what cards from Ampere on have
 
 using u32 = unsigned;
 
@@ -12,6 +13,14 @@ using u32 = unsigned;
 #else
 #define T16 "f16"
 #endif
+
+// A kernel may start before the one ahead of it has ended, and until here touches only weights.
+__device__ __forceinline__ void await_inputs() {
+#if !PORTABLE
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 __device__ __forceinline__ u32 narrow(float low, float high) {
   u32 pair;
@@ -34,7 +43,11 @@ __device__ __forceinline__ void mma(float (&sum)[4], const u32 (&w)[4], u32 x0, 
 
 __device__ __forceinline__ u32 multiply(u32 a, u32 b) {
   u32 product;
+#if PORTABLE
+  asm("fma.rn." T16 "x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+#else
   asm("mul.rn." T16 "x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#endif
   return product;
 }
 
@@ -77,7 +90,12 @@ constexpr float UNSCALE = GROUP == 16 ? 128.0f : BF16 ? 1.0f : 4.0f;
 __device__ __forceinline__ u32 decode_scales(u32 word, int half) {
 #if GROUP == 16
   u32 halves;
+#if PORTABLE
+  const u32 bits = __byte_perm(word, 0, half ? 0x4342 : 0x4140) << 7;  // the scales times 2^-8
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(bits), "r"(0x5C005C00));
+#else
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((unsigned short)(word >> 16 * half)));
+#endif
   // E4M3 is normal in FP16, so BF16 times 2^119 is a shift and a new bias. That fails for a
   // scale of zero, whose codes are zero as well.
   return BF16 ? (halves >> 3) + 231 * 0x00800080u : multiply(halves, 0x58005800);

@@ -11,10 +11,15 @@
 //   DEPTH, STAGES              tiles per warp in a stage of the copy pipeline, and its stages
 //
 // SVDQuant and AWQ use this kernel too. They put their own parts from ../svdquant before it, and
-// define SVDQUANT, INTEGER (codes that are not FP4), SMOOTHS and ROW (the length of a row of x).
+// define SVDQUANT, SMOOTHS, ROW (the length of a row of x), RESIDENT (the blocks that an SM
+// should have registers for) and what those parts need.
 
-#if !SVDQUANT
+#if SVDQUANT
+#define LAUNCH_BOUNDS THREADS, RESIDENT
+#else
+#define LAUNCH_BOUNDS THREADS
 #define SMOOTHS 0
+#define PRODUCERS 0
 #define ROW K
 #endif
 
@@ -38,23 +43,6 @@ constexpr int STAGE_BYTES = INPUT_OFFSET + (TOKENS + SMOOTHS) * INPUT_ROW_BYTES;
 constexpr int SUM_ROW = COLUMNS + 4;
 
 static_assert(DEPTH % 2 == 0 && WARP_SCALE_BYTES <= 32 * 16, "a lane copies 16 bytes of scales");
-
-// ---- Copies
-
-// 16 bytes to shared memory, or zeros. Weights are read once, so they should leave L2 first.
-__device__ __forceinline__ void copy_weights(u32 to, const void* from, bool valid) {
-  unsigned long long policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-               "l"(from), "r"(valid ? 16 : 0), "l"(policy));
-}
-
-__device__ __forceinline__ void copy_inputs(u32 to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0));
-}
-
-// ---- Products
 
 #if !INTEGER
 // One warp's DEPTH tiles of a stage. Each pointer is already the lane's own.
@@ -89,23 +77,7 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], 
 }
 #endif
 
-// ---- Output
-
-__device__ __forceinline__ void accumulate(float4& total, const float4& part) {
-  total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
-}
-
-__device__ __forceinline__ float4 load_from_block(const float* own, int block) {
-  float4 value;
-  asm volatile(
-      "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
-      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote];}"
-      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-      : "r"((u32)__cvta_generic_to_shared(own)), "r"(block));
-  return value;
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
 #if SPLIT > 1
     __cluster_dims__(SPLIT, 1, 1)
 #endif
@@ -124,13 +96,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const u32 stages = __cvta_generic_to_shared(shared);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int warp_n = warp % WARPS_N, warp_k = warp / WARPS_N;
-  const int part = blockIdx.x % SPLIT, first_column = blockIdx.x / SPLIT * COLUMNS;
-  const int first_step = part * STEPS / SPLIT;
-  const int steps = (part + 1) * STEPS / SPLIT - first_step;
-
 #if SVDQUANT
   Branch branch{x, down, up, mailbox, tokens};
+  if ((int)blockIdx.x < PRODUCERS) return branch.project_down(shared);
 #endif
+  const int part = blockIdx.x % SPLIT, first_column = (blockIdx.x - PRODUCERS) / SPLIT * COLUMNS;
+  const int first_step = part * STEPS / SPLIT;
+  const int steps = (part + 1) * STEPS / SPLIT - first_step;
 
   // Each fetch moves its source on by one step.
   int weight_tile = first_step * STEP_TILES + warp_k * DEPTH;
@@ -198,21 +170,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     offset[i] = bias ? widen(bias[min(n + i, N - 1)]) : 0.0f;
   }
 #if SVDQUANT
-  prefetch_share(reciprocals, SMOOTHS * K * 2, blockIdx.x, gridDim.x);
-  prefetch_share(factors + column, INTEGER ? 0 : 64 * 4, 0, 1, lane);
-  branch.begin(first_column);
+  const int columns = min(COLUMNS, PADDED_N - first_column);
+  if (!INTEGER) prefetch(factors + first_column, columns * 4);
+  if (SMOOTHS) prefetch(reciprocals, K * 2, blockIdx.x - PRODUCERS, gridDim.x - PRODUCERS);
+  prefetch(up + (size_t)first_column * RANK * 2, columns * RANK * 2, part, SPLIT);
+  branch.count_launch();
 #endif
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  await_inputs();
 #pragma unroll
   for (int step = 0; step < STAGES - 1; step++) {
     if (step < steps) fetch_inputs(step);
     asm volatile("cp.async.commit_group;");
   }
-
-#if SVDQUANT
-  branch.project_down(shared + (STAGES - 1) * STAGE_BYTES);  // that stage is not in use yet
-#endif
 
   float sums[4][TOKENS / 8][4] = {};
   const char* own_weights = shared + warp * WARP_BYTES;
@@ -271,15 +240,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     float out[4] = {total.x, total.y, total.z, total.w};
 #pragma unroll
     for (int i = 0; i < 4; i++) out[i] = out[i] * UNSCALE * factor[i] + offset[i];
-    unsigned short* to = y + (size_t)token * N + n;
-    if (N % 4 == 0) {
-      if (n < N) *reinterpret_cast<uint2*>(to) = {narrow(out[0], out[1]), narrow(out[2], out[3])};
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        if (n + i < N) to[i] = narrow(out[i], 0.0f);
-      }
-    }
+    store_outputs(y + (size_t)token * N + n, n, out);
   }
   // A block's shared memory must outlive the others' reads of it.
   if (SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

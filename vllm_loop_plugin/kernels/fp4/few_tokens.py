@@ -3,7 +3,6 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +13,12 @@ from vllm_loop_plugin.kernels.fp4.schedule import Schedule, choose_schedule
 from vllm_loop_plugin.kernels.nvrtc import Kernel
 
 VARIANTS = (8, 16, 32)  # the most tokens that each takes
+HEADER, SOURCE = files(__package__) / "memory.cuh", files(__package__) / "few_tokens.cu"
 
 
-def compile_variant(shape: Shape, schedule: Schedule, *headers: Any, **defines: int) -> bytes:
-    defines |= {name.upper(): value for name, value in schedule._asdict().items()}
-    return compile_for_hopper(files(__package__) / "few_tokens.cu", shape, *headers, **defines)
+def compile_variant(shape: Shape, schedule: Schedule) -> bytes:
+    defines = {name.upper(): value for name, value in schedule._asdict().items()}
+    return compile_for_hopper(SOURCE, shape, HEADER, **defines)
 
 
 @functools.cache

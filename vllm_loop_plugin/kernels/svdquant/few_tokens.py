@@ -1,88 +1,84 @@
-"""`fp4/few_tokens.cu` with `tiles.cuh` and `branch.cuh`: a whole layer in one launch, on Hopper."""
+"""`fp4/few_tokens.cu` with `few_tokens.cuh` and `branch.cuh`: a whole layer in one launch."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
-from importlib.resources import files
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.fp4 import few_tokens as fp4
-from vllm_loop_plugin.kernels.fp4.cuda_source import Shape
+from vllm_loop_plugin.kernels.fp4.few_tokens import SOURCE
 from vllm_loop_plugin.kernels.fp4.schedule import Schedule, choose_schedule
-from vllm_loop_plugin.kernels.nvrtc import Kernel
-from vllm_loop_plugin.kernels.svdquant import tiled
-from vllm_loop_plugin.kernels.svdquant.layout import MOST_TOKENS, Codes, Layer, Packed, most_slices
+from vllm_loop_plugin.kernels.svdquant import prepare
+from vllm_loop_plugin.kernels.svdquant.cuda_source import FOLDER, Card, Program, kernel_of, shape_of
+from vllm_loop_plugin.kernels.svdquant.layout import MOST_PRODUCERS, MOST_TOKENS, Layer, Packed
+
+_SMALL_SHARED_MEMORY = 98 * 1024  # of consumer cards, less the kernel's own variables
+_OVER_HALF_AN_SM = 116 * 1024
 
 
-class Variant(NamedTuple):
-    tokens: int
+class Plan(NamedTuple):
+    tokens: int  # the most of one launch
     blocks: int
-    kernel: Kernel
+    programs: tuple[Program, ...]  # the product's is last
 
 
-def shape_of(layer: Layer) -> Shape:
-    """That of an FP4 weight with as many bytes of scales."""
-    return Shape(layer.n, layer.k, 32 if layer.codes is Codes.SIGNED else 16, layer.dtype)
+def _shared_bytes(layer: Layer, schedule: Schedule) -> int:
+    smoothing = layer.smooths * schedule.stages * (schedule.warps_k * schedule.depth * 32 + 16)
+    projections = schedule.warps_n * schedule.warps_k * schedule.tokens * 36 * 4
+    return max(schedule.shared_bytes(shape_of(layer)) + smoothing, projections)
 
 
-def schedule_for(layer: Layer, tokens: int, processors: int) -> Schedule:
-    return choose_schedule(shape_of(layer), tokens, processors)
+def _schedule_for_hopper(layer: Layer, card: Card, tokens: int) -> Schedule:
+    """FP4's, but where that leaves a part of the SMs idle, twice as many blocks."""
+    best = choose_schedule(shape_of(layer), tokens, card.processors)
+    is_one_wave = best.split == 1 and best.blocks(shape_of(layer)) <= card.processors
+    if is_one_wave and tokens <= 16 and best.warps_n == 4:
+        return Schedule(tokens, warps_n=2, warps_k=4, split=1)
+    if is_one_wave and tokens == 8 and best.warps_n == 1 and layer.k >= 1024:
+        return best._replace(split=2)
+    return best
 
 
-def shared_bytes(layer: Layer, schedule: Schedule) -> int:
-    smoothing = layer.smooths * (schedule.warps_k * schedule.depth * 32 + 16)
-    return schedule.shared_bytes(shape_of(layer)) + schedule.stages * smoothing
-
-
-def compile_variant(layer: Layer, schedule: Schedule, processors: int) -> bytes:
-    shape, units = shape_of(layer), layer.rank // 8
-    if layer.rounds:
-        slices, producers = tiled.slices_for(layer, MOST_TOKENS), 0
-    else:  # all blocks wait for the producers, so these must be able to run at the same time
-        producers = min(schedule.blocks(shape), processors // 2)
-        slices = max(min(producers // max(units, 1), most_slices(layer.k)), 1)
-        producers = min(producers, slices * units)
-    defines = {
-        "SVDQUANT": 1,
-        "INTEGER": int(layer.codes is not Codes.FP4),
-        "SMOOTHS": int(layer.smooths and not layer.rounds),
-        "ROW": layer.k + layer.rounds * slices * layer.rank,
-        "PADDED_N": layer.padded_n,
-        "RANK": layer.rank,
-        "SLICES": slices,
-        "PRODUCERS": producers,
-    }
-    headers = (files(__package__) / name for name in ("tiles.cuh", "branch.cuh"))
-    return fp4.compile_variant(shape, schedule, *headers, **defines)
-
-
-def load_variant(layer: Layer, schedule: Schedule, cubin: bytes) -> Variant:
-    threads = 32 * schedule.warps_n * schedule.warps_k
-    kernel = Kernel(cubin, "fp4_few_tokens", threads, shared_bytes(layer, schedule))
-    return Variant(schedule.tokens, schedule.blocks(shape_of(layer)), kernel)
+def _schedule_for_others(layer: Layer, card: Card, tokens: int) -> Schedule:
+    shapes = [(1, 8), (1, 4)] if layer.n <= 128 * card.processors else [(2, 4)]
+    candidates = (Schedule(tokens, *warps, 1, stages=n) for warps in shapes for n in (3, 2))
+    return next(each for each in candidates if _shared_bytes(layer, each) <= _SMALL_SHARED_MEMORY)
 
 
 @functools.cache
-def variants_for(layer: Layer, device: torch.device) -> list[Variant]:
-    """The first call compiles, so make it before serving."""
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    schedules = [schedule_for(layer, tokens, processors) for tokens in fp4.VARIANTS]
-    with ThreadPoolExecutor() as pool:
-        cubins = list(pool.map(lambda each: compile_variant(layer, each, processors), schedules))
-    with torch.cuda.device(device):
-        return [load_variant(layer, *pair) for pair in zip(schedules, cubins, strict=True)]
+def plan(layer: Layer, card: Card, size: int) -> Plan:
+    choose = _schedule_for_hopper if card.is_hopper else _schedule_for_others
+    schedule = choose(layer, card, min(size, MOST_TOKENS))
+    threads, shared_bytes = 32 * schedule.warps_n * schedule.warps_k, _shared_bytes(layer, schedule)
+    blocks, producers = schedule.blocks(shape_of(layer)), 0
+    if layer.rounds and card.is_hopper and blocks <= card.processors:
+        # They start while `prepare` runs, and would pair up on the SMs that it leaves free.
+        shared_bytes = max(shared_bytes, _OVER_HALF_AN_SM)
+    if layer.rank and not layer.rounds:  # they come in whole clusters
+        has_room = blocks + MOST_PRODUCERS <= card.processors
+        producers = max(MOST_PRODUCERS if has_room else MOST_PRODUCERS // 2, schedule.split)
+    slices = prepare.slices_for(layer, MOST_TOKENS) if layer.rounds else max(producers, 1)
+    defines = schedule._asdict() | {
+        "svdquant": True,
+        "smooths": layer.smooths and not layer.rounds,
+        "row": layer.k + layer.rounds * slices * layer.rank,
+        "slices": slices,
+        "producers": producers,
+        "resident": 2 if schedule.tokens * threads <= 16 * 256 else 1,
+    }
+    parts = (FOLDER / "few_tokens.cuh", FOLDER / "branch.cuh", SOURCE)
+    sizes = (threads, shared_bytes)
+    product = Program("fp4_few_tokens", parts, layer, card, tuple(defines.items()), *sizes)
+    before = [prepare.program(layer, card, MOST_TOKENS)] if layer.rounds else []
+    return Plan(schedule.tokens, producers + blocks, (*before, product))
 
 
-def multiply(x: Tensor, weight: Packed, layer: Layer, bias: Tensor | None) -> Tensor:
-    """Contiguous [tokens, K] -> [tokens, N], in a launch for every 32 tokens."""
-    y, variants = x.new_empty(len(x), layer.n), variants_for(layer, x.device)
-    if layer.rounds:
-        x = tiled.prepare(x, weight, layer, MOST_TOKENS)
-    for first in range(0, len(x), MOST_TOKENS):
-        tokens = min(len(x) - first, MOST_TOKENS)
-        _, blocks, kernel = next(each for each in variants if tokens <= each.tokens)
+def multiply(x: Tensor, weight: Packed, bias: Tensor | None, plan: Plan) -> Tensor:
+    """Contiguous [tokens, K] -> [tokens, N]."""
+    program = plan.programs[-1]
+    y, kernel = x.new_empty(len(x), program.layer.n), kernel_of(program)
+    if program.layer.rounds:
+        x = prepare.prepare(x, weight, program.layer, program.card, MOST_TOKENS)
+    for first in range(0, len(x), plan.tokens):
         rows = (y[first:], x[first:]) if first else (y, x)
-        kernel(blocks, *rows, *weight[:3], bias, *weight[4:], tokens)
+        kernel(plan.blocks, *rows, *weight[:3], bias, *weight[4:], min(len(x) - first, plan.tokens))
     return y

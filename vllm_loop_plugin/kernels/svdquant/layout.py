@@ -6,7 +6,7 @@ Integer codes are stored as 0 to 15. Their 16-bit scales are [K / 64, plane 2, N
 """
 
 import math
-from enum import IntEnum
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
@@ -17,14 +17,14 @@ from vllm_loop_plugin.kernels.fp4.humming_layout import with_plain_scales
 from vllm_loop_plugin.kernels.fp4.reference import Fp4Weight
 from vllm_loop_plugin.kernels.svdquant.reference import Weight, from_nibbles, to_nibbles
 
-MOST_SLICES, MOST_TOKENS = 8, 32  # that the mailbox has room for
+MOST_PRODUCERS, MOST_TOKENS = 8, 32  # that the mailbox has room for
 _MAILBOX_HEADER_WORDS = 16
 
 
-class Codes(IntEnum):
-    SIGNED = 0
-    WITH_OFFSETS = 1
-    FP4 = 2
+class Codes(Enum):
+    SIGNED = auto()
+    WITH_OFFSETS = auto()
+    FP4 = auto()
 
 
 class Packed(NamedTuple):
@@ -62,8 +62,13 @@ def describe(weight: Packed, n: int, dtype: torch.dtype, rounds: bool, is_unsign
     return Layer(n, k, rank, codes, weight.smoothing is not None, dtype, rounds, is_unsigned)
 
 
-def most_slices(k: int) -> int:
-    return min(math.ceil(k / 512), MOST_SLICES)
+def layer_of(weight: Weight, dtype: torch.dtype, rounds: bool) -> Layer:
+    """What `describe` will say once the weight is packed."""
+    (n, k), rank = weight.codes.shape, weight.rank
+    integers = Codes.SIGNED if weight.offsets is None else Codes.WITH_OFFSETS
+    codes, smooths = Codes.FP4 if weight.is_fp4 else integers, weight.smoothing is not None
+    sizes = (n, k + -k % 64, rank + -rank % 16)
+    return Layer(*sizes, codes, smooths, dtype, rounds, weight.is_unsigned)
 
 
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
@@ -72,8 +77,8 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 def pack(weight: Weight, dtype: torch.dtype) -> Packed:
     """The bias is left out."""
-    true_n, true_k = weight.codes.shape
-    n, k, rank = true_n + -true_n % 128, true_k + -true_k % 64, weight.rank + -weight.rank % 16
+    (true_n, true_k), layer = weight.codes.shape, layer_of(weight, dtype, rounds=False)
+    n, k, rank = layer.padded_n, layer.k, layer.rank
     codes, factors = _padded(weight.codes, n, k), None
     if weight.is_fp4:
         ones = codes.new_ones(true_n, dtype=torch.float32)
@@ -97,6 +102,6 @@ def pack(weight: Weight, dtype: torch.dtype) -> Packed:
         reciprocals = smoothing.reciprocal()
     if rank and weight.down is not None and weight.up is not None:
         down, up = _padded(weight.down.to(dtype), rank, k), _padded(weight.up.to(dtype), n, rank)
-        letters = most_slices(k) * MOST_TOKENS * rank // 2
+        letters = MOST_PRODUCERS * MOST_TOKENS * rank // 2
         mailbox = codes.new_zeros(_MAILBOX_HEADER_WORDS + letters, dtype=torch.int64)
     return Packed(words, scales, factors, smoothing, reciprocals, down, up, mailbox)

@@ -1,28 +1,44 @@
 """The product with a packed weight, as one `torch.library` op that picks a kernel by tokens."""
 
-import functools
+from bisect import bisect_left
+from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_loop_plugin.kernels.ops import custom_op
-from vllm_loop_plugin.kernels.svdquant import few_tokens, tiled
+from vllm_loop_plugin.kernels.svdquant import dense, few_tokens, many_tokens
+from vllm_loop_plugin.kernels.svdquant.cuda_source import Card, Program, card_of, load_all
 from vllm_loop_plugin.kernels.svdquant.layout import Layer, Packed, describe
 
-_MOST_FEW_TOKENS = 64
-_MOST_TILED_TOKENS = 512
-_INVARIANT_SIZE = 512
+# A call takes the plan for the first of these that holds its tokens, or else for the last.
+SIZES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_INVARIANT_SIZE = 256
+
+
+def choose_kernel(layer: Layer, card: Card, size: int, batch_invariant: bool) -> ModuleType:
+    if batch_invariant:  # cuBLAS adds in an order that depends on the tokens
+        return many_tokens if card.is_hopper else few_tokens
+    if size <= (32 if card.is_hopper else 128):
+        return few_tokens
+    is_thin = layer.n <= 128 and size > 64 and not layer.rounds  # `prepare` would take longest
+    return many_tokens if card.is_hopper and size <= 1024 and not is_thin else dense
+
+
+def programs_for(layer: Layer, card: Card, batch_invariant: bool) -> set[Program]:
+    sizes = [_INVARIANT_SIZE] if batch_invariant else SIZES
+    plans = (choose_kernel(layer, card, s, batch_invariant).plan(layer, card, s) for s in sizes)
+    return {program for plan in plans for program in plan.programs}
+
+
+def compile_kernels(layer: Layer, device: torch.device, batch_invariant: bool) -> None:
+    """So that none is compiled while serving."""
+    load_all(programs_for(layer, card_of(device), batch_invariant))
 
 
 def _output(x: Tensor, n: int, *_: object) -> Tensor:
     return x.new_empty(*x.shape[:-1], n)
-
-
-@functools.cache
-def _tiling(layer: Layer, size: int, device: torch.device) -> tiled.Tiling:
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    return tiled.choose_tiling(layer, size, processors)
 
 
 @custom_op(fake=_output)
@@ -40,7 +56,6 @@ def svdquant_linear(
     bias: Tensor | None,
     rounds: bool,
     is_unsigned: bool,
-    use_few_tokens: bool,
     batch_invariant: bool,
 ) -> Tensor:
     """[..., K] -> [..., N]. The tensors between `n` and `bias` are a `Packed`.
@@ -55,40 +70,9 @@ def svdquant_linear(
         rows = pad(rows, (0, layer.k - rows.shape[1]))
     if not rows.is_contiguous() or rows.data_ptr() % 16:
         rows = rows.clone(memory_format=torch.contiguous_format)
-    size = _INVARIANT_SIZE if batch_invariant else tiled.size_for(len(rows))
-    if use_few_tokens and size <= _MOST_FEW_TOKENS:
-        y = few_tokens.multiply(rows, weight, layer, bias)
-    elif size <= _MOST_TILED_TOKENS:
-        tiling = _tiling(layer, size, x.device)
-        if batch_invariant:  # FP32 parts for thousands of tokens would be large
-            tiling = tiling._replace(split=1)
-        y = tiled.multiply(rows, weight, layer, bias, size, tiling)
-    else:
-        y = tiled.multiply_densely(rows, weight, layer, bias, size)
-    return y.view(*x.shape[:-1], n)
-
-
-_compiled: set[tuple[object, ...]] = set()
-
-
-def compile_kernels(
-    weight: Packed, layer: Layer, has_bias: bool, use_few_tokens: bool, batch_invariant: bool
-) -> str | None:
-    """Runs each kernel once, so that none is compiled while serving.
-
-    Says why `few_tokens` cannot be used, if it was asked for.
-    """
-    device, fault = weight.codes.device, None
-    try:
-        if use_few_tokens:
-            few_tokens.variants_for(layer, device)
-    except (ImportError, RuntimeError) as error:  # NVRTC may be missing
-        use_few_tokens, fault = False, str(error)
-    flags = (layer.rounds, layer.is_unsigned, use_few_tokens, batch_invariant)
-    if (key := (layer, has_bias, flags, device)) not in _compiled:
-        _compiled.add(key)
-        x = torch.zeros(tiled.SIZES[-1], layer.k, dtype=layer.dtype, device=device)
-        for tokens in tiled.SIZES:
-            for bias in (None, x.new_zeros(layer.n))[: 1 + has_bias]:
-                svdquant_linear(x[:tokens], layer.n, *weight, bias, *flags)
-    return fault
+    card, size = card_of(x.device), SIZES[bisect_left(SIZES, min(len(rows), SIZES[-1]))]
+    size = _INVARIANT_SIZE if batch_invariant else size
+    kernel = choose_kernel(layer, card, size, batch_invariant)
+    return kernel.multiply(rows, weight, bias, kernel.plan(layer, card, size)).view(
+        *x.shape[:-1], n
+    )

@@ -12,6 +12,7 @@ from vllm_loop_plugin.kernels.fp4.reference import E2M1, NVFP4_GROUP
 INT4_GROUP = 64
 UNSIGNED_SHIFT = 0.171875  # lifts every output of a GELU above zero
 E4M3_MAX = 448.0
+BY_OUTPUT = ("codes", "scales", "offsets", "factors", "up", "bias")  # a row for each
 
 
 @dataclass(frozen=True)
@@ -84,16 +85,6 @@ def dense(weight: Weight) -> Tensor:
     return matrix.addmm(weight.up.float(), weight.down.float())
 
 
-def cast(weight: Weight, dtype: torch.dtype, device: torch.device) -> Weight:
-    """Codes, E4M3 scales and factors keep their types."""
-    kept = ("codes", "factors", "scales" if weight.is_fp4 else "")
-    tensors = {name: value for name, value in vars(weight).items() if isinstance(value, Tensor)}
-    moved: dict[str, Any] = {
-        name: tensor.to(device, None if name in kept else dtype) for name, tensor in tensors.items()
-    }
-    return replace(weight, **moved)
-
-
 def without_shift(weight: Weight) -> Weight:
     """The same layer for 16-bit activations, to which the shift only adds a constant."""
     if not weight.is_unsigned or weight.smoothing is None:
@@ -109,10 +100,9 @@ def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
 def _stack(weights: list[Weight]) -> Weight:
     """Weights that share their smoothing, as one. Branches that differ stand side by side."""
     first = weights[0]
-    by_row = ("codes", "scales", "offsets", "factors", "up", "bias")
     stacked: dict[str, Any] = {
         name: torch.cat([getattr(each, name) for each in weights])
-        for name in by_row
+        for name in BY_OUTPUT
         if getattr(first, name) is not None
     }
     if not all(_is_same(first.down, each.down) for each in weights):

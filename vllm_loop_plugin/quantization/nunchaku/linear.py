@@ -12,7 +12,7 @@ from vllm_loop_plugin import compat
 from vllm_loop_plugin.compile_key import add_to_compile_key
 from vllm_loop_plugin.kernels.svdquant import layout, reference
 from vllm_loop_plugin.kernels.svdquant.linear import compile_kernels, svdquant_linear
-from vllm_loop_plugin.quantization.backends import NunchakuBackend, choose_nunchaku_backend
+from vllm_loop_plugin.quantization.backends import runs_nunchaku_kernels
 from vllm_loop_plugin.quantization.linear import current_situation
 from vllm_loop_plugin.quantization.nunchaku.format import Scheme
 from vllm_loop_plugin.quantization.nunchaku.loading import NunchakuLoader
@@ -60,10 +60,8 @@ class NunchakuLinearMethod(LinearMethodBase):
     ) -> None:
         self._dtype, self._inputs = params_dtype, input_size_per_partition
         situation = current_situation(None, params_dtype)
-        self.backend, self._is_invariant = (
-            choose_nunchaku_backend(situation),
-            situation.batch_invariant,
-        )
+        self.runs_kernels = runs_nunchaku_kernels(situation)
+        self._is_invariant = situation.batch_invariant
         self._loader = NunchakuLoader(
             layer,
             self.scheme,
@@ -82,37 +80,40 @@ class NunchakuLinearMethod(LinearMethodBase):
                 f"{self._part_names[0]} was reloaded with projections that share their smoothing "
                 "or branch in another way. Restart the engine on the new checkpoint."
             )
+        if not self._rounds:
+            weights = list(map(reference.without_shift, weights))
+        self._compile(weights)
         for part, weight in enumerate(weights):
-            self._keep(layer, part, weight if self._rounds else reference.without_shift(weight))
-        bits = 4 if self._rounds else 16
-        add_to_compile_key(self._vllm_config, f"{self.backend.name} {self._layout}")
-        logger.info_once(
-            "nunchaku runs %s as W4A%d on %s.", self.scheme.value, bits, self.backend.value
+            self._keep(layer, part, weight)
+        add_to_compile_key(self._vllm_config, f"{self.runs_kernels} {self._layout}")
+        where = (
+            "the plugin's kernels" if self.runs_kernels else "the PyTorch reference, which is slow"
         )
+        bits = 4 if self._rounds else 16
+        logger.info_once("nunchaku runs %s as W4A%d on %s.", self.scheme.value, bits, where)
         if len(weights) > 1:
             logger.info_once("Fused projections differ in their smoothing, so each runs apart.")
 
+    def _compile(self, weights: list[reference.Weight]) -> None:
+        try:
+            for weight in weights if self.runs_kernels else ():
+                shape = layout.layer_of(weight, self._dtype, self._rounds)
+                compile_kernels(shape, weight.codes.device, self._is_invariant)
+        except (ImportError, RuntimeError) as error:  # NVRTC may be missing, or older than the card
+            logger.warning_once("nunchaku cannot use its kernels: %s.", str(error))
+            self.runs_kernels = False
+
     def _keep(self, layer: Any, part: int, weight: reference.Weight) -> None:
-        if self.backend is NunchakuBackend.REFERENCE:
+        if self.runs_kernels:
+            kept = layout.pack(weight, self._dtype)._asdict()
+            mailbox = kept.pop("mailbox")
+            layer.register_buffer(_attribute("mailbox", part), mailbox, persistent=False)
+        else:
             nibbles = reference.to_nibbles(reference.in_groups(weight.codes, 2).flatten(1))
             kept = {field: getattr(weight, field) for field in _PLAIN_FIELDS} | {"codes": nibbles}
-        else:
-            packed = layout.pack(weight, self._dtype)
-            self._compile(packed, len(weight.codes), layer.bias is not None)
-            kept = packed._asdict()
-            layer.register_buffer(
-                _attribute("mailbox", part), kept.pop("mailbox"), persistent=False
-            )
         for field, tensor in (kept | {"bias": weight.bias}).items():
             parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
             layer.register_parameter(_attribute(field, part), parameter)
-
-    def _compile(self, packed: layout.Packed, n: int, has_bias: bool) -> None:
-        shape = layout.describe(packed, n, self._dtype, self._rounds, self._is_shifted)
-        is_hopper = self.backend is NunchakuBackend.HOPPER
-        if fault := compile_kernels(packed, shape, has_bias, is_hopper, self._is_invariant):
-            logger.warning_once("nunchaku cannot use its kernel for few tokens: %s.", fault)
-            self.backend = NunchakuBackend.TRITON
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         outputs, first = [], 0
@@ -125,13 +126,12 @@ class NunchakuLinearMethod(LinearMethodBase):
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
     def _multiply(self, layer: Any, part: int, n: int, x: Tensor, bias: Tensor | None) -> Tensor:
-        is_plain = self.backend is NunchakuBackend.REFERENCE
-        fields = _PLAIN_FIELDS if is_plain else layout.Packed._fields
+        fields = layout.Packed._fields if self.runs_kernels else _PLAIN_FIELDS
         kept = [getattr(layer, _attribute(field, part)) for field in fields]
-        if is_plain:
-            weight = reference.Weight(*kept, bias=bias, is_unsigned=self._is_shifted)  # type: ignore[misc]
-            codes = read_codes(weight.codes, self.scheme)[:, : self._inputs]
-            return reference.linear(x, replace(weight, codes=codes), 4 if self._rounds else 16)
-        is_hopper = self.backend is NunchakuBackend.HOPPER
-        flags = (self._rounds, self._is_shifted, is_hopper, self._is_invariant)
-        return svdquant_linear(x, n, *kept, bias, *flags)  # type: ignore[call-arg]
+        if self.runs_kernels:
+            arguments: Any = (*kept, bias, self._rounds, self._is_shifted, self._is_invariant)
+            return svdquant_linear(x, n, *arguments)
+        codes = read_codes(kept[0], self.scheme)[:, : self._inputs]
+        weight = reference.Weight(codes, *kept[1:])
+        weight = replace(weight, bias=bias, is_unsigned=self._is_shifted)
+        return reference.linear(x, weight, 4 if self._rounds else 16)

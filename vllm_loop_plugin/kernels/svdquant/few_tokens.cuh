@@ -6,11 +6,14 @@ __device__ __forceinline__ void smooth(u32 (&x)[TOKENS / 8][4], u32 inputs, int 
   u32 reciprocals[4];
   load_inputs(reciprocals, inputs + (TOKENS - threadIdx.x % 8) * row_bytes);
 #pragma unroll
-  for (int i = 0; i < TOKENS / 2; i++) x[i / 4][i % 4] = multiply(x[i / 4][i % 4], reciprocals[i % 4]);
+  for (int i = 0; i < TOKENS / 2; i++) {
+    x[i / 4][i % 4] = multiply(x[i / 4][i % 4], reciprocals[i % 4]);
+  }
 }
 
 // `factors` are those of the warp's 64 outputs.
-__device__ __forceinline__ void apply_factors(float (&sums)[4][TOKENS / 8][4], const float* factors) {
+__device__ __forceinline__ void apply_factors(float (&sums)[4][TOKENS / 8][4],
+                                              const float* factors) {
 #pragma unroll
   for (int j = 0; j < 8; j++) {
     const float factor = factors[8 * j + threadIdx.x % 32 / 4] * UNSCALE;
@@ -20,25 +23,9 @@ __device__ __forceinline__ void apply_factors(float (&sums)[4][TOKENS / 8][4], c
 }
 
 #if INTEGER
-// A code in the low bits of LIFT's mantissa is the number LIFT + code, so decoding is one mask.
-// The lift comes off with the sum of the inputs, and scales act on the FP32 sum of each group.
-constexpr float LIFT = BF16 ? 128.0f : 1024.0f;
-constexpr u32 LIFT_BITS = BF16 ? 0x43004300 : 0x64006400;
-constexpr bool HAS_OFFSETS = GROUP == 16;  // GROUP only sizes the copies here
-constexpr float ZERO = HAS_OFFSETS ? LIFT : LIFT + 8;
-
-__device__ __forceinline__ u32 lift_codes(u32 word, int pair) {
-  u32 lifted;  // (a & b) | c
-  asm("lop3.b32 %0, %1, 0x000F000F, %2, 0xEA;" : "=r"(lifted) : "r"(word >> 4 * pair), "n"(LIFT_BITS));
-  return lifted;
-}
-
-__device__ __forceinline__ float2 widen_pair(u32 pair) {
-  if (BF16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
-  return {widen(pair), widen(pair >> 16)};
-}
-
 // One warp's DEPTH tiles of a stage, which are one group. Each pointer is already the lane's own.
+// Codes stay lifted: the lift comes off with the sum of the inputs, and the scales act on each
+// group's FP32 sum. That is exact, and half the work of decoding the weights.
 __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], const char* codes,
                                                const char* scales, u32 inputs) {
   static_assert(DEPTH == 4, "a warp takes one group of 64 inputs at a time");
@@ -60,12 +47,11 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], 
   };
 
   float lift[TOKENS / 8][4] = {};  // -ZERO times the sum of a token's inputs
-  const u32 minus_zero = (LIFT_BITS + (HAS_OFFSETS ? 0 : 0x00080008)) | 0x80008000;
   uint4 packed[4];
 #pragma unroll
   for (int tile = 0; tile < 4; tile++) {
     packed[tile] = *reinterpret_cast<const uint4*>(codes + tile * 512);
-    add_tile(lift, {minus_zero, minus_zero, minus_zero, minus_zero}, tile);
+    add_tile(lift, {MINUS_ZERO, MINUS_ZERO, MINUS_ZERO, MINUS_ZERO}, tile);
   }
 #pragma unroll
   for (int rows = 0; rows < 4; rows++) {  // 16 outputs each
@@ -74,8 +60,7 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], 
     for (int i = 0; i < TOKENS / 2; i++) group[i / 4][i % 4] = lift[i / 4][i % 4];
 #pragma unroll
     for (int tile = 0; tile < 4; tile++) {
-      const u32 words[4] = {packed[tile].x, packed[tile].y, packed[tile].z, packed[tile].w};
-      const u32 word = words[rows];
+      const u32 word = word_of(packed[tile], rows);
       add_tile(group,
                {lift_codes(word, 0), lift_codes(word, 2), lift_codes(word, 1), lift_codes(word, 3)},
                tile);
@@ -89,7 +74,7 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], 
     for (int i = 0; i < TOKENS / 2; i++) {
       float& sum = sums[rows][i / 4][i % 4];
       sum += (i % 4 < 2 ? scale.x : scale.y) * group[i / 4][i % 4];
-      if (HAS_OFFSETS) sum += (i % 4 < 2 ? offset.x : offset.y) * (lift[i / 4][i % 2] * (-1 / ZERO));
+      if (HAS_OFFSETS) sum -= (i % 4 < 2 ? offset.x : offset.y) * (lift[i / 4][i % 2] / ZERO);
     }
   }
 }
