@@ -5,6 +5,7 @@ enough copies of that weight to keep them out of L2.
 """
 
 import functools
+import importlib
 import multiprocessing
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -136,6 +137,21 @@ def time_layers(
         yield tokens, {name: time / len(calls[name]) for name, time in times.items()}
 
 
+def skip_untimed_tiles() -> None:
+    """At a layer's first call, Humming compiles some 30 kernels, each for a range of tokens.
+
+    From now on it keeps only the ranges that are timed, with its own choice of kernel for each.
+    """
+    module = importlib.import_module("humming.kernel.humming")
+    all_ranges = module.get_heuristics_config
+
+    def timed_ranges(*args: Any, **options: Any) -> list[Any]:
+        ranges = all_ranges(*args, **options)
+        return [each for each in ranges if any(each[0] < tokens <= each[1] for tokens in TOKENS)]
+
+    module.get_heuristics_config = timed_ranges
+
+
 def compile_case(case: tuple[str, int, int]) -> None:
     """Fills Humming's cache on disk."""
     with single_rank(VllmConfig()):
@@ -146,7 +162,7 @@ def compile_case(case: tuple[str, int, int]) -> None:
 
 
 def compile_all() -> None:
-    with ProcessPoolExecutor(7, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(7, multiprocessing.get_context("spawn"), skip_untimed_tiles) as pool:
         list(pool.map(compile_case, CASES))
 
 
@@ -168,4 +184,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     compile_all()
+    skip_untimed_tiles()
     main()

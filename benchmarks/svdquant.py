@@ -4,21 +4,33 @@ The shapes and the method are those of `fp4_linear`. The rank is 32. vLLM's kern
 codes and scales in groups of 64, with no zero points, smoothing or branch.
 """
 
-import dataclasses
 import statistics
+import time
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from vllm.config import KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.quantization import get_quantization_config
 
-from benchmarks.fp4_linear import SHAPES, TOKENS, Timings, empty_layer, filled, time_layers
+from benchmarks.cubins import compile_in_processes
+from benchmarks.fp4_linear import (
+    SHAPES,
+    TOKENS,
+    Timings,
+    empty_layer,
+    filled,
+    skip_untimed_tiles,
+    time_layers,
+)
 from benchmarks.timing import copy_bytes_per_microsecond, describe_machine
 from tests.support import quantize
 from tests.support.configs import single_rank
 from tests.support.nunchaku import FORMATS, distance, random_weight
-from vllm_loop_plugin.kernels.svdquant import reference
+from vllm_loop_plugin.kernels.svdquant import layout, reference
+from vllm_loop_plugin.kernels.svdquant.cuda_source import Card, Program, card_of, load_all
+from vllm_loop_plugin.kernels.svdquant.linear import programs_for
 from vllm_loop_plugin.quantization.nunchaku.config import NunchakuConfig
 from vllm_loop_plugin.quantization.nunchaku.format import NunchakuFormat, Scheme
 from vllm_loop_plugin.quantization.nunchaku.tensors import pack
@@ -45,7 +57,9 @@ def our_layer(scheme: Scheme, bits: int, weight: reference.Weight) -> Any:
     settings = {"vllm_loop_plugin": {"svdquant_activation_bits": bits}}
     with set_current_vllm_config(VllmConfig(additional_config=settings)):
         quantization = NunchakuConfig(NunchakuFormat(**FORMATS[scheme]))
-        return filled(empty_layer(quantization, *weight.codes.shape), pack(weight))
+        layer = filled(empty_layer(quantization, *weight.codes.shape), pack(weight))
+    assert layer.quant_method.runs_kernels, "the reference would be timed"
+    return layer
 
 
 def stock_layer(backend: str, weight: reference.Weight) -> Any:
@@ -62,10 +76,35 @@ def stock_layer(backend: str, weight: reference.Weight) -> Any:
         return filled(layer, tensors | {"weight_shape": torch.tensor(weight.codes.shape)})
 
 
-def last_rows(weight: reference.Weight) -> reference.Weight:
-    by_row = (name for name in reference.BY_OUTPUT if getattr(weight, name) is not None)
-    rows = {name: getattr(weight, name)[-CHECKED_ROWS:].clone() for name in by_row}
-    return dataclasses.replace(weight, **rows)
+def plain_weight(n: int, k: int) -> reference.Weight:
+    weight = random_weight(Scheme.INT4, n, k, bias=False, device="cuda")
+    return reference.Weight(weight.codes, weight.scales)
+
+
+def our_programs(card: Card) -> set[Program]:
+    programs = set()
+    for scheme, bits in OURS.values():
+        layer = layout.layer_of(random_weight(scheme, 4, 64), torch.bfloat16, rounds=bits == 4)
+        for n, k in SHAPES:
+            programs |= programs_for(layer._replace(n=n, k=k), card, batch_invariant=False)
+    return programs
+
+
+def call_once(layer: Any, k: int) -> None:
+    torch.cuda.synchronize()  # gives this thread the device's context
+    layer(torch.zeros(1, k, device="cuda", dtype=torch.bfloat16))
+
+
+def compile_all() -> None:
+    """Ours and Humming's, on all cores. Layer by layer, that takes minutes."""
+    skip_untimed_tiles()
+    with ThreadPoolExecutor(6) as pool:
+        programs = our_programs(card_of(torch.device("cuda", torch.cuda.current_device())))
+        jobs = [pool.submit(load_all, programs, compile_in_processes)]
+        for n, k in SHAPES:
+            jobs.append(pool.submit(call_once, stock_layer("humming", plain_weight(n, k)), k))
+        for job in jobs:
+            job.result()
 
 
 def build_layers(n: int, k: int) -> tuple[dict[str, Any], dict[str, Callable[..., torch.Tensor]]]:
@@ -73,14 +112,13 @@ def build_layers(n: int, k: int) -> tuple[dict[str, Any], dict[str, Callable[...
     layers, oracles = {}, {}
 
     def add(name: str, layer: Any, weight: reference.Weight, bits: int = 16) -> None:
-        rows = last_rows(weight)
+        rows = weight.rows(slice(-CHECKED_ROWS, None))
         layers[name], oracles[name] = layer, lambda x: reference.linear(x, rows, bits)
 
     for name, (scheme, bits) in OURS.items():
         weight = random_weight(scheme, n, k, bias=False, device="cuda")
         add(name, our_layer(scheme, bits, weight), weight, bits)
-    weight = random_weight(Scheme.INT4, n, k, bias=False, device="cuda")
-    plain = reference.Weight(weight.codes, weight.scales)
+    plain = plain_weight(n, k)
     for backend in STOCK:
         if backend != "machete" or n % 128 == 0:
             add(backend, stock_layer(backend, plain), plain)
@@ -102,16 +140,19 @@ def measure(n: int, k: int) -> Timings:
 
 
 def main() -> None:
-    print(f"{describe_machine()}; times in microseconds")
+    print(f"{describe_machine()}; times in microseconds", flush=True)
     bandwidth, cells, columns = copy_bytes_per_microsecond(), {}, [*OURS, *STOCK, "cublas"]
-    print(f"| N x K | M | {' | '.join(columns)} | Byte floor |\n{'|---' * (len(columns) + 3)}|")
     with single_rank(VllmConfig()):
+        start = time.perf_counter()
+        compile_all()
+        print(f"Compiling took {time.perf_counter() - start:.0f} s")
+        print(f"| N x K | M | {' | '.join(columns)} | Byte floor |\n{'|---' * (len(columns) + 3)}|")
         for n, k in SHAPES:
             floor = n * k * 17 / 32 / bandwidth
             for tokens, times in measure(n, k):
                 fastest = min(times[name] for name in STOCK if name in times)
                 cells[n, k, tokens] = times | {"stock": fastest}
-                row = " | ".join(f"{times[name]:.1f}" if name in times else "" for name in columns)
+                row = " | ".join(f"{times[name]:.2f}" if name in times else "" for name in columns)
                 print(f"| {n} x {k} | {tokens} | {row} | {floor:.1f} |", flush=True)
 
     def mean(ours: str, rival: str, counts: Collection[int]) -> float:

@@ -14,7 +14,6 @@ from vllm_loop_plugin.quantizer.svdquant import fit_svdquant
 
 # Gated DeltaNet's gates have one output a head: a branch would be larger than they are.
 _THIN = ("in_proj_a", "in_proj_b")
-_BY_ROW = ("codes", "scales", "offsets", "factors", "up")
 
 
 @dataclass
@@ -83,8 +82,7 @@ def _add(
     start = 0
     for name, linear in parts.items():
         rows, start = slice(start, start + linear.out_features), start + linear.out_features
-        own = {key: t[rows] for key in _BY_ROW if (t := getattr(weight, key)) is not None}
         bias = None if linear.bias is None else linear.bias.to(dtype)
-        for kind, tensor in pack(replace(weight, bias=bias, **own)).items():
+        for kind, tensor in pack(replace(weight.rows(rows), bias=bias)).items():
             result.tensors[f"{name}.{kind}"] = tensor.cpu()
             result.stored_bits += 8 * tensor.nbytes

@@ -1,7 +1,7 @@
 """Compiles this folder's kernels, each for one layer and one card."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -62,11 +62,16 @@ class Program(NamedTuple):
 _loaded: dict[Program, Kernel] = {}
 
 
-def load_all(programs: Iterable[Program]) -> None:
-    new = list(set(programs) - _loaded.keys())
+def _in_threads(programs: list[Program]) -> list[bytes]:
     with ThreadPoolExecutor() as pool:
-        cubins = list(pool.map(Program.compile, new))
-    for each, cubin in zip(new, cubins, strict=True):
+        return list(pool.map(Program.compile, programs))
+
+
+def load_all(
+    programs: Iterable[Program], compile_all: Callable[[list[Program]], list[bytes]] = _in_threads
+) -> None:
+    new = list(set(programs) - _loaded.keys())
+    for each, cubin in zip(new, compile_all(new), strict=True):
         with torch.cuda.device(each.card.device):
             sizes = (each.threads, each.shared_bytes)
             _loaded[each] = Kernel(cubin, each.name, *sizes, pdl=each.card.is_hopper)

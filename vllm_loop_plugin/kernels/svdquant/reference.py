@@ -46,6 +46,10 @@ class Weight:
     def rank(self) -> int:
         return 0 if self.down is None else self.down.shape[0]
 
+    def rows(self, outputs: slice) -> "Weight":
+        own = {name: t[outputs] for name in BY_OUTPUT if (t := getattr(self, name)) is not None}
+        return replace(self, **own)
+
 
 def to_nibbles(codes: Tensor) -> Tensor:
     """[..., 2 * B] -> uint8 [..., B], the even code in the low nibble."""
