@@ -1,5 +1,7 @@
 """`vllm-loop quantize`: the folder that it writes, bad input, and runs that are cut short."""
 
+import codecs
+import errno
 import json
 import os
 import resource
@@ -22,6 +24,7 @@ from vllm_loop_plugin.quantizer import output, pipeline
 PROGRAM = [sys.executable, "-c", "from vllm_loop_plugin.cli import app; app()", "quantize"]
 SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
 UP = "model.layers.1.mlp.up_proj"
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
 
 
 @pytest.fixture
@@ -88,15 +91,45 @@ def test_a_wrong_config(changes, message, model, refused):
         ("hf_quant_config.json", "{}", "already quantized"),
         ("tokenizer.json", None, "has no tokenizer"),
         ("model.safetensors", None, "has no model.safetensors"),
-        ("model.safetensors", "version 1, a pointer", "git lfs pull"),
+        ("model.safetensors", POINTER, "git lfs pull"),
+        ("mtp.safetensors", "cut short", "mtp.safetensors is missing, cut short"),
+        ("tokenizer.json", POINTER, "tokenizer.json is a Git LFS pointer"),
+        ("chat_template.jinja", POINTER, "chat_template.jinja is a Git LFS pointer"),
+        ("tokenizer_config.json", "\ufeff{}", "tokenizer_config.json starts with a byte-order"),
+        ("generation_config.json", '{"eos', "generation_config.json is not JSON"),
     ],
 )
 def test_a_missing_or_broken_file(file, content, message, model, refused):
     if content is None:
         (model / file).unlink()
     else:
-        (model / file).write_text(content)
+        (model / file).write_bytes(content.encode())
     refused(message)
+
+
+def test_a_link_whose_file_is_gone(model, refused):
+    (model / "chat_template.jinja").unlink()
+    (model / "chat_template.jinja").symlink_to("../blobs/gone")
+    refused("chat_template.jinja is a link to a missing file")
+
+
+def test_a_half_downloaded_shard(model, refused):
+    weights = model / "model.safetensors"
+    os.truncate(weights, weights.stat().st_size // 2)
+    refused("model.safetensors is missing, cut short")
+
+
+def test_links_accents_and_a_byte_order_mark_change_nothing(model, out, tmp_path):
+    tools.quantize(model, out)
+    links, other = tmp_path / "modèle à moi", tmp_path / "sortie à moi"
+    links.mkdir()
+    for file in model.iterdir():
+        (links / file.name).symlink_to(f"../model/{file.name}")
+    config = (model / "config.json").read_bytes().replace(b"\n", b"\r\n")
+    (model / "config.json").write_bytes(codecs.BOM_UTF8 + config)
+    assert f"vllm serve '{other}'" in tools.quantize(links, other)
+    assert names_in(other) == names_in(out)
+    assert all(file.read_bytes() == (out / file.name).read_bytes() for file in other.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -120,6 +153,9 @@ def test_wrong_arguments(model, out, refused, tmp_path):
     refused("cannot be read: Is a directory", "--calibration", tmp_path)
     (tmp_path / "empty.txt").touch()
     refused("has 0 tokens", "--calibration", tmp_path / "empty.txt")
+    (tmp_path / "pointer.txt").write_text(POINTER)
+    refused("is a Git LFS pointer", "--calibration", tmp_path / "pointer.txt")
+    refused("is no folder", source="~no such user/model")
     refused("is a file. Name the folder", source=model / "config.json")
     refused("is no folder", source=tmp_path / "absent")
     for wrong in (["--format", "int3"], ["--rank", -1]):
@@ -137,10 +173,20 @@ def test_a_folder_in_use(out, refused):
     refused("is not empty: it has .notes")
 
 
-def test_too_little_space(refused, monkeypatch, tmp_path):
-    usage = shutil.disk_usage(tmp_path)._replace(free=10_000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    refused("Free some space")
+@pytest.mark.parametrize("format", tools.FORMATS)
+def test_too_little_space_is_found_to_within_a_tenth(format, model, out, request, monkeypatch):
+    def leave(free):
+        usage = shutil.disk_usage(model)._replace(free=free)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+    tools.quantize(model, out, "--format", format)
+    size = (out / "model.safetensors").stat().st_size
+    shutil.rmtree(out)
+    leave(size)
+    tools.quantize(model, out, "--format", format)
+    shutil.rmtree(out)
+    leave(size * 9 // 10)
+    request.getfixturevalue("refused")("Free some space", "--format", format)
 
 
 def test_a_weight_that_is_not_a_number_is_named(model, out):
@@ -161,6 +207,17 @@ def test_a_write_that_fails_midway_leaves_nothing(model, out):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert result.exit_code == 1
     assert "File too large" in result.stderr
+    assert not out.exists()
+
+
+def test_a_failure_while_the_files_move_into_place_leaves_nothing(model, out, monkeypatch):
+    def sync(path):
+        if path == out:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(output, "_sync", sync)
+    result = tools.invoke(model, out, "--calibration", tools.write_text(out.parent))
+    assert "No space left on device" in result.stderr
     assert not out.exists()
 
 

@@ -58,7 +58,8 @@ def quantize(
     target = pipeline.target_format(format.value, DEFAULT_RANK if rank is None else rank)
     console = Console(stderr=True, highlight=False, markup=False)
     progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
-    out_dir = out_dir.expanduser()
+    out_dir = Path(os.path.expanduser(out_dir))
+    calibration = calibration and Path(os.path.expanduser(calibration))
     # So that `kill` cleans up as Ctrl-C does.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

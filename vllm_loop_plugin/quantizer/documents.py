@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_loop_plugin.checkpoint.fields import brief
+from vllm_loop_plugin.quantizer.companions import refuse_lfs_pointer
 
 Chat = list[dict[str, str]]  # each message's role and content
 Document = str | Chat
@@ -55,6 +56,7 @@ def _read_text(path: Path) -> str:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ValueError(f"--calibration {path} cannot be read: {error.strerror}.") from None
+    refuse_lfs_pointer(path, content)
     if len(content) > MAX_FILE_BYTES:
         raise ValueError(
             f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, far more than calibration uses. "
@@ -95,18 +97,23 @@ def _document(record: Any) -> Document:
         return [_message(message) for message in record]
     if isinstance(record, dict):
         fields = {key.strip().lower(): value for key, value in record.items()}
-        if chats := [fields[key] for key in _CHAT_KEYS if _is_chat(fields.get(key))]:
+        if chats := [
+            fields[key] for key in _CHAT_KEYS if fields.get(key) and _is_chat(fields[key])
+        ]:
             return _document(chats[0])
         text, question, answer = (
-            [_text(fields[key]) for key in keys if isinstance(fields.get(key), str)]
+            [_text(value) for value in map(fields.get, keys) if value and isinstance(value, str)]
             for keys in (_TEXT_KEYS, _QUESTION_KEYS, _ANSWER_KEYS)
         )
         if text:
             return text[0]
         if question:
-            return _dialogue(["\n\n".join(filter(None, question)), *answer[:1]])
-        if any(fields.get(key, "") is None for key in _TEXT_KEYS):  # a table's empty cell
-            return ""
+            return _dialogue(["\n\n".join(question), *answer[:1]])
+        known = [
+            fields[key] for key in (*_CHAT_KEYS, *_TEXT_KEYS, *_QUESTION_KEYS) if key in fields
+        ]
+        if known and not any(known):  # a table's empty cells
+            return "".join(answer[:1])
     raise ValueError(f"{brief(record)} holds no text under a known key")
 
 

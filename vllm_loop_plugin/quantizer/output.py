@@ -32,7 +32,7 @@ class Output:
         free = shutil.disk_usage(self.folder).free
         if free < size:
             raise ValueError(
-                f"{self.folder} has room for {free / 1e6:,.0f} MB, but the checkpoint needs over "
+                f"{self.folder} has room for {free / 1e6:,.0f} MB, but the checkpoint needs about "
                 f"{size / 1e6:,.0f} MB. Free some space, or choose another folder."
             )
 
@@ -71,9 +71,20 @@ class Output:
             (self._staging / name).write_text(json.dumps(content, indent=2) + "\n")
         for path in self._staging.rglob("*"):
             _sync(path)
-        for path in sorted(self._staging.iterdir(), key=lambda path: path.name == CONFIG):
-            path.rename(self.folder / path.name)
-            _sync(self.folder)
+        self._move_out(sorted(set(os.listdir(self._staging)) - {CONFIG}))
+
+    def _move_out(self, names: list[str]) -> None:
+        """These files and then the config, or else none."""
+        try:
+            for batch in (names, [CONFIG]):
+                for name in batch:
+                    (self._staging / name).rename(self.folder / name)
+                _sync(self.folder)
+        except BaseException:
+            for name in (CONFIG, *names):
+                with contextlib.suppress(OSError):
+                    (self.folder / name).rename(self._staging / name)
+            raise
 
 
 @contextlib.contextmanager

@@ -10,7 +10,9 @@ from rich.progress import Progress
 from torch import Tensor, nn
 
 from vllm_loop_plugin.quantization.nunchaku.format import HIGHEST_RANK, NunchakuFormat
+from vllm_loop_plugin.quantization.nunchaku.tensors import stored_bytes
 from vllm_loop_plugin.quantizer.architecture import Architecture
+from vllm_loop_plugin.quantizer.companions import check_companions, companion_files
 from vllm_loop_plugin.quantizer.decoder import Decoder
 from vllm_loop_plugin.quantizer.documents import built_in, read_documents
 from vllm_loop_plugin.quantizer.evaluation import kl_divergence
@@ -54,13 +56,15 @@ def quantize(
         source.refuse_quantized()
         architecture = Architecture.parse(source.config)
         _check_rank(target.rank, architecture.text.hidden_size)
+        check_companions(source.folder)
         tokenizer = load_tokenizer(source.folder, architecture.config)
         windows = make_windows(documents, tokenizer, architecture.text)
         held_out = make_windows(built_in("held_out"), tokenizer, architecture.text)
         decoder = Decoder(source, architecture, device)  # downloads the weights
-        output.require_space(_least_size(decoder))
-        for file in source.companion_files():
-            if not (calibration and file.samefile(calibration)):  # it may be private
+        output.require_space(_expected_size(decoder, target))
+        for file in companion_files(source.folder):
+            is_private = calibration and file.samefile(calibration)
+            if not is_private and file not in source.weight_files:
                 output.copy(file, file.relative_to(source.folder))
 
         where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
@@ -83,14 +87,15 @@ def _check_rank(rank: int, hidden_size: int) -> None:
         )
 
 
-def _least_size(decoder: Decoder) -> int:
-    """In bytes, at 4.25 bits a weight."""
+def _expected_size(decoder: Decoder, target: NunchakuFormat) -> int:
+    """In bytes, as if no linear layer stayed dense."""
     size = decoder.source.weight_bytes
     for index in range(decoder.plan.num_stored):
-        for name, module in decoder.empty_layer(index).named_modules():
-            if isinstance(module, nn.Linear):
-                weight = decoder.source[f"{decoder.layer_prefix(index)}{name}.weight"]
-                size -= weight.nbytes - weight.numel() * 17 // 32
+        for own_name, module in decoder.empty_layer(index).named_modules():
+            name = decoder.layer_prefix(index) + own_name
+            if isinstance(module, nn.Linear) and (scheme := target.scheme(name)):
+                written = stored_bytes(scheme, module.out_features, module.in_features, target.rank)
+                size -= decoder.source[f"{name}.weight"].nbytes - written
     return size
 
 

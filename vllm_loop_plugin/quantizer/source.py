@@ -1,7 +1,7 @@
 """A checkpoint to read from: a folder, or a model on the Hub, fetched only as far as needed."""
 
-import fnmatch
-import json
+import codecs
+import os
 import pickle
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,25 +13,22 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor
 
-from vllm_loop_plugin.checkpoint.fields import Fields
 from vllm_loop_plugin.checkpoint.headers import INDEX, SINGLE_FILE, read_header, read_index
+from vllm_loop_plugin.checkpoint.json_files import read_json
+from vllm_loop_plugin.quantizer.companions import MTP_FILES, SMALL_FILES
 
 CONFIG = "config.json"
 _PICKLE, _PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
-_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICEN*", "NOTICE*")
-_MTP_FILES = ("mtp*.safetensors", "mtp/*")
-# These describe the old weights. `params.json` would send vLLM to Mistral's own format.
-_LEFT_BEHIND = (CONFIG, "*.index.json", "params.json", ".*")
 
 
 class Source:
     def __init__(self, model: str) -> None:
         self.name = model
-        self.folder = self._fetch(_SMALL_FILES)
+        self.folder = self._fetch(SMALL_FILES)
         self.config = self._read_config()
 
     def _fetch(self, patterns: Sequence[str]) -> Path:
-        path = Path(self.name).expanduser()
+        path = Path(os.path.expanduser(self.name))
         if path.is_dir():
             return path
         if path.exists():
@@ -49,11 +46,7 @@ class Source:
         path = self.folder / CONFIG
         if not path.is_file():
             raise ValueError(f"{self.name} has no {CONFIG}. Name a model in transformers' format.")
-        try:
-            config = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not JSON ({error}). Download it again.") from None
-        return Fields(CONFIG, config).values
+        return read_json(str(path), path.read_bytes().removeprefix(codecs.BOM_UTF8))
 
     def refuse_quantized(self) -> None:
         text = self.config.get("text_config")
@@ -68,12 +61,12 @@ class Source:
             )
 
     @cached_property
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         for index, single in ((INDEX, SINGLE_FILE), (_PICKLE_INDEX, _PICKLE)):
             path = self.folder / index
             is_split = path.is_file()
             names = {*read_index(str(path), path.read_bytes()).values()} if is_split else {single}
-            self.folder = self._fetch([*names, *_MTP_FILES])
+            self.folder = self._fetch([*names, *MTP_FILES])
             if is_split or (self.folder / single).is_file():
                 return [self.folder / name for name in sorted(names)]
         raise ValueError(
@@ -85,7 +78,7 @@ class Source:
     def _places(self) -> dict[str, Path | Tensor]:
         """Each tensor's file or, from a pickle, the tensor mapped into memory."""
         places: dict[str, Path | Tensor] = {}
-        for path in self._weight_files:
+        for path in self.weight_files:
             is_pickle = path.suffix == ".bin"
             places |= _read_pickle(path) if is_pickle else dict.fromkeys(read_header(path), path)
         return places
@@ -107,21 +100,7 @@ class Source:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self._weight_files)
-
-    def companion_files(self) -> list[Path]:
-        """The tokenizer, processors, licence and the like, and an MTP head outside the index."""
-        weights = set(self._weight_files)
-        patterns = (*_SMALL_FILES, *_MTP_FILES, "additional_chat_templates/*")
-        found = {path for pattern in patterns for path in self.folder.glob(pattern)} - weights
-        return sorted(
-            path
-            for path in found
-            if path.is_file()
-            and not any(
-                fnmatch.filter([str(path.relative_to(self.folder))], p) for p in _LEFT_BEHIND
-            )
-        )
+        return sum(path.stat().st_size for path in self.weight_files)
 
 
 def _read_pickle(path: Path) -> dict[str, Tensor]:

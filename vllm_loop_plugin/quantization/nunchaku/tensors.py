@@ -137,6 +137,15 @@ def _awq_layouts(n: int, k: int, pads_groups: bool = True) -> dict[str, _Layout]
     }
 
 
+def stored_bytes(scheme: Scheme, n: int, k: int, rank: int) -> int:
+    """Of the tensors that an [n, k] layer cannot do without."""
+    is_awq, is_fp4 = scheme is Scheme.AWQ, scheme is Scheme.NVFP4
+    layouts = _awq_layouts(n, k) if is_awq else _svdquant_layouts(n, k, rank, is_fp4)
+    bits = {"qweight": 4, "wscales": 8 if is_fp4 else 16}
+    kinds = _AWQ if is_awq else _SVDQUANT
+    return sum(math.prod(layouts[kind].stored) * bits.get(kind, 16) for kind in kinds) // 8
+
+
 def check_sizes(module: str, scheme: Scheme, n: int, k: int) -> None:
     if scheme is Scheme.AWQ and not awq_can_hold(n, k):
         raise ValueError(
