@@ -52,7 +52,9 @@ def card(is_hopper):
 def multiply(kernel, is_hopper, x, weight, bits=16):
     tensors = {name: t.to(DEVICE) for name, t in vars(weight).items() if torch.is_tensor(t)}
     weight = dataclasses.replace(weight, **tensors)
-    weight = weight if bits == 4 else reference.without_shift(weight)
+    if weight.is_unsigned and bits == 16:  # then the shift is part of the bias
+        bias = reference.linear(torch.zeros_like(x[0]), weight)
+        weight = dataclasses.replace(weight, bias=bias, is_unsigned=False)
     layer = layout.layer_of(weight, x.dtype, rounds=bits == 4 and weight.offsets is None)
     plan = kernel.plan(layer, card(is_hopper), next(s for s in linear.SIZES if s >= len(x)))
     padded = pad(x, (0, layer.k - x.shape[1]))

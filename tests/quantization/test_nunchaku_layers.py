@@ -191,6 +191,18 @@ def test_a_bad_tensor_stops_the_load_and_is_named(edit, message, args, folder, t
         load_model(tmp_path, skip_tokenizer_init=True, **args)
 
 
+def test_a_missing_dense_layer_is_named(tmp_path):
+    module = "model.layers.0.self_attn.o_proj"
+    families.write_model("qwen3", tmp_path, num_hidden_layers=1)
+    rules = {"o_proj": None, "_proj": quantizer(Scheme.INT4, 32)}
+    quantize_folder(tmp_path, rules, {"ignore": (module,)})
+    tensors = oracle.read_tensors(tmp_path)
+    del tensors[f"{module}.weight"]
+    q.replace_tensors(tmp_path, tensors)
+    with pytest.raises(ValueError, match=f"lacks {module}.weight"):
+        load_model(tmp_path)
+
+
 def test_a_missing_shard_is_noticed_without_headers(tmp_path):
     write(tmp_path)
     tensors = oracle.read_tensors(tmp_path)

@@ -1,7 +1,6 @@
 """The plain description of an SVDQuant or AWQ weight, and its product in PyTorch."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,43 +86,6 @@ def dense(weight: Weight) -> Tensor:
     if weight.down is None or weight.up is None:
         return matrix
     return matrix.addmm(weight.up.float(), weight.down.float())
-
-
-def without_shift(weight: Weight) -> Weight:
-    """The same layer for 16-bit activations, to which the shift only adds a constant."""
-    if not weight.is_unsigned or weight.smoothing is None:
-        return weight
-    zeros = torch.zeros_like(weight.smoothing)
-    return replace(weight, bias=linear(zeros, weight), is_unsigned=False)
-
-
-def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is b if a is None or b is None else a.equal(b)
-
-
-def _stack(weights: list[Weight]) -> Weight:
-    """Weights that share their smoothing, as one. Branches that differ stand side by side."""
-    first = weights[0]
-    stacked: dict[str, Any] = {
-        name: torch.cat([getattr(each, name) for each in weights])
-        for name in BY_OUTPUT
-        if getattr(first, name) is not None
-    }
-    if not all(_is_same(first.down, each.down) for each in weights):
-        stacked["down"] = torch.cat([each.down for each in weights if each.down is not None])
-        stacked["up"] = torch.block_diag(*(each.up for each in weights))
-    return replace(first, **stacked)
-
-
-def joined(shards: list[Weight]) -> list[Weight]:
-    """As few weights as can give the outputs of these, in order."""
-    runs = [[shards[0]]]
-    for shard in shards[1:]:
-        if _is_same(shard.smoothing, runs[-1][0].smoothing):
-            runs[-1].append(shard)
-        else:
-            runs.append([shard])
-    return list(map(_stack, runs))
 
 
 def round_to_e2m1(values: Tensor) -> Tensor:

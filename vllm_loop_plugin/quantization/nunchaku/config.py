@@ -8,7 +8,12 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.quantization.formats import REMEDY
 from vllm_loop_plugin.quantization.names import FUSED_LAYERS
-from vllm_loop_plugin.quantization.nunchaku.format import NUNCHAKU, NunchakuFormat, Scheme
+from vllm_loop_plugin.quantization.nunchaku.format import (
+    NUNCHAKU,
+    NunchakuFormat,
+    Scheme,
+    is_in_decoder,
+)
 from vllm_loop_plugin.quantization.nunchaku.tensors import check_kinds
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
@@ -17,7 +22,7 @@ class NunchakuConfig(QuantizationConfig):
     def __init__(self, stored: NunchakuFormat) -> None:
         super().__init__()
         self._format = stored
-        self._on_disk = ModulesOnDisk()
+        self._on_disk, self._has_tensors = ModulesOnDisk(), False
 
     def get_name(self) -> Any:
         return NUNCHAKU
@@ -44,7 +49,8 @@ class NunchakuConfig(QuantizationConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        self._on_disk = ModulesOnDisk(StoredCheckpoint(model_name, revision).tensors)
+        tensors = StoredCheckpoint(model_name, revision).tensors
+        self._on_disk, self._has_tensors = ModulesOnDisk(tensors), bool(tensors)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._on_disk.add_mapper(hf_to_vllm_mapper)
@@ -72,6 +78,7 @@ class NunchakuConfig(QuantizationConfig):
         for part in parts:
             self._check(part, scheme, layer.has_bias)
         if scheme is None:
+            self._check_dense(parts)
             return UnquantizedLinearMethod()
         names = [self._on_disk.names(part)[-1] for part in parts]
         return NunchakuLinearMethod(scheme, self._format.rank, names)
@@ -96,3 +103,10 @@ class NunchakuConfig(QuantizationConfig):
                 f"The checkpoint has {name}.qweight, but that layer is dense: the config ignores "
                 f"it, or it is no linear layer of the decoder. {REMEDY}"
             )
+
+    def _check_dense(self, parts: list[str]) -> None:
+        """vLLM would leave a weight unset. Only of a listed layer is the name on disk certain."""
+        for part in filter(is_in_decoder, parts) if self._has_tensors else ():
+            listed = set(self._on_disk.names(part)) & set(self._format.ignore)
+            if listed and "weight" not in self._on_disk.kinds(part):
+                raise ValueError(f"The checkpoint lacks {min(listed)}.weight. {REMEDY}")

@@ -73,8 +73,7 @@ class NunchakuFormat:
     def parse(cls, quantization_config: object) -> "NunchakuFormat":
         fields = Fields("quantization_config", quantization_config)
         if fields.values.get("format_version", VERSION) != VERSION:
-            remedy = f"This plugin reads version {VERSION}. Run `pip install -U vllm-loop-plugin`."
-            fields.refuse("format_version", remedy)
+            fields.refuse("format_version", f"This plugin reads version {VERSION}. Upgrade it.")
         keys = ("quant_method", "format_version", "method", "rank", "weight", "activation")
         fields.allow_only(*keys, *_LISTS)
         fields.choice("method", ("svdquant",), default="svdquant")

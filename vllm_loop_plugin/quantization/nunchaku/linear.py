@@ -22,7 +22,7 @@ from vllm_loop_plugin.settings import Settings
 logger = compat.get_logger(__name__)
 
 # vLLM offloads a parameter, and finds a layer's device, by the name that it had while loading.
-_NAMES = {"codes": "qweight", "scales": "wscales", "bias": "shift_bias"}
+_NAMES = {"codes": "qweight", "scales": "wscales"}
 _PLAIN_FIELDS = ("codes", "scales", "offsets", "factors", "smoothing", "down", "up")
 
 
@@ -46,6 +46,7 @@ class NunchakuLinearMethod(LinearMethodBase):
             )
         self._rounds = bits == 4 and scheme is not Scheme.AWQ and not is_read_back
         self._is_shifted = self._rounds and scheme is Scheme.UNSIGNED_INT4
+        self._adds_shift = not self._rounds and scheme is Scheme.UNSIGNED_INT4
         self._layout: list[tuple[int, int]] = []  # outputs and rank of each product
 
     def create_weights(
@@ -80,8 +81,9 @@ class NunchakuLinearMethod(LinearMethodBase):
                 f"{self._part_names[0]} was reloaded with projections that share their smoothing "
                 "or branch in another way. Restart the engine on the new checkpoint."
             )
-        if not self._rounds:
-            weights = list(map(reference.without_shift, weights))
+        if self._adds_shift:
+            self._keep_shift(layer, weights)
+            weights = [replace(each, is_unsigned=False) for each in weights]
         self._compile(weights)
         for part, weight in enumerate(weights):
             self._keep(layer, part, weight)
@@ -93,6 +95,19 @@ class NunchakuLinearMethod(LinearMethodBase):
         logger.info_once("nunchaku runs %s as W4A%d on %s.", self.scheme.value, bits, where)
         if len(weights) > 1:
             logger.info_once("Fused projections differ in their smoothing, so each runs apart.")
+
+    def _keep_shift(self, layer: Any, weights: list[reference.Weight]) -> None:
+        """To 16-bit activations the shift only adds a constant, which the bias mostly cancels.
+
+        Their sum is made here, in FP32. A kernel reads its bias before the launch ahead of it has
+        ended, so `apply` must not compute one.
+        """
+        zeros = layer.bias.new_zeros(self._inputs, dtype=torch.float32)
+        shift = torch.cat([reference.linear(zeros, each) for each in weights])
+        for name, values in {"shift": shift, "shift_and_bias": shift + layer.bias}.items():
+            layer.register_parameter(
+                name, nn.Parameter(values.to(self._dtype), requires_grad=False)
+            )
 
     def _compile(self, weights: list[reference.Weight]) -> None:
         try:
@@ -111,16 +126,16 @@ class NunchakuLinearMethod(LinearMethodBase):
         else:
             nibbles = reference.to_nibbles(reference.in_groups(weight.codes, 2).flatten(1))
             kept = {field: getattr(weight, field) for field in _PLAIN_FIELDS} | {"codes": nibbles}
-        for field, tensor in (kept | {"bias": weight.bias}).items():
+        for field, tensor in kept.items():
             parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
             layer.register_parameter(_attribute(field, part), parameter)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._adds_shift:  # with tensor parallelism, only one rank is given the bias
+            bias = layer.shift if bias is None else layer.shift_and_bias
         outputs, first = [], 0
         for part, (n, _) in enumerate(self._layout):
-            own = getattr(layer, _attribute("bias", part))
-            if bias is not None:
-                own = bias[first : first + n] if own is None else bias[first : first + n] + own
+            own = None if bias is None else bias[first : first + n]
             outputs.append(self._multiply(layer, part, n, x, own))
             first += n
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)

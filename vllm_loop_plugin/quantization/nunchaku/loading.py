@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.utils import set_weight_attrs
 
-from vllm_loop_plugin.kernels.svdquant.reference import Weight, in_groups, joined, to_nibbles
+from vllm_loop_plugin.kernels.svdquant.reference import Weight, in_groups, to_nibbles
 from vllm_loop_plugin.quantization.formats import REMEDY
 from vllm_loop_plugin.quantization.loading import ShardId
 from vllm_loop_plugin.quantization.names import part_of_shard, shard_rows
 from vllm_loop_plugin.quantization.nunchaku import tensors
 from vllm_loop_plugin.quantization.nunchaku.format import Scheme
+from vllm_loop_plugin.quantization.nunchaku.fusing import joined
 
 _BY_INPUT = ("smooth_factor", "proj_down")  # each shard has its own
 _OUTER_SCALES = ("wtscale", "wcscales")
