@@ -275,6 +275,14 @@ def test_experts_must_be_ignored(tmp_path):
     checked_layers(load_model(tmp_path, hf_overrides={"quantization_config": ignoring}), dense)
 
 
+@pytest.mark.parametrize("scheme", [Scheme.INT4, Scheme.AWQ])
+def test_adapters_on_awq_get_a_warning(scheme, folder, monkeypatch):
+    monkeypatch.setattr(linear, "logger", Mock())
+    with single_rank(engine_config(folder, enable_lora=True)):
+        NunchakuLinearMethod(scheme, 32, [Q_PROJ])
+    assert linear.logger.warning_once.called == (scheme is Scheme.AWQ)
+
+
 def test_the_flag_on_a_dense_checkpoint_says_so(tmp_path):
     families.write_model("qwen3", tmp_path, num_hidden_layers=1)
     with pytest.raises(ValueError, match="the checkpoint is not quantized"):

@@ -44,6 +44,11 @@ class NunchakuLinearMethod(LinearMethodBase):
                 f"{part_names[0]} is in unsigned_layers, but attention needs it without a bias. "
                 "Quantize the checkpoint again with signed activations for it."
             )
+        if scheme is Scheme.AWQ and self._vllm_config.lora_config:
+            logger.warning_once(
+                "AWQ rescales a model's norms, so an adapter trained on the original model gives "
+                "wrong results. For such adapters, quantize with SVDQuant."
+            )
         self._rounds = bits == 4 and scheme is not Scheme.AWQ and not is_read_back
         self._is_shifted = self._rounds and scheme is Scheme.UNSIGNED_INT4
         self._adds_shift = not self._rounds and scheme is Scheme.UNSIGNED_INT4
