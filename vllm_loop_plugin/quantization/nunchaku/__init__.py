@@ -1,5 +1,5 @@
 """`quant_method: "nunchaku"`: SVDQuant and AWQ in Nunchaku's layouts.
 
-`format` is the config and `tensors` the layouts; neither imports vLLM. `config`, `linear`,
-`loading` and `fusing` serve them.
+`format` is the config, and `tensors` reads and writes the `layouts`; these import no vLLM.
+`config`, `linear`, `loading` and `fusing` serve them.
 """

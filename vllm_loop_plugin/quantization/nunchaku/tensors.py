@@ -1,19 +1,15 @@
-"""Between one layer's tensors in Nunchaku's layouts and a plain `Weight`, bit for bit.
-
-Stored shapes only give sizes: each tensor is in the order in which Nunchaku's warps read it.
-"""
+"""A layer's stored tensors: their names and checks, and to and from a `Weight`, bit for bit."""
 
 import math
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.fp4.reference import NVFP4_GROUP
 from vllm_loop_plugin.kernels.svdquant.reference import INT4_GROUP, Weight, from_nibbles, to_nibbles
 from vllm_loop_plugin.quantization.formats import FLOATS, REMEDY, check_tensor
 from vllm_loop_plugin.quantization.nunchaku.format import Scheme
+from vllm_loop_plugin.quantization.nunchaku.layouts import Layout, awq_layouts, svdquant_layouts
 
 OLDER_NAMES = {
     "lora_down": "proj_down",
@@ -66,81 +62,10 @@ def awq_can_hold(n: int, k: int) -> bool:
     return n % 4 == 0 and k % INT4_GROUP == 0
 
 
-class _Layout(NamedTuple):
-    """The stored values, viewed as `sizes` and permuted by `order`, are the `padded` tensor."""
-
-    stored: tuple[int, ...]  # counting codes, not bytes
-    padded: tuple[int, ...]
-    logical: tuple[int, ...]
-    sizes: tuple[int, ...]
-    order: tuple[int, ...]
-    fill: int = 0
-
-    def read(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(self.sizes).permute(self.order).reshape(self.padded)
-
-    def crop(self, padded: Tensor) -> Tensor:
-        return padded[tuple(map(slice, self.logical))]
-
-    def write(self, tensor: Tensor) -> Tensor:
-        assert tensor.shape == self.logical, (tensor.shape, self.logical)
-        padded = tensor.new_full(self.padded, self.fill)
-        self.crop(padded).copy_(tensor)
-        inverse = [self.order.index(axis) for axis in range(len(self.order))]
-        permuted = padded.view([self.sizes[axis] for axis in self.order]).permute(inverse)
-        return permuted.reshape(self.stored).contiguous()
-
-
-def _up_to(size: int, multiple: int) -> int:
-    return size + -size % multiple
-
-
-def _svdquant_layouts(n: int, k: int, rank: int, is_fp4: bool) -> dict[str, _Layout]:
-    rows, inputs, ranks = _up_to(n, 128), _up_to(k, 128), _up_to(rank, 16)
-    group, tiles = NVFP4_GROUP if is_fp4 else INT4_GROUP, (rows // 128, inputs // 64)
-
-    def vector(size: int, padded: int) -> _Layout:
-        return _Layout((padded,), (padded,), (size,), (padded // 16, 4, 2, 2), (0, 2, 1, 3), fill=1)
-
-    def branch(padded: int) -> tuple[int, ...]:
-        return (padded // 16, ranks // 16, 8, 4, 2, 2, 2)
-
-    codes = ((*tiles, 8, 8, 4, 2, 2, 8), (0, 2, 5, 3, 1, 6, 4, 7))
-    scale_shapes = ((inputs // group, rows), (rows, inputs // group), (n, math.ceil(k / group)))
-    scales = (
-        ((*tiles, 8, 4, 4, 4), (0, 4, 3, 2, 1, 5))
-        if is_fp4
-        else ((*tiles, 8, 4, 2, 2), (0, 2, 4, 3, 5, 1))
-    )
-    down = (branch(inputs), (1, 4, 2, 0, 5, 3, 6))
-    up = (branch(rows), (0, 4, 2, 1, 5, 3, 6))
-    return {
-        "qweight": _Layout((rows, inputs), (rows, inputs), (n, k), *codes),
-        "wscales": _Layout(*scale_shapes, *scales, fill=1),
-        "proj_down": _Layout((inputs, ranks), (ranks, inputs), (rank, k), *down),
-        "proj_up": _Layout((rows, ranks), (rows, ranks), (n, rank), *up),
-        **dict.fromkeys(("smooth_factor", "smooth_factor_orig"), vector(k, inputs)),
-        **dict.fromkeys(("bias", "wcscales"), vector(n, rows)),
-        "wtscale": _Layout((1,), (1,), (1,), (1,), (0,)),
-    }
-
-
-def _awq_layouts(n: int, k: int, pads_groups: bool = True) -> dict[str, _Layout]:
-    groups = k // INT4_GROUP
-    rows = _up_to(groups, 16) if pads_groups else groups
-    codes = ((n // 4, groups, 4, 2, 8, 4), (0, 2, 1, 3, 5, 4))
-    by_group = _Layout((rows, n), (n, rows), (n, groups), (rows, n), (1, 0))
-    return {
-        "qweight": _Layout((n // 4, 4 * k), (n, k), (n, k), *codes),
-        **dict.fromkeys(("wscales", "wzeros"), by_group),
-        "bias": _Layout((n,), (n,), (n,), (n,), (0,)),
-    }
-
-
 def stored_bytes(scheme: Scheme, n: int, k: int, rank: int) -> int:
     """Of the tensors that an [n, k] layer cannot do without."""
     is_awq, is_fp4 = scheme is Scheme.AWQ, scheme is Scheme.NVFP4
-    layouts = _awq_layouts(n, k) if is_awq else _svdquant_layouts(n, k, rank, is_fp4)
+    layouts = awq_layouts(n, k) if is_awq else svdquant_layouts(n, k, rank, is_fp4)
     bits = {"qweight": 4, "wscales": 8 if is_fp4 else 16}
     kinds = _AWQ if is_awq else _SVDQUANT
     return sum(math.prod(layouts[kind].stored) * bits.get(kind, 16) for kind in kinds) // 8
@@ -156,12 +81,12 @@ def check_sizes(module: str, scheme: Scheme, n: int, k: int) -> None:
 
 def check_stored(
     name: str, kind: str, tensor: Tensor, scheme: Scheme, n: int, k: int, rank: int
-) -> _Layout:
+) -> Layout:
     """The dtype and shape of one stored tensor of an [n, k] layer. Its values are not read."""
     if scheme is Scheme.AWQ:
-        layout = _awq_layouts(n, k, pads_groups=tensor.shape[:1] != (k // INT4_GROUP,))[kind]
+        layout = awq_layouts(n, k, pads_groups=tensor.shape[:1] != (k // INT4_GROUP,))[kind]
     else:
-        layout = _svdquant_layouts(n, k, rank, scheme is Scheme.NVFP4)[kind]
+        layout = svdquant_layouts(n, k, rank, scheme is Scheme.NVFP4)[kind]
     if kind == "qweight":
         dtype = code_type(scheme)
         shape = (layout.stored[0], layout.stored[1] // (2 * dtype.itemsize))
@@ -222,12 +147,12 @@ def pack(weight: Weight) -> dict[str, Tensor]:
     values = {"qweight": weight.codes, "wscales": weight.scales}
     if weight.offsets is not None:
         check_sizes("The layer", Scheme.AWQ, n, k)
-        layouts, dtype = _awq_layouts(n, k), weight.scales.dtype
+        layouts, dtype = awq_layouts(n, k), weight.scales.dtype
         values["wzeros"] = weight.offsets
     else:
         if weight.smoothing is None or weight.down is None or weight.up is None:
             raise ValueError("An SVDQuant layer needs smoothing and a branch, if only of rank 0.")
-        layouts, dtype = _svdquant_layouts(n, k, weight.rank, weight.is_fp4), weight.smoothing.dtype
+        layouts, dtype = svdquant_layouts(n, k, weight.rank, weight.is_fp4), weight.smoothing.dtype
         values |= dict.fromkeys(("smooth_factor", "smooth_factor_orig"), weight.smoothing)
         values |= {"proj_down": weight.down, "proj_up": weight.up}
     values["bias"] = weight.codes.new_zeros(n, dtype=dtype) if weight.bias is None else weight.bias
