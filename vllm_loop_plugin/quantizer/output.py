@@ -32,8 +32,8 @@ class Output:
         free = shutil.disk_usage(self.folder).free
         if free < size:
             raise ValueError(
-                f"{self.folder} has room for {free / 1e6:,.0f} MB, but the checkpoint needs about "
-                f"{size / 1e6:,.0f} MB. Free some space, or choose another folder."
+                f"{self.folder} has room for {free / 1e6:,.1f} MB, but the checkpoint needs about "
+                f"{size / 1e6:,.1f} MB. Free some space, or choose another folder."
             )
 
     def copy(self, file: Path, name: Path) -> None:
