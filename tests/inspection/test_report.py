@@ -15,6 +15,7 @@ from vllm_loop_plugin.inspection.report import inspect_model
 from vllm_loop_plugin.quantization.nunchaku.format import Scheme
 
 PLAN = {"start": 1, "end": 4, "eval_count": 2}
+NVFP4 = q.compressed_config(q.compressed_group("nvfp4"))
 LAYER = f"{published.LAYERS}.2"
 
 
@@ -113,6 +114,21 @@ def test_a_talker_leaves_the_thinkers_layers_on_disk(tmp_path):
     assert report.weight_bytes == 2 * sum(p.numel() for part in parts for p in part.parameters())
     assert (report.problems, report.visits) == ([], len(model.talker.model.layers))
     assert report.command.endswith("--config-format qwen3_omni_talker")
+
+
+@pytest.mark.parametrize(
+    ("config", "is_ours"),
+    [
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, True),
+        ({"model_type": "qwen3_moe", "quantization_config": {"quant_method": "mxfp4"}}, False),
+        ({"model_type": "deepseek_v4", "quantization_config": {"quant_method": "fp8"}}, True),
+        ({"model_type": "llama", "compression_config": NVFP4}, True),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}, False),
+    ],
+)
+def test_the_command_names_loop_fp4_where_the_engine_takes_it(config, is_ours, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert ("--quantization loop_fp4" in inspect(tmp_path).command) == is_ours
 
 
 def without(name):

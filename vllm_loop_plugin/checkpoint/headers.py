@@ -1,6 +1,7 @@
 """The names and shapes of a checkpoint's tensors, read without the tensors."""
 
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -43,6 +44,13 @@ def weight_files(folder: Path) -> list[Path]:
         return files if files == [folder / SINGLE_FILE] else []
     names = set(read_index(str(index), index.read_bytes()).values())
     return [folder / name for name in sorted(names)]
+
+
+def places_of_mtp_head(files: Iterable[str], indexed: Iterable[str]) -> Iterator[list[str]]:
+    """Where a head that is not in the index may be: the files in `mtp/`, then those beside it."""
+    others = sorted(file for file in set(files) - set(indexed) if file.endswith(".safetensors"))
+    for folder in ("mtp", ""):
+        yield [file for file in others if file.rpartition("/")[0] == folder]
 
 
 def read_shapes(folder: Path) -> dict[str, Shape]:

@@ -12,7 +12,8 @@ from vllm_loop_plugin.inspection.source import Source
 from vllm_loop_plugin.loop.plan import MAX_VISITS, Plan
 from vllm_loop_plugin.models import loop_config
 from vllm_loop_plugin.models.families import SENSENOVA_BASE, family_of
-from vllm_loop_plugin.quantization import modelopt
+from vllm_loop_plugin.quantization.detection import MODELOPT_FILE, fp4_dialect, stored_quantization
+from vllm_loop_plugin.quantization.dialects import Dialect
 
 OMNI = "qwen3_omni_moe"
 _SPEECH_TENSORS = re.compile(r"(?!thinker\.)|thinker\.model\.embed_tokens\.")
@@ -25,6 +26,7 @@ class Model:
     text: Any  # the decoder's config
     plan: Plan
     quantization: dict[str, Any]
+    fp4: Dialect | None  # where `loop_fp4` reads it
     routers: RouterSettings | None = None
     architecture: str | None = None  # transformers' class, where the plugin accounts for tensors
 
@@ -71,6 +73,8 @@ def _read_config(source: Source, overrides: dict[str, Any]) -> PreTrainedConfig:
         is_gguf = any(file.endswith(".gguf") for file in source.files)
         remedy = "GGUF is not served." if is_gguf else "Name the folder that holds it."
         raise ValueError(f"{source.model} has no config.json. {remedy}")
+    if stored.get("quantization_config") is None and (beside := source.json(MODELOPT_FILE)):
+        stored["quantization_config"] = beside
     kind = stored.get("model_type")
     known = CONFIG_MAPPING[kind] if isinstance(kind, str) and kind in CONFIG_MAPPING else None
     config_class = SenseNovaLoopConfig if kind == SenseNovaLoopConfig.model_type else known
@@ -82,22 +86,13 @@ def _read_config(source: Source, overrides: dict[str, Any]) -> PreTrainedConfig:
     return config
 
 
-def _quantization(source: Source, config: PreTrainedConfig) -> dict[str, Any]:
-    beside = source.json("hf_quant_config.json")
-    places = (config, config.get_text_config())
-    given = next(filter(None, (getattr(c, "quantization_config", None) for c in places)), beside)
-    if not (isinstance(given, dict) and modelopt.is_modelopt(given)):
-        return given
-    layers = modelopt.flatten(beside).get("quantized_layers")
-    return {"quantized_layers": layers} | modelopt.flatten(given)
-
-
 def read_model(source: Source, overrides: dict[str, Any]) -> Model:
     config = _read_config(source, overrides)
-    quantization, family = _quantization(source, config), family_of(config.model_type)
+    quantization, family = stored_quantization(config, source.json), family_of(config.model_type)
+    formats = (quantization, fp4_dialect(quantization, config.model_type))
     if loop_config.asks_for_a_loop(config, overrides):
         loop_config.complete_config(config, source.json("config.json"))
-        parts = (config, config.get_text_config(), loop_config.plan_of(config), quantization)
+        parts = (config, config.get_text_config(), loop_config.plan_of(config), *formats)
         if loop_config.is_sensenova(config):
             return Model("SenseNova-Loop", *parts, RouterSettings.of(config), SENSENOVA_BASE)
         assert family is not None
@@ -110,6 +105,4 @@ def read_model(source: Source, overrides: dict[str, Any]) -> Model:
     layers = _field(text, "num_hidden_layers", MAX_VISITS)
     kind = "Qwen3-Omni's Talker" if speaks else f"{config.model_type}, not looped"
     plan = Plan(layers, (range(layers),))
-    return Model(
-        kind, config, text, plan, quantization, None, family.architecture if family else None
-    )
+    return Model(kind, config, text, plan, *formats, None, family.architecture if family else None)

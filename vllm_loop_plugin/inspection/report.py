@@ -1,25 +1,26 @@
 """Everything that `inspect` says of a checkpoint. The fields of `Report` are its JSON."""
 
+import itertools
 import json
 import math
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_loop_plugin.checkpoint.fields import Fields
+from vllm_loop_plugin.checkpoint.headers import places_of_mtp_head
 from vllm_loop_plugin.inspection import layers
 from vllm_loop_plugin.inspection.caches import Cache, cache_of
 from vllm_loop_plugin.inspection.expected import dense_shapes
 from vllm_loop_plugin.inspection.model import Model, read_model
 from vllm_loop_plugin.inspection.source import Headers, Source
 from vllm_loop_plugin.inspection.tensors import check_tensors
-from vllm_loop_plugin.quantization.dialects import read_dialect
+from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
 
 GIB = 1 << 30
 # vLLM takes this share of a card, and of that keeps about this much for activations and graphs.
 USED_SHARE, WORKING_BYTES = 0.92, 3 * GIB
 _MOST_PROBLEMS = 10
-_SPEECH = ("VLLM_PLUGINS=vllm_loop_plugin", "--config-format", "qwen3_omni_talker")
+_SPEECH = ("VLLM_PLUGINS=vllm_loop_plugin", "--config-format", TALKER_CONFIG_FORMAT)
 
 
 @dataclass
@@ -65,12 +66,8 @@ def _describe_plan(report: Report, model: Model) -> list[Cache]:
 
 
 def _draft_heads(source: Source, headers: Headers) -> dict[str, int]:
-    others = set(source.files) - set(source.weight_files())
-    beside = (
-        source.headers([f for f in others if f.endswith(".safetensors") and f.count("/") == depth])
-        for depth in (1, 0)
-    )
-    for place in (headers, *beside):
+    beside = map(source.headers, places_of_mtp_head(source.files, source.weight_files()))
+    for place in itertools.chain([headers], beside):
         if size := sum(t.nbytes for name, t in place.items() if name.startswith("mtp.")):
             return {"mtp": size}
     return {}
@@ -97,7 +94,7 @@ def _describe_weights(report: Report, source: Source, model: Model) -> None:
     used_layers = layers.by_layer({n: t for n, t in headers.items() if not model.is_unused(n)})
     report.weight_bytes = sum(layers.loaded_bytes(*layer, 2) for layer in used_layers.items())
     if shapes:
-        report.problems += check_tensors(headers, shapes, model.quantization, model.is_unused)
+        report.problems += check_tensors(headers, shapes, model)
     report.draft_heads = _draft_heads(source, headers)
 
 
@@ -133,9 +130,7 @@ def _command(name: str, model: Model, overrides: dict[str, Any], length: int | N
     words = ["vllm", "serve", name]
     if model.is_talker:
         words = [_SPEECH[0], *words, *_SPEECH[1:]]
-    dialect = read_dialect(model.quantization)
-    has_fp4 = getattr(model.config, "expert_dtype", None) == "fp4" or (dialect and dialect.has_fp4)
-    if has_fp4 and not model.is_sensenova:
+    if model.fp4 and not model.is_sensenova:
         words += ["--quantization", "loop_fp4"]
     if overrides:
         words += ["--hf-overrides", json.dumps(overrides)]
@@ -147,9 +142,6 @@ def _command(name: str, model: Model, overrides: dict[str, Any], length: int | N
 def _fill(report: Report, overrides: dict[str, Any], length: int | None) -> None:
     source = Source(report.model)
     model = read_model(source, overrides)
-    Fields("quantization_config", model.quantization)
-    if (dialect := read_dialect(model.quantization)) and dialect.has_fp4:
-        dialect.refuse_unsupported()
     visits = _describe_plan(report, model)
     report.max_model_len = length or model.longest_request
     try:

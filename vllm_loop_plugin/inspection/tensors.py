@@ -1,9 +1,8 @@
 """Runs the loader's checks on a checkpoint's headers."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -11,8 +10,9 @@ from vllm_loop_plugin.checkpoint.headers import Shape
 from vllm_loop_plugin.checkpoint.ledger import Ledger, Needed
 from vllm_loop_plugin.inspection.expected import decoder_prefix
 from vllm_loop_plugin.inspection.layers import by_layer, format_of
+from vllm_loop_plugin.inspection.model import Model
 from vllm_loop_plugin.inspection.source import Header, Headers
-from vllm_loop_plugin.quantization.dialects import read_dialect, scheme_of_layer
+from vllm_loop_plugin.quantization.dialects import scheme_of_layer
 from vllm_loop_plugin.quantization.formats import Fp4Format
 from vllm_loop_plugin.quantization.names import FUSED_LAYERS
 from vllm_loop_plugin.quantization.nunchaku import tensors as nunchaku
@@ -57,10 +57,10 @@ def _spelt_as_on_disk(shapes: dict[str, Shape], headers: Headers) -> dict[str, S
 class _Quantization:
     """Which tensors stand for a layer's weight."""
 
-    def __init__(self, config: dict[str, Any], headers: Headers) -> None:
+    def __init__(self, model: Model, headers: Headers) -> None:
         self._layers, self._on_disk = by_layer(headers), ModulesOnDisk(headers)
-        self._is_quantized, dialect = bool(config), read_dialect(config)
-        self._dialect = dialect if dialect is not None and dialect.has_fp4 else None
+        config = model.quantization
+        self._is_quantized, self._dialect = bool(config), model.fp4
         is_nunchaku = config.get("quant_method") == NUNCHAKU
         self._nunchaku = NunchakuFormat.parse(config) if is_nunchaku else None
 
@@ -106,16 +106,12 @@ class _Quantization:
         return codes | {scale: None}
 
 
-def check_tensors(
-    headers: Headers,
-    shapes: dict[str, Shape],
-    quantization: dict[str, Any],
-    unused: Callable[[str], bool],
-) -> list[str]:
-    """The problems. `shapes` are the dense model's, and `unused` tells what is not loaded."""
+def check_tensors(headers: Headers, shapes: dict[str, Shape], model: Model) -> list[str]:
+    """The problems. `shapes` are the dense model's."""
+    quantization, unused = model.quantization, model.is_unused
     shapes, problems = _spelt_as_on_disk(shapes, headers), []
     headers = {name: header for name, header in headers.items() if not unused(name)}
-    layers, needed = _Quantization(quantization, headers), []
+    layers, needed = _Quantization(model, headers), []
     for name, shape in shapes.items():
         if unused(name):
             continue

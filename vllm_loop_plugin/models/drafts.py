@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import PreTrainedConfig
 
 from vllm_loop_plugin.checkpoint.dflash import read_taps
+from vllm_loop_plugin.checkpoint.headers import places_of_mtp_head
 from vllm_loop_plugin.checkpoint.sensenova import RouterSettings
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.loop.plan import Plan
@@ -65,10 +66,8 @@ def find_mtp_head(checkpoint: StoredCheckpoint) -> dict[str, str]:
 
     if head := head_of(checkpoint.tensors):
         return head
-    others = set(checkpoint.files) - set(checkpoint.tensors.values())
-    for folder in ("mtp", ""):
-        files = [f for f in others if f.endswith(".safetensors") and f.rpartition("/")[0] == folder]
-        if head := head_of(checkpoint.tensors_in(sorted(files))):
+    for files in places_of_mtp_head(checkpoint.files, checkpoint.tensors.values()):
+        if head := head_of(checkpoint.tensors_in(files)):
             return head
     raise ValueError(
         f"--speculative-config asks for MTP, but {checkpoint.model} has no mtp.* tensors: not in "

@@ -9,6 +9,7 @@ SENSENOVA_BASE = "Qwen3_5ForConditionalGeneration"
 GPT_OSS, GPT_OSS_BASE = "Fp4GptOssForCausalLM", "GptOssForCausalLM"
 MINICPM3, MINICPM3_BASE = "LatentMiniCPM3ForCausalLM", "MiniCPM3ForCausalLM"
 MTP, MTP_BASE = "SenseNovaLoopMTP", "Qwen3_5MTP"
+TALKER_CONFIG_FORMAT = "qwen3_omni_talker"
 
 
 @dataclass(frozen=True)

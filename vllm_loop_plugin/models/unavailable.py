@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING
 from transformers import AutoConfig, PretrainedConfig
 
 from vllm_loop_plugin import compat
-from vllm_loop_plugin.models.families import ARCHITECTURES, SENSENOVA_MODEL_TYPE, family_of
+from vllm_loop_plugin.models.families import (
+    ARCHITECTURES,
+    SENSENOVA_MODEL_TYPE,
+    TALKER_CONFIG_FORMAT,
+    family_of,
+)
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
-
-TALKER_CONFIG_FORMAT = "qwen3_omni_talker"  # its module needs a vLLM that we can run on
 
 
 def refuse_our_models(message: str) -> None:

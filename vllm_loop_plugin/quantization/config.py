@@ -8,8 +8,9 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.quantization import modelopt
+from vllm_loop_plugin.quantization.detection import fp4_dialect, stored_quantization
 from vllm_loop_plugin.quantization.dialects import Dialect, read_dialect, scheme_of_layer
-from vllm_loop_plugin.quantization.expert_dialects import DEEPSEEK_V4_METHOD, ExpertsOnly
+from vllm_loop_plugin.quantization.expert_dialects import ExpertsOnly
 from vllm_loop_plugin.quantization.formats import Fp4Format
 from vllm_loop_plugin.quantization.names import FUSED_LAYERS
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
@@ -26,30 +27,10 @@ def select_loop_fp4(model_config: "ModelConfig", by_default: bool) -> None:
     if not (asked or (by_default and model_config.quantization is None)):
         return
     config = model_config.hf_config
-    stored = (
-        getattr(config, "quantization_config", None)
-        or getattr(config.get_text_config(), "quantization_config", None)
-        or getattr(config, "compression_config", None)
-        or {}
+    stored = stored_quantization(
+        config, lambda file: get_hf_file_to_dict(file, model_config.model, model_config.revision)
     )
-    if isinstance(stored, dict) and modelopt.is_modelopt(stored):
-        # vLLM would refuse W4A16_NVFP4 in the nested shape, before asking any method.
-        stored = modelopt.flatten(stored)
-        if str(stored.get("quant_algo")).upper() == modelopt.MIXED and not stored.get(
-            "quantized_layers"
-        ):
-            beside = get_hf_file_to_dict(
-                "hf_quant_config.json", model_config.model, model_config.revision
-            )
-            stored["quantized_layers"] = modelopt.flatten(beside or {}).get("quantized_layers")
-    if config.model_type == "deepseek_v4" and stored.get("quant_method") == "fp8":
-        experts = getattr(config, "expert_dtype", "fp4")
-        stored = stored | {"quant_method": DEEPSEEK_V4_METHOD, "expert_dtype": experts}
-    dialect = read_dialect(stored)
-    if isinstance(dialect, ExpertsOnly) and config.model_type not in ("gpt_oss", "deepseek_v4"):
-        dialect = None
-    if dialect is not None and dialect.has_fp4:
-        dialect.refuse_unsupported()
+    if dialect := fp4_dialect(stored, config.model_type):
         config.quantization_config, model_config.quantization = dialect.config, LOOP_FP4
     elif asked:
         kind = stored.get("quant_algo") or stored.get("format") or stored.get("quant_method")
