@@ -5,7 +5,10 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Without cached bytecode, each engine takes half a minute longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dist lint test test-all
+.PHONY: chart demo dist lint test test-all
+
+chart: $(VENV)/.installed
+	$(BIN)/uv run -q --native-tls --no-project --with matplotlib python scripts/draw_speed.py
 
 demo: $(VENV)/.installed
 	$(BIN)/vllm-loop demo $(if $(MODEL),"$(MODEL)")

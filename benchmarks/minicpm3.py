@@ -32,6 +32,7 @@ def measure(engines: list[engine.RemoteEngine], profile: bool) -> dict[str, list
     assert all(e.call("decode_error") < engine.DECODE_ERROR_LIMIT for e in engines)
     print(describe_machine())
     figures = {"Tokens in the cache": [e.call("cache_tokens") for e in engines]}
+    print(figures, flush=True)
     for label, (call, rounds) in WORKLOADS.items():
         figures[label] = (
             engine.median_times(engines, call, rounds)

@@ -35,6 +35,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], file
 
 
+def test_the_headline_ratios_are_those_of_the_chart_and_the_benchmarks():
+    readme, chart, benchmarks = (
+        (ROOT / name).read_text() for name in ("README.md", "docs/speed.svg", "docs/benchmarks.md")
+    )
+    ratios = re.findall(r"\| ([\d.]+x) \|$", readme, re.M)
+    assert ratios == re.findall(r">([\d.]+x)</text>", chart) != []
+    assert [ratio for ratio in ratios if ratio not in benchmarks] == []
+
+
 def test_troubleshooting_quotes_the_sources_messages():
     trees = (ast.parse(file.read_text()) for file in (ROOT / "vllm_loop_plugin").rglob("*.py"))
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
