@@ -7,6 +7,7 @@ import torch
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from benchmarks import configs
+from tests.cli.test_inspect import LFS_POINTER
 from tests.support import families, goldens, nunchaku, omni, oracle, probes, published
 from tests.support import quantize as q
 from tests.support.configs import load_model
@@ -98,7 +99,7 @@ def test_figures_are_what_an_engine_allocates(family, tmp_path):
 
 def test_the_full_size_model_on_a_24_gb_card(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(configs.SENSENOVA))
-    (tmp_path / "pytorch_model.bin").touch()
+    torch.save({}, tmp_path / "pytorch_model.bin")
     report = inspect(tmp_path, gpu_memory=24)
     assert (report.stored_layers, report.visits) == (32, 56)
     assert (report.cache_bytes_per_token, report.bytes_per_request >> 30) == (56 << 10, 28)
@@ -129,6 +130,30 @@ def test_a_talker_leaves_the_thinkers_layers_on_disk(tmp_path):
 def test_the_command_names_loop_fp4_where_the_engine_takes_it(config, is_ours, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert ("--quantization loop_fp4" in inspect(tmp_path).command) == is_ours
+
+
+@pytest.mark.parametrize(
+    ("family", "file", "damage", "cause"),
+    [
+        ("minicpm3", "pytorch_model.bin", lambda old: LFS_POINTER, "is a Git LFS pointer"),
+        ("minicpm3", "pytorch_model.bin", lambda old: old[:-100], "is cut short"),
+        ("minicpm3", "model.safetensors", lambda old: old[:-100], "is missing, cut short"),
+        ("llama", "pytorch_model.bin", lambda old: b"", "is cut short"),
+        ("llama", "tokenizer.json", lambda old: LFS_POINTER, "is a Git LFS pointer"),
+    ],
+)
+def test_both_name_a_file_that_did_not_arrive(family, file, damage, cause, tmp_path):
+    model = families.write_model(family, tmp_path)
+    if file.endswith(".bin"):
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(model.state_dict(), tmp_path / file)
+    (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
+    overrides = {"loop_settings": PLAN} if family == "llama" else {}
+    (problem,) = inspect(tmp_path, overrides).problems
+    assert f"{file} {cause}" in problem
+    with pytest.raises(ValueError, match=f"{file} {cause}"):
+        load_model(tmp_path, hf_overrides=overrides)
+    load_model(tmp_path, hf_overrides=overrides, load_format="dummy", skip_tokenizer_init=True)
 
 
 def without(name):

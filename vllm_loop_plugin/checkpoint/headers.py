@@ -6,6 +6,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from vllm_loop_plugin.checkpoint.downloads import REMEDY
+
 Shape = tuple[int, ...]
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
@@ -27,8 +29,7 @@ def read_typed_header(path: Path) -> dict[str, tuple[str, Shape]]:
             return {name: (t.get_dtype(), tuple(t.get_shape())) for name, t in tensors.items()}
     except (SafetensorError, OSError) as error:
         raise ValueError(
-            f"{path} is missing, cut short or no safetensors file ({error}). Download it "
-            "again; in a Git clone, run `git lfs pull`."
+            f"{path} is missing, cut short or no safetensors file ({error}). {REMEDY}"
         ) from None
 
 

@@ -3,13 +3,15 @@
 import json
 from typing import Any
 
+from vllm_loop_plugin.checkpoint.downloads import LFS_POINTER
+
 
 def read_json(name: str, content: bytes) -> dict[str, Any]:
     encoding = json.detect_encoding(content)
     if encoding != "utf-8":
         cause = "starts with a byte-order mark" if encoding == "utf-8-sig" else f"is {encoding}"
         raise ValueError(f"{name} {cause}. Save it as UTF-8 without a byte-order mark.")
-    if content.startswith(b"version https://git-lfs"):
+    if content.startswith(LFS_POINTER):
         raise ValueError(f"{name} is a Git LFS pointer. Run `git lfs pull`.")
     try:
         values = json.loads(content)

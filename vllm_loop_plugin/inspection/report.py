@@ -146,6 +146,7 @@ def _fill(report: Report, overrides: dict[str, Any], length: int | None) -> None
     report.max_model_len = length or model.longest_request
     try:
         _describe_weights(report, source, model)
+        source.check_files_without_headers()
     except ValueError as error:
         report.problems.append(str(error))
     length = _describe_fit(report, visits, length is not None) or length

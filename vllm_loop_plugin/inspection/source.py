@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm_loop_plugin.checkpoint.downloads import check_pickles, check_tokenizer
 from vllm_loop_plugin.checkpoint.headers import INDEX, Shape, read_index, read_typed_header
 from vllm_loop_plugin.checkpoint.json_files import read_json
 
@@ -68,6 +69,11 @@ class Source:
             return sorted(set(read_index(f"{self.model}/{INDEX}", self._read(INDEX)).values()))
         files = [file for file in self.files if re.fullmatch(r"[^/]+\.safetensors", file)]
         return [file for file in files if not file.startswith("consolidated")] or files
+
+    def check_files_without_headers(self) -> None:
+        if self._folder.is_dir():
+            check_tokenizer(self._folder)
+            check_pickles(self._folder)
 
     def headers(self, files: list[str]) -> Headers:
         with ThreadPoolExecutor(8) as pool:

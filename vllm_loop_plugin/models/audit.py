@@ -5,12 +5,14 @@ faults pass: a missing matrix, a matrix that is too large, a bias with no place 
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 
-from vllm_loop_plugin.checkpoint.headers import Shape
+from vllm_loop_plugin.checkpoint.downloads import check_pickles
+from vllm_loop_plugin.checkpoint.headers import Shape, read_shapes
 from vllm_loop_plugin.checkpoint.ledger import REMEDY, Ledger
 from vllm_loop_plugin.models.manifest import needed_tensors
 from vllm_loop_plugin.quantization.names import checkpoint_names
@@ -40,9 +42,19 @@ class TensorAudit:
             mappers.append(vllm_config.quant_config.get_checkpoint_weight_mapper())
         self._renamers = [each.get_rename_mapper() for each in mappers if each is not None]
 
-    def check_headers(self, shapes: dict[str, Shape]) -> None:
-        """Find what can be found before any weight is read."""
-        seen = {self._check(name, shape) for name, shape in shapes.items()}
+    def check_files(self, vllm_config: VllmConfig) -> None:
+        """Find what a local folder shows before any weight is read."""
+        folder = Path(vllm_config.model_config.model)
+        load_format = vllm_config.load_config.load_format
+        # vLLM prefers Mistral's own files, and torchao rebuilds each matrix from several tensors.
+        if (
+            load_format not in ("auto", "hf", "safetensors")
+            or any(folder.glob("consolidated*"))
+            or vllm_config.model_config.quantization == "torchao"
+        ):
+            return
+        check_pickles(folder)
+        seen = {self._check(name, shape) for name, shape in read_shapes(folder).items()}
         self._refuse_missing(seen, loaded=None)
 
     def load(self, load_weights: Callable[[Weights], set[str]], weights: Weights) -> set[str]:

@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_loop_plugin import compat
+from vllm_loop_plugin.checkpoint.downloads import check_tokenizer
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.models import loop_config
 from vllm_loop_plugin.models.drafts import select_mtp
@@ -18,6 +19,8 @@ from vllm_loop_plugin.models.families import (
     MINICPM3_BASE,
 )
 from vllm_loop_plugin.quantization.config import LOOP_FP4, select_loop_fp4
+from vllm_loop_plugin.quantization.exclusions import quant_method
+from vllm_loop_plugin.quantization.registry import METHODS
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -36,6 +39,9 @@ def select_model(model_config: "ModelConfig") -> None:
     is_sensenova = loop_config.is_sensenova(config)
     is_served = current_platform.is_cuda() or current_platform.is_cpu()
     select_loop_fp4(model_config, by_default=is_sensenova and is_served)
+    has_our_format = {model_config.quantization, quant_method(config)} & METHODS.keys()
+    if (is_ours or has_our_format) and not model_config.skip_tokenizer_init:
+        check_tokenizer(Path(model_config.tokenizer))
     if not is_ours:
         if asked == {GPT_OSS_BASE} and model_config.quantization == LOOP_FP4:
             config.architectures = [GPT_OSS, GPT_OSS_BASE]

@@ -1,13 +1,11 @@
 """What turns one of vLLM's models into a looped one."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.config import VllmConfig
 
-from vllm_loop_plugin.checkpoint.headers import read_shapes
 from vllm_loop_plugin.loop.visits import apply_plan
 from vllm_loop_plugin.models.audit import TensorAudit
 from vllm_loop_plugin.models.loop_config import plan_of
@@ -43,17 +41,7 @@ class LoopedModel(_StockModel):
         unused = (f"{path}.{name}." for name in (*self.unused_modules, *skipped))
         mapper = getattr(self, "hf_to_vllm_mapper", None)
         self._audit = TensorAudit(self, vllm_config, mapper, f"{path}.", unused)
-
-        load_format = vllm_config.load_config.load_format
-        folder = Path(vllm_config.model_config.model)
-        # vLLM prefers Mistral's own files, and torchao rebuilds each matrix from several tensors.
-        is_plain = vllm_config.model_config.quantization != "torchao"
-        if (
-            is_plain
-            and load_format in ("auto", "hf", "safetensors")
-            and not any(folder.glob("consolidated*"))
-        ):
-            self._audit.check_headers(read_shapes(folder))
+        self._audit.check_files(vllm_config)
 
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
         """Change `decoder.layers` before they are repeated."""

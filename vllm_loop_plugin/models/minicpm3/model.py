@@ -106,6 +106,7 @@ class LatentMiniCPM3ForCausalLM(MiniCPM3):
         own = range(self.model.start_layer, self.model.end_layer)
         other_stages = (f"model.layers.{i}." for i in range(len(self.model.layers)) if i not in own)
         self._audit = TensorAudit(self, vllm_config, None, "model.", other_stages)
+        self._audit.check_files(vllm_config)
 
     def load_weights(self, weights: Weights) -> set[str]:
         return self._audit.load(super().load_weights, weights)

@@ -1,0 +1,32 @@
+"""Files of a folder that did not arrive whole. Their readers would blame the format."""
+
+import zipfile
+from pathlib import Path
+
+LFS_POINTER = b"version https://git-lfs"
+REMEDY = "Download it again; in a Git clone, run `git lfs pull`."
+
+
+def _refuse_unfinished(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(LFS_POINTER))
+    except OSError as error:  # such as a link to a blob that is gone
+        raise ValueError(f"{path} cannot be read ({error.strerror}). {REMEDY}") from None
+    if start == LFS_POINTER:
+        raise ValueError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
+    if not start or (start.startswith(b"PK") and not zipfile.is_zipfile(path)):
+        raise ValueError(f"{path} is cut short. {REMEDY}")
+
+
+def check_tokenizer(folder: Path) -> None:
+    """It is read before any weight, and is often large enough for Git LFS."""
+    for path in folder.glob("tokenizer.json"):
+        _refuse_unfinished(path)
+
+
+def check_pickles(folder: Path) -> None:
+    """vLLM reads them only where there are no safetensors, whose headers show as much."""
+    if not any(folder.glob("*.safetensors")):
+        for path in sorted(folder.glob("pytorch_model*.bin")):
+            _refuse_unfinished(path)
