@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -17,6 +18,8 @@ from vllm.model_executor.model_loader import get_model
 from tests.support import HAS_GPU
 from tests.support.engine import SMALL_ENGINE
 
+TRANSFORMERS_BACKEND = "vllm.model_executor.models.transformers.base.Base"
+
 
 def engine_config(folder, **args):
     args = SMALL_ENGINE | {"enforce_eager": True} | args
@@ -25,7 +28,9 @@ def engine_config(folder, **args):
 
 @contextlib.contextmanager
 def single_rank(config):
-    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
+    # That backend would change transformers' own classes, which are later tests' oracle.
+    untouched = mock.patch(f"{TRANSFORMERS_BACKEND}._decorate_cls_for_torch_compile")
+    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config), untouched:
         backend = "nccl" if HAS_GPU else "gloo"
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, backend)
         initialize_model_parallel(1, 1)
