@@ -10,8 +10,9 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm_loop_plugin.kernels.sampling import fused, reference
 from vllm_loop_plugin.models.talker.fusing import can_fuse
 from vllm_loop_plugin.models.talker.slots import Slots
+from vllm_loop_plugin.models.talker.utterance import codebook_offsets
 
-# The first codes and then all codes in one tensor, and each codebook's logits
+# The first codes and then all offset codes in one tensor, and each codebook's logits
 _Outputs = tuple[torch.Tensor, list[torch.Tensor]]
 
 
@@ -22,15 +23,13 @@ def _graph_sizes(most: int) -> list[int]:
 
 class FrameStep:
     def __init__(self, model: Any, slots: Slots, uses_kernels: bool) -> None:
-        self._head, self._predictor, self._slots = (
-            model.first_logits,
-            model.talker.code_predictor,
-            slots,
-        )
+        self._head, self._predictor = model.first_logits, model.talker.code_predictor
+        self._slots = slots
         self._draw = fused.draw if uses_kernels else reference.draw
         self._can_fuse = uses_kernels and can_fuse(self._predictor.modules())
         most, like = slots.spare, slots.next_rows
         self._sizes = _graph_sizes(most)
+        self._offsets = torch.tensor(codebook_offsets(len(slots.codebooks)), device=like.device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, _Outputs]] = {}
         # The graphs' inputs, and what the host knows `_batch` to hold
         self._inputs = like.new_zeros(2 * most, like.shape[1])
@@ -43,7 +42,7 @@ class FrameStep:
     def __call__(
         self, hidden: torch.Tensor, plan: np.ndarray
     ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
-        """The first codes [requests, 1], all codes, and logits that last until the next call.
+        """The first codes [requests, 1], all offset codes, and logits valid until the next call.
 
         `plan` is [slots or frames, padded requests].
         """
@@ -93,4 +92,4 @@ class FrameStep:
             self._draw(logits[-1], codebook, batch, slots.draws, table, codes, embedded)
         slots.feed_back(batch, codes)
         batch[1] += batch[0] != slots.spare  # usually the next step's plan, which saves a copy
-        return torch.cat([codes[:, 0], codes.view(-1)]), logits
+        return torch.cat([codes[:, 0], (codes + self._offsets).view(-1)]), logits

@@ -68,16 +68,25 @@ class Utterance(msgspec.Struct, kw_only=True):
             ignore_eos=True,  # the tokenizer's
             detokenize=False,
             logprobs=speech.num_codebooks - 1,
-            flat_logprobs=True,  # a dict would merge equal codes
+            flat_logprobs=True,
             output_kind=kind,
             extra_args={_KEY: msgspec.msgpack.encode(self)},
         )
 
 
+def codebook_offsets(codebooks: int) -> np.ndarray:
+    """Added to a frame's codes on their way out, so that no two are equal.
+
+    When outputs wait for their reader, vLLM 0.32 joins them through dicts keyed by these ids.
+    """
+    return np.arange(codebooks) << 16
+
+
 def frames_of(completion: Any, speech: SpeechConfig) -> np.ndarray:
     """[frames, codebooks] from a `CompletionOutput`, without the step that drew the end code."""
-    codes = completion.logprobs.token_ids[:] if completion.logprobs else []
-    frames = np.array(codes, np.int64).reshape(-1, speech.num_codebooks)
+    ids = completion.logprobs.token_ids[:] if completion.logprobs else []
+    frames = np.array(ids, np.int64).reshape(-1, speech.num_codebooks)
+    frames -= codebook_offsets(speech.num_codebooks)
     return frames[frames[:, 0] != speech.codec_tokens["eos"]]
 
 
