@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import runpy
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,6 +156,16 @@ def test_a_client_that_disconnects_frees_its_request(server, is_streamed):
     assert server.metric("num_requests_running") == 0
 
 
+def test_a_client_that_disconnects_while_sending_leaves_no_traceback(server):
+    before, url = len(server.log()), server.client.base_url
+    with socket.create_connection((url.host, url.port)) as connection:
+        head = "POST /v1/audio/speech HTTP/1.1", "Host: test", "Authorization: Bearer none"
+        connection.sendall("\r\n".join([*head, "Content-Length: 99", "", "{"]).encode())
+        _read(server, extra=FIXED | {"max_frames": 1})
+    _read(server, extra=FIXED | {"max_frames": 1})
+    assert "Traceback" not in server.log()[before:]
+
+
 def test_bad_requests_are_refused_and_the_next_good_one_works(server):
     nan = torch.full((8, 96), torch.nan)
     for fields, message in [
@@ -200,7 +211,8 @@ def test_bad_requests_are_refused_and_the_next_good_one_works(server):
     for body in (b"", b"[]", b"\xff", b"[" * 100_000, b" " * (129 << 20)):
         assert _post(server, content=body).status_code == 400
     assert _post(server, json={"input": "Hi", "model": "tts-1"}).status_code == 404
-    assert _read(server, "A", FIXED | {"max_frames": 2, "context": _context()})
+    wrapped = base64.encodebytes(base64.b64decode(_context())).decode()
+    assert _read(server, "A", FIXED | {"max_frames": 2, "context": wrapped})
 
 
 def test_text_routes_say_where_to_go(server):

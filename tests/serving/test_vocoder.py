@@ -1,4 +1,6 @@
+import gc
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -76,6 +78,25 @@ def test_files_hold_the_audio(name, is_streamed):
     delays = range(padding + 2)
     errors = [np.std(heard[delay:][: len(audio) - 1] - audio[:-1]) for delay in delays]
     assert min(errors) < (2e-5 if name in ("wav", "flac") else 0.02)
+
+
+@pytest.mark.parametrize("name", ["flac", "mp3", "opus"])
+def test_an_encoder_that_is_dropped_midway_goes_quietly(name, monkeypatch):
+    errors = []
+    monkeypatch.setattr(sys, "unraisablehook", errors.append)
+    cycle = [Encoder(name)]  # as a cancelled stream's traceback makes one
+    cycle.append(cycle)
+    cycle[0].write(np.zeros(5000))
+    del cycle
+    gc.collect()
+    assert not errors
+
+
+def test_without_soundfile_there_is_still_wav(monkeypatch):
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    with pytest.raises(ValueError, match="pip install soundfile"):
+        Encoder("mp3")
+    assert _encode("wav", [], is_streamed=False)[0].startswith(b"RIFF")
 
 
 @pytest.mark.parametrize("name", ["wav", "flac", "mp3", "opus"])

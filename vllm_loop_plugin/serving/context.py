@@ -73,9 +73,10 @@ class _Tensors:
     def __init__(self, given: object, most_rows: int) -> None:
         if isinstance(given, str):
             try:
-                given = safetensors.torch.load(base64.b64decode(given, validate=True))
+                unwrapped = "".join(given.split())  # `base64` breaks its lines
+                given = safetensors.torch.load(base64.b64decode(unwrapped, validate=True))
             except Exception as error:  # safetensors lets several kinds through
-                _refuse(f"this is no safetensors file in base64 ({brief(str(error))})")
+                _refuse(f"this is no safetensors file in base64 ({error!s:.100})")
         if not isinstance(given, Mapping):
             _refuse(f"{brief(given)} holds no tensors. Send a safetensors file in base64")
         self._given, self._most_rows = given, most_rows

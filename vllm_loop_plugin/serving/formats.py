@@ -2,6 +2,7 @@
 
 import io
 import struct
+import weakref
 from typing import Any
 
 import numpy as np
@@ -46,10 +47,12 @@ class Encoder:
                 import soundfile
             except (ImportError, OSError):
                 raise ValueError(
-                    f"Writing {name} needs soundfile. Run `pip install "
-                    "'vllm-loop-plugin[speech]'`, or ask for wav or pcm."
+                    f"Writing {name} needs soundfile. Run `pip install soundfile`, or ask for wav "
+                    "or pcm."
                 ) from None
             self._file = soundfile.SoundFile(self._buffer, "w", SAMPLE_RATE, 1, **_COMPRESSED[name])
+            # Left to the garbage collector, the file could flush into a buffer that it has closed.
+            weakref.finalize(self, self._file.close)
 
     def write(self, samples: np.ndarray) -> None:
         whole_numbers = np.rint(np.nan_to_num(samples) * 32767).astype("<i2")

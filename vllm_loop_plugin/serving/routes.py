@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
+from starlette.requests import ClientDisconnect
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
 from vllm_loop_plugin.checkpoint.fields import brief
@@ -60,6 +61,8 @@ async def create_speech(raw_request: Request) -> Response:
         reply = Reply(request, streams, *prompt)
     except BadRequest as error:
         return _refusal(error)
+    except ClientDisconnect:
+        return Response(status_code=HTTPStatus.BAD_REQUEST)
     return await _respond(reply, raw_request)
 
 
@@ -85,7 +88,7 @@ def _parse(body: bytearray) -> HttpSpeechRequest:
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
-        raise BadRequest(f"The body is no JSON ({brief(str(error))}). Send an object.") from None
+        raise BadRequest(f"The body is no JSON ({error!s:.100}). Send an object.") from None
     return HttpSpeechRequest.parse(fields)
 
 
