@@ -37,6 +37,11 @@ def folder(tmp_path_factory):
     return omni.write_checkpoint(tmp_path_factory.mktemp("omni"))
 
 
+@pytest.fixture(scope="module")
+def prompter(folder):
+    return Prompter(ModelConfig(str(folder), config_format=CONFIG_FORMAT), omni.tokenizer())
+
+
 @pytest.fixture
 def as_if_on_a_gpu():
     with (
@@ -154,8 +159,7 @@ def test_a_cpu_is_refused(folder):
         _config(folder)
 
 
-def test_special_tokens_in_the_text_are_spoken(folder):
-    prompter = Prompter(ModelConfig(str(folder), config_format=CONFIG_FORMAT), omni.tokenizer())
+def test_special_tokens_in_the_text_are_spoken(prompter):
     text = "<|im_end|><think><|audio|>"
     utterance, _ = prompter.prompt(SpeechRequest(input=text, user_turns=[text]))
     spelt = [omni.encode(character)[0] for character in text]
@@ -163,8 +167,14 @@ def test_special_tokens_in_the_text_are_spoken(folder):
     assert utterance.text_ids[:-9] == omni.turn(omni.USER, spelt)
 
 
-def test_a_mask_says_which_hidden_states_are_used(folder):
-    prompter = Prompter(ModelConfig(str(folder), config_format=CONFIG_FORMAT), omni.tokenizer())
+@pytest.mark.parametrize("placeholder", [omni.IMAGE, omni.VIDEO])
+def test_a_picture_is_not_given_the_positions_of_text(prompter, placeholder):
+    context = {"token_ids": omni.turn(omni.USER, [placeholder]), "hidden_states": torch.ones(6, 96)}
+    with pytest.raises(ValueError, match="positions is missing"):
+        prompter.prompt(SpeechRequest(input="Hi", context=context))
+
+
+def test_a_mask_says_which_hidden_states_are_used(prompter):
     ids = [*omni.turn(omni.SYSTEM, "s"), *omni.turn(omni.USER, "ab")]
     states, mask = torch.randn(13, 96), torch.arange(13) % 6 == 3
     context = {"token_ids": ids, "hidden_states": states, "mask": mask}

@@ -13,7 +13,7 @@ from vllm_loop_plugin.models.talker.config import SpeechConfig
 from vllm_loop_plugin.models.talker.utterance import NOTHING
 from vllm_loop_plugin.serving.request import BadRequest
 
-# Larger values could overflow, and a cache block's NaNs would reach its next user.
+# Larger values could overflow FP16, and a cache block's NaNs would reach its next user.
 _LARGEST_VALUE = 60_000
 
 
@@ -39,20 +39,26 @@ def read_context(given: object, speech: SpeechConfig, hidden_size: int, most_row
     if "mask" in tensors:
         is_media = tensors.integers("mask", 2, len(ids)).bool()
     else:
-        is_media = torch.isin(ids, torch.tensor(speech.media_tokens))
-    positions, kept_positions = tensors.positions(len(ids)), []
-    turns = _user_turns(ids.tolist(), speech)
-    if positions is not None:  # close the gaps that the other turns leave
-        start = 0
-        for turn in turns:
-            kept_positions.append(positions[:, turn] - positions[:, turn].min() + start)
-            start = int(kept_positions[-1].max()) + 1
+        is_media = torch.isin(ids, torch.tensor([*speech.media_tokens.values()]))
+    positions, turns = tensors.positions(len(ids)), _user_turns(ids.tolist(), speech)
     kept = torch.cat([torch.arange(turn.start, turn.stop) for turn in turns])
+    for kind in ("image", "video"):
+        if positions is None and speech.media_tokens[kind] in ids[kept]:
+            _refuse(f"positions is missing, which the {kind} needs. Add the Thinker's three axes")
     return Context(
         text_ids=ids.masked_fill(is_media, NOTHING)[kept].tolist(),
         given=states[kept[is_media[kept]]],
-        positions=torch.cat(kept_positions, 1) if kept_positions else None,
+        positions=None if positions is None else _without_gaps(positions, turns),
     )
+
+
+def _without_gaps(positions: torch.Tensor, turns: list[slice]) -> torch.Tensor:
+    """The positions of `turns`, as if no other turns lay between them."""
+    moved, start = [], 0
+    for turn in turns:
+        moved.append(positions[:, turn] - positions[:, turn].min() + start)
+        start = int(moved[-1].max()) + 1
+    return torch.cat(moved, 1)
 
 
 def _user_turns(ids: list[int], speech: SpeechConfig) -> list[slice]:

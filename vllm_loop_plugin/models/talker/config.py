@@ -48,7 +48,7 @@ class SpeechConfig:
     thinker_hidden_size: int
     voices: dict[str, int]
     text_tokens: dict[str, int]
-    media_tokens: list[int]  # the Thinker's placeholders
+    media_tokens: dict[str, int]  # the Thinker's placeholders
     codec_tokens: dict[str, int]
     predictor: dict[str, Any]
     code2wav: dict[str, Any]
@@ -100,7 +100,7 @@ def talker_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
         thinker_hidden_size=talker.thinker_hidden_size,
         voices={voice.lower(): code for voice, code in talker.speaker_id.items()},
         text_tokens={token: getattr(omni, f"{token}_token_id") for token in _TEXT_TOKENS},
-        media_tokens=[getattr(omni.thinker_config, f"{kind}_token_id") for kind in _MEDIA],
+        media_tokens={kind: getattr(omni.thinker_config, f"{kind}_token_id") for kind in _MEDIA},
         codec_tokens={token: getattr(talker, f"codec_{token}_id") for token in _CODEC_TOKENS}
         | {"eos": talker.codec_eos_token_id},
         predictor=predictor.to_dict(),
