@@ -18,12 +18,13 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 
 import vllm_loop_plugin
-from tests.support import ROOT, hub, omni
+from tests.support import DEVICE, ROOT, hub, omni
 from tests.support.configs import engine_config, single_rank
 from tests.support.engine import engine_environment
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.models.talker import engine_config as talker_engine_config
 from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT
+from vllm_loop_plugin.models.talker.slots import Slots
 from vllm_loop_plugin.models.talker.worker import TalkerLoader
 from vllm_loop_plugin.serving.prompts import Prompter
 from vllm_loop_plugin.serving.request import SpeechRequest
@@ -51,13 +52,13 @@ def as_if_on_a_gpu():
         yield
 
 
-def _config(folder, **args):
-    return engine_config(folder, config_format=CONFIG_FORMAT, dtype="bfloat16", **args)
+def _config(folder, dtype="bfloat16", **args):
+    compat.register_model_loader(CONFIG_FORMAT, TalkerLoader)
+    return engine_config(folder, config_format=CONFIG_FORMAT, dtype=dtype, **args)
 
 
 def _load(folder):
     config = _config(folder)
-    compat.register_model_loader(CONFIG_FORMAT, TalkerLoader)
     with single_rank(config):
         return get_model(vllm_config=config), Vocoder.load(config)
 
@@ -181,6 +182,16 @@ def test_a_mask_says_which_hidden_states_are_used(prompter):
     utterance, _ = prompter.prompt(SpeechRequest(input="Hi", context=context))
     assert utterance.given_at == [3]
     assert torch.equal(utterance.given(), states[9:10])
+
+
+def test_huge_hidden_states_give_finite_rows_in_fp16(folder, prompter, as_if_on_a_gpu):
+    states = torch.full((6, 96), 60_000)
+    context = {"token_ids": omni.turn(omni.USER, [omni.AUDIO]), "hidden_states": states}
+    utterance, _ = prompter.prompt(SpeechRequest(input="Hi", context=context))
+    config = _config(folder, "float16")
+    with single_rank(config):
+        slots = Slots(get_model(vllm_config=config), 1, torch.device(DEVICE))
+        assert slots.fill(0, utterance, [], None).abs().max() < 60_000
 
 
 def test_a_model_that_is_no_talker_says_so(folder):

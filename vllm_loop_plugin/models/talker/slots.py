@@ -103,5 +103,9 @@ class Slots:
         if utterance.given_at:
             given = async_tensor_h2d(utterance.given(), self.device, rows.dtype)
             places = async_tensor_h2d(utterance.given_at, self.device, torch.int64)
-            rows[places] = given if utterance.is_projected else self._hidden_projection(given)
+            if not utterance.is_projected:
+                # FP16 can overflow here, and a cache block's NaNs would reach its next user.
+                largest = 0.9 * torch.finfo(rows.dtype).max
+                given = self._hidden_projection(given).nan_to_num().clamp(-largest, largest)
+            rows[places] = given
         return rows
