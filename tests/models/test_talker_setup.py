@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +18,7 @@ from fastapi.testclient import TestClient
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
+from vllm.tokenizers import cached_tokenizer_from_config
 
 import vllm_loop_plugin
 from tests.support import DEVICE, ROOT, hub, omni
@@ -23,7 +26,7 @@ from tests.support.configs import engine_config, single_rank
 from tests.support.engine import engine_environment
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.models.talker import engine_config as talker_engine_config
-from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT
+from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT, TalkerConfigParser
 from vllm_loop_plugin.models.talker.slots import Slots
 from vllm_loop_plugin.models.talker.worker import TalkerLoader
 from vllm_loop_plugin.serving.prompts import Prompter
@@ -133,10 +136,38 @@ def test_the_published_spelling_of_the_config(folder, tmp_path):
     assert config.rope_parameters["mrope_section"] == [12, 10, 10]
 
 
-def test_another_models_config_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(ValueError, match="has model_type 'llama'"):
-        ModelConfig(str(tmp_path), config_format=CONFIG_FORMAT)
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"qwen3_omni_moe"', '"llama"', "has model_type 'llama'"),
+        ('"speaker_id"', '"speakers"', "no talker_config.speaker_id"),
+        ('"rope_type": "default"', '"rope_type": "linear", "factor": 2.0', "rope_type 'linear'"),
+        (r"\A", "\ufeff", "byte-order mark"),
+        (r"\A", "version https://git-lfs", "Git LFS pointer"),
+    ],
+)
+def test_a_config_that_cannot_be_served(folder, tmp_path, old, new, message):
+    changed = re.sub(old, new, (folder / "config.json").read_text())
+    (tmp_path / "config.json").write_bytes(changed.encode())
+    with pytest.raises(ValueError, match=message):
+        TalkerConfigParser().parse(tmp_path, trust_remote_code=False)
+
+
+def test_a_checkpoint_without_its_tokenizer_is_refused_at_the_start(folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    config = ModelConfig(str(tmp_path), config_format=CONFIG_FORMAT)
+    with pytest.raises(ValueError, match="has no tokenizer files"):
+        Prompter(config, cached_tokenizer_from_config(config))
+
+
+@pytest.mark.parametrize("tensor", ["talker.codec_head.weight", "code2wav.decoder.0.conv.bias"])
+def test_a_shard_that_is_cut_short_is_named(folder, tmp_path, as_if_on_a_gpu, tensor):
+    copy = shutil.copytree(folder, tmp_path / "modèle copié", copy_function=os.symlink)
+    shard = json.loads((copy / "model.safetensors.index.json").read_text())["weight_map"][tensor]
+    (copy / shard).unlink()
+    (copy / shard).write_bytes((folder / shard).read_bytes()[:-100])
+    with pytest.raises(ValueError, match=f"{shard} is missing, cut short"):
+        _load(copy)
 
 
 @pytest.mark.parametrize(

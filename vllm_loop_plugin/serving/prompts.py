@@ -52,6 +52,11 @@ class Prompter:
         self._model_config = model_config
         self._tokenizer = _without_special_tokens(tokenizer)
         self.speech = SpeechConfig.of(model_config.hf_config)
+        if not self._encode("\n"):  # transformers makes an empty tokenizer where it finds no files
+            raise ValueError(
+                f"{model_config.tokenizer} has no tokenizer files. Download them, or name their "
+                "folder with --tokenizer."
+            )
         voices = self.speech.voices
         self.default_voice = DEFAULT_VOICE if DEFAULT_VOICE in voices else next(iter(voices))
         self.aliases = {

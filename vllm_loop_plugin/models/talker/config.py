@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 from vllm_loop_plugin.checkpoint.fields import brief
+from vllm_loop_plugin.checkpoint.json_files import read_json
 
 CONFIG_FORMAT = "qwen3_omni_talker"
 TALKER = "Qwen3OmniTalkerForSpeech"
@@ -71,6 +72,9 @@ class TalkerConfigParser(ConfigParserBase):
         code_revision: str | None = None,
         **kwargs: Any,
     ) -> tuple[dict[str, Any], PreTrainedConfig]:
+        if Path(model).is_dir():  # transformers would not say what is wrong with the file
+            file = Path(model, "config.json")
+            read_json(str(file), file.read_bytes())
         stored, _ = PreTrainedConfig.get_config_dict(
             model, revision=revision, token=kwargs.get("token")
         )
@@ -93,6 +97,14 @@ def talker_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
     omni = Qwen3OmniMoeConfig.from_dict(stored)
     talker, backbone = omni.talker_config, omni.talker_config.text_config
     predictor = talker.code_predictor_config
+    if not talker.speaker_id:
+        raise ValueError(f"The config.json of {name} has no talker_config.speaker_id. Restore it.")
+    for stack in (backbone, predictor):
+        if (kind := stack.rope_parameters.get("rope_type", "default")) != "default":
+            raise ValueError(
+                f"The config.json of {name} gives the Talker the rope_type {brief(kind)}, which is "
+                "not supported. Set it to 'default'."
+            )
     speech = SpeechConfig(
         num_codebooks=talker.num_code_groups,
         codebook_size=predictor.vocab_size,
