@@ -224,3 +224,16 @@ def test_a_preempted_request_gets_its_drawn_frames_back(run):
         rows = speech.trace["layers.0"][1 - len(speech.codes) :]
         errors[index] = distance(rows, omni.fed_back(speech.codes[:-1], _crowd()[index]["input"]))
     assert_within(errors, LIMIT)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_an_engine_that_vllm_sizes_by_itself(tmp_path):
+    """As `vllm serve` starts it: with other warm-ups, and frame graphs for hundreds of requests."""
+    sizes = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
+    fields, spoken = _cases()["text"]
+    work = functools.partial(_staggered, requests=[fields], forced=[spoken.codes])
+    folder = omni.write_checkpoint(tmp_path)
+    (speech,) = on_talker(folder, work, **dict.fromkeys(sizes), gpu_memory_utilization=0.3)
+    assert distance(speech.trace["other_logits"], spoken.other_logits) <= LIMIT
+    assert distance(torch.tensor(speech.audio), spoken.audio) <= LIMIT

@@ -19,6 +19,7 @@ from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.v1.worker.gpu_worker import Worker
 
 import vllm_loop_plugin
 from tests.support import DEVICE, ROOT, hub, omni
@@ -28,7 +29,7 @@ from vllm_loop_plugin import compat
 from vllm_loop_plugin.models.talker import engine_config as talker_engine_config
 from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT, TalkerConfigParser
 from vllm_loop_plugin.models.talker.slots import Slots
-from vllm_loop_plugin.models.talker.worker import TalkerLoader
+from vllm_loop_plugin.models.talker.worker import TalkerLoader, TalkerWorker
 from vllm_loop_plugin.serving.prompts import Prompter
 from vllm_loop_plugin.serving.request import SpeechRequest
 from vllm_loop_plugin.serving.routes import SpeechRoutes
@@ -176,6 +177,8 @@ def test_a_shard_that_is_cut_short_is_named(folder, tmp_path, as_if_on_a_gpu, te
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
         ({"logits_processors": ["a:B"]}, "--logits-processors"),
+        ({"override_generation_config": {"temperature": 0.5}}, "--override-generation-config"),
+        ({"weight_transfer_config": {"backend": "ipc"}}, "--weight-transfer-config"),
         ({"worker_cls": "vllm.v1.worker.gpu_worker.Worker"}, "--worker-cls"),
         ({"hf_overrides": {"capture_layers": [3]}}, "from 0 .* to 2"),
     ],
@@ -183,6 +186,20 @@ def test_a_shard_that_is_cut_short_is_named(folder, tmp_path, as_if_on_a_gpu, te
 def test_flags_that_would_not_be_honoured(folder, as_if_on_a_gpu, args, message):
     with pytest.raises(ValueError, match=message):
         _config(folder, **args)
+
+
+def test_weights_cannot_be_reloaded():
+    with pytest.raises(ValueError, match="cannot reload"):
+        object.__new__(TalkerWorker).reload_weights()
+
+
+@pytest.mark.parametrize(("asked_gib", "given_gib"), [(24, 19), (10, 10)])
+def test_the_cache_leaves_room_for_code2wav(monkeypatch, asked_gib, given_gib):
+    monkeypatch.setattr(Worker, "determine_available_memory", lambda self: self.requested_memory)
+    worker = object.__new__(TalkerWorker)
+    worker.init_snapshot = SimpleNamespace(free_memory=23 << 30)
+    worker.requested_memory = asked_gib << 30
+    assert worker.determine_available_memory() == given_gib << 30
 
 
 @pytest.mark.cpu

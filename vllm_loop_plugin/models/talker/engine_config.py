@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 WORKER = "vllm_loop_plugin.models.talker.worker.TalkerWorker"
+FIXED_WEIGHTS = "tables are made from its weights once, at the start"
 _ADMISSION = "vllm_loop_plugin.models.talker.utterance:OnlyUtterances"
 
 
@@ -92,6 +93,9 @@ def _refuse_unsupported(vllm_config: "VllmConfig") -> None:
         (vllm_config.watermark_config, "--watermark-config", own_sampler),
         (model.return_sampling_mask, "--return-sampling-mask", own_sampler),
         (set(model.logits_processors or ()) - {_ADMISSION}, "--logits-processors", own_sampler),
+        (getattr(model, "masked_token_ids", None), "--masked-token-ids", own_sampler),
+        (model.override_generation_config, "--override-generation-config", own_sampler),
+        (vllm_config.weight_transfer_config, "--weight-transfer-config", FIXED_WEIGHTS),
         (model.enable_prompt_embeds, "--enable-prompt-embeds", "rows come in `context`"),
         (model.runner_type != "generate", f"--runner {model.runner_type}", "it only speaks"),
     ]:

@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT
+from vllm_loop_plugin.models.talker.engine_config import FIXED_WEIGHTS
 from vllm_loop_plugin.models.talker.weights import read_part, talker_name
 
 # Code2Wav runs in the front end's process, which vLLM's budget does not know of.
@@ -38,12 +39,16 @@ class TalkerWorkerMixin:
         )
         return super().execute_model(scheduler_output)  # type: ignore[misc]
 
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError(f"The Talker cannot reload: {FIXED_WEIGHTS}. Start a new engine.")
+
     def take_trace(self, name: str) -> bytes:
         return self.model_runner.model_state.traces.take(name)
 
 
 class TalkerWorker(TalkerWorkerMixin, Worker):
-    def init_device(self) -> None:
-        super().init_device()
+    def determine_available_memory(self) -> int:
+        # No earlier: vLLM 0.35 sets the budget anew if it falls back to a cache of fixed size.
         most = self.init_snapshot.free_memory - _CODE2WAV_BYTES
         self.requested_memory: int = min(self.requested_memory, most)
+        return super().determine_available_memory()
