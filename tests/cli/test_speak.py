@@ -22,28 +22,36 @@ def run(monkeypatch):
     return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return omni.write_checkpoint(tmp_path_factory.mktemp("modèle omni"))
+
+
 @pytest.mark.parametrize(
-    ("text", "name", "message"),
+    ("words", "name", "message"),
     [
-        ("Hi", "out.aac", "must end in one of: .mp3"),
-        ("Hi", "absent/out.wav", "cannot be written"),
-        (" ", "out.wav", "Give some text"),
+        (["Hi"], "out.aac", "must end in one of: .mp3"),
+        (["Hi"], "absent/out.wav", "cannot be written"),
+        ([" "], "out.wav", "Give some text"),
+        (["語" * 1400], "out.wav", "4200 tokens"),
+        (["Hi", "--voice", "bob"], "out.wav", "aiden, chelsie, ethan"),
     ],
 )
-def test_bad_arguments_are_refused_before_the_engine_starts(run, tmp_path, text, name, message):
-    result = run(tmp_path / "no model", text, "-o", tmp_path / name)
+def test_bad_arguments_are_refused_before_the_wait(run, model, tmp_path, words, name, message):
+    result = run(model, *words, "-o", tmp_path / name)
     assert result.exit_code == 1
     assert message in result.output
+    assert "Starting vLLM" not in result.output
     assert not list(tmp_path.iterdir())
 
 
-def test_the_file_is_written_and_a_cut_is_reported(run, tmp_path):
+def test_the_file_is_written_and_a_cut_is_reported(run, model, tmp_path):
     speech = offline.Speech(np.linspace(-1, 1, 24_000), np.zeros((13, 16)), "length")
     with (
         mock.patch.object(speak, "_start_engine"),
         mock.patch.object(offline, "speak", return_value=[speech]) as called,
     ):
-        result = run("model", "Hi", "-o", tmp_path / "out.FLAC", "--voice", "aiden", "--seed", 3)
+        result = run(model, "Hi", "-o", tmp_path / "out.FLAC", "--voice", "aiden", "--seed", 3)
     assert called.call_args.args[1] == [{"input": "Hi", "voice": "aiden", "seed": 3}]
     heard, _ = soundfile.read(io.BytesIO((tmp_path / "out.FLAC").read_bytes()))
     assert np.abs(heard - speech.audio).max() < 1e-4
@@ -53,7 +61,7 @@ def test_the_file_is_written_and_a_cut_is_reported(run, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.engine
 @pytest.mark.full
-def test_from_a_checkpoint_to_a_file(run, tmp_path):
-    result = run(omni.write_checkpoint(tmp_path), "Hi", "-o", tmp_path / "out.wav", "--seed", 1)
+def test_from_a_checkpoint_to_a_file(run, model, tmp_path):
+    result = run(model, "Hi", "-o", tmp_path / "out.wav", "--seed", 1)
     assert result.exit_code == 0, result.output
     assert soundfile.read(tmp_path / "out.wav")[0].std() > 0.01

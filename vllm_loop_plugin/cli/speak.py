@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -29,10 +29,10 @@ def speak(
     try:
         encoder = Encoder(_format_of(output))
         fields = {"input": text, "voice": voice, "seed": seed}
-        from vllm_loop_plugin.serving import offline, request
-
-        request.SpeechRequest.parse(fields)  # before the wait
+        _check_before_the_wait(model, fields)
         typer.echo(f"Starting vLLM on {model} (about a minute)...", err=True)
+        from vllm_loop_plugin.serving import offline
+
         (speech,) = offline.speak(_start_engine(model), [fields])
         encoder.write(speech.audio)
         encoder.close()
@@ -54,6 +54,19 @@ def _format_of(output: Path) -> str:
     if output.is_dir() or not os.access(output.parent, os.W_OK):
         raise ValueError(f"{output} cannot be written. Name a file in a folder that you can write.")
     return name
+
+
+def _check_before_the_wait(model: str, fields: dict[str, Any]) -> None:
+    from vllm import EngineArgs
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT
+    from vllm_loop_plugin.serving.prompts import Prompter
+    from vllm_loop_plugin.serving.request import SpeechRequest
+
+    request = SpeechRequest.parse(fields)
+    config = EngineArgs(model, config_format=CONFIG_FORMAT).create_model_config()
+    Prompter(config, cached_tokenizer_from_config(config)).prompt(request)
 
 
 def _start_engine(model: str) -> "LLM":
