@@ -1,14 +1,14 @@
+import importlib
 import io
 from unittest import mock
 
 import numpy as np
 import pytest
 import soundfile
-import typer
 from typer.testing import CliRunner
 
 from tests.support import omni
-from vllm_loop_plugin.cli import speak
+from vllm_loop_plugin.cli import app
 from vllm_loop_plugin.serving import offline
 
 
@@ -17,9 +17,7 @@ def run(monkeypatch):
     # Set here, so that the command's defaults do not outlast the test.
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "ERROR")
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    app = typer.Typer()
-    app.command()(speak.speak)
-    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
+    return lambda *arguments: CliRunner().invoke(app, ["speak", *map(str, arguments)])
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +46,7 @@ def test_bad_arguments_are_refused_before_the_wait(run, model, tmp_path, words, 
 def test_the_file_is_written_and_a_cut_is_reported(run, model, tmp_path):
     speech = offline.Speech(np.linspace(-1, 1, 24_000), np.zeros((13, 16)), "length")
     with (
-        mock.patch.object(speak, "_start_engine"),
+        mock.patch.object(importlib.import_module("vllm_loop_plugin.cli.speak"), "_start_engine"),
         mock.patch.object(offline, "speak", return_value=[speech]) as called,
     ):
         result = run(model, "Hi", "-o", tmp_path / "out.FLAC", "--voice", "aiden", "--seed", 3)
