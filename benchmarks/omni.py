@@ -1,13 +1,8 @@
 """The published sizes of Qwen3-Omni's Talker and Code2Wav, beside a Thinker of almost none."""
 
-from typing import Any
-
-import torch
 from transformers import Qwen3OmniMoeConfig
 
 from tests.support import omni
-
-END_CODE = 2150
 
 
 def full_config() -> Qwen3OmniMoeConfig:
@@ -51,26 +46,3 @@ def full_config() -> Qwen3OmniMoeConfig:
         "sliding_window": 72,
     }
     return Qwen3OmniMoeConfig.from_dict(config)
-
-
-def logits_given(text: str, codes: list[list[int]], llm: Any) -> Any:
-    """The `Speech`, with its trace, of an engine that is made to take `codes`."""
-    from vllm_loop_plugin.serving import offline
-
-    prompter, _ = offline.parts_of(llm)
-    utterance, _ = prompter.prompt(offline.SpeechRequest(input=text))
-    utterance.forced_frames = codes
-    return offline.speak_prompts(llm, [(utterance, len(codes))], trace=True)[0]
-
-
-@torch.no_grad()
-def logits_in_transformers(model: Any, text: str, spoken: omni.Spoken) -> dict[str, torch.Tensor]:
-    """Given the codes of `spoken`, in the model's dtype."""
-    talker, predictor, codes = model.talker, model.talker.code_predictor, spoken.codes
-    rows = torch.cat([spoken.rows.to(model.dtype), omni.fed_back(codes[:-1], text, model)])
-    hidden = talker.model(inputs_embeds=rows[None]).last_hidden_state[0, -len(codes) :]
-    tables = [talker.model.codec_embedding, *predictor.model.codec_embedding[:-1]]
-    inputs = torch.stack([hidden, *(table(codes[:, n]) for n, table in enumerate(tables))], 1)
-    outputs = predictor.model(inputs_embeds=inputs).last_hidden_state
-    others = [head(outputs[:, n]) for n, head in enumerate(predictor.lm_head, 1)]
-    return {"first_logits": talker.codec_head(hidden), "other_logits": torch.stack(others, 1)}
