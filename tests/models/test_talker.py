@@ -65,8 +65,8 @@ def _cases():
 
 
 def _crowd():
-    pick = random.Random(0)
-    return [
+    pick, generator = random.Random(0), torch.Generator().manual_seed(0)
+    crowd = [
         {
             "input": "".join(pick.choices("abc def", k=pick.randint(0, 9))) + ".",
             "voice": pick.choice(list(omni.VOICES)),
@@ -82,6 +82,13 @@ def _crowd():
         }
         for _ in range(24)
     ]
+    for fields in crowd[1::3]:  # as after a picture, whose rows share few positions
+        rows = len(omni.turn(omni.USER, *fields.pop("user_turns")))
+        fields["context"] = {
+            "rows": torch.randn(rows, 128, generator=generator),
+            "positions": torch.randint(5, (3, rows), generator=generator),
+        }
+    return crowd
 
 
 def _staggered(llm, requests, forced=None):
@@ -118,6 +125,10 @@ def _work(requests, oracle_codes, llm):
         codes[-1, 0] = omni.END
     results = {"free": speak(greedy), "forced": _staggered(llm, greedy, ended)}
     results["silent"] = speak("Hm", banned_codes=list(range(omni.CODEBOOK)))
+    results["nothing"] = speak([])
+    with pytest.raises(Exception, match="writes speech") as refusal:
+        llm.generate("Hi")
+    results["refusal"] = str(refusal.value)
     results["unseeded"] = speak(["Hm"] * 2, max_frames=2, banned_codes=PAST_THE_END)
     solo = results["solo"] = [speak(fields)[0] for fields in _crowd()]
     for name, forced in [("crowd", None), ("forced crowd", [each.codes for each in solo])]:
@@ -173,6 +184,11 @@ def test_greedy_codes_equal_the_oracles(run):
 def test_an_end_code_at_the_first_step_gives_no_audio(run):
     (speech,) = run["silent"]
     assert (speech.codes.shape, len(speech.audio), speech.finish_reason) == ((0, 16), 0, "stop")
+
+
+def test_no_texts_give_no_speech_and_generate_says_where_to_go(run):
+    assert run["nothing"] == []
+    assert "vllm_loop_plugin.speak" in run["refusal"]
 
 
 def test_requests_without_a_seed_differ(run):
