@@ -15,10 +15,10 @@ import safetensors.torch
 import torch
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from transformers import Qwen2Tokenizer
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
-from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu_worker import Worker
 
 import vllm_loop_plugin
@@ -154,11 +154,9 @@ def test_a_config_that_cannot_be_served(folder, tmp_path, old, new, message):
         TalkerConfigParser().parse(tmp_path, trust_remote_code=False)
 
 
-def test_a_checkpoint_without_its_tokenizer_is_refused_at_the_start(folder, tmp_path):
-    shutil.copy(folder / "config.json", tmp_path)
-    config = ModelConfig(str(tmp_path), config_format=CONFIG_FORMAT)
+def test_a_tokenizer_without_its_files_is_refused_at_the_start(folder):
     with pytest.raises(ValueError, match="has no tokenizer files"):
-        Prompter(config, cached_tokenizer_from_config(config))
+        Prompter(ModelConfig(str(folder), config_format=CONFIG_FORMAT), Qwen2Tokenizer())
 
 
 @pytest.mark.parametrize("tensor", ["talker.codec_head.weight", "code2wav.decoder.0.conv.bias"])
