@@ -259,6 +259,15 @@ def test_a_model_on_the_hub_is_fetched_without_its_other_copies(model, out, tmp_
     assert not any(path.is_symlink() for path in out.iterdir())
 
 
+def test_an_mtp_head_is_copied_whatever_its_file_is_called(model, out):
+    for name in ("model-mtp", "extra"):
+        save_file({"mtp.fc.weight": torch.ones(2)}, model / f"{name}.safetensors")
+    save_file({"norm.weight": torch.ones(2)}, model / "consolidated.safetensors")
+    (model / "other.safetensors").write_text(POINTER)
+    tools.quantize(model, out)
+    assert {path.stem for path in out.glob("*.safetensors")} == {"model", "model-mtp", "extra"}
+
+
 def test_a_checkpoints_own_code_is_copied_and_never_run(model, out):
     (model / "own.py").write_text("raise SystemExit('it ran')")
     q.update_config(model, auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})

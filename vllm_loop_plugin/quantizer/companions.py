@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
+from vllm_loop_plugin.checkpoint.downloads import LFS_POINTER
 from vllm_loop_plugin.checkpoint.headers import read_header
 from vllm_loop_plugin.checkpoint.json_files import read_json
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICEN*", "NOTICE*")
-MTP_FILES = ("mtp*.safetensors", "mtp/*")
+MTP_FILES = ("*mtp*.safetensors", "mtp/*")
 # These describe the old weights. `params.json` would send vLLM to Mistral's own format.
 _LEFT_BEHIND = ("config.json", "*.index.json", "params.json", ".*")
 _SERVED = (
@@ -21,9 +22,17 @@ def _matches(name: object, patterns: Iterable[str]) -> bool:
     return any(fnmatch(str(name), pattern) for pattern in patterns)
 
 
+def _holds_only_a_head(path: Path) -> bool:
+    try:
+        return {name.partition(".")[0] for name in read_header(path)} == {"mtp"}
+    except ValueError:  # such as another copy of the weights, which was never downloaded
+        return False
+
+
 def _found(folder: Path) -> list[Path]:
     patterns = (*SMALL_FILES, *MTP_FILES, "additional_chat_templates/*")
     found = {path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()}
+    found.update(filter(_holds_only_a_head, folder.glob("*.safetensors")))
     return sorted(path for path in found if not _matches(path.relative_to(folder), _LEFT_BEHIND))
 
 
@@ -32,7 +41,7 @@ def companion_files(folder: Path) -> list[Path]:
 
 
 def refuse_lfs_pointer(path: Path, content: bytes) -> None:
-    if content.startswith(b"version https://git-lfs"):
+    if content.startswith(LFS_POINTER):
         raise ValueError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
 
 
