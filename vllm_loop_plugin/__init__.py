@@ -50,9 +50,10 @@ def _register() -> None:
         MINICPM3,
         MTP,
         SENSENOVA,
+        TALKER_CONFIG_FORMAT,
     )
     from vllm_loop_plugin.models.selection import select_model
-    from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT, TALKER, TalkerConfigParser
+    from vllm_loop_plugin.models.talker.config import TALKER, TalkerConfigParser
     from vllm_loop_plugin.models.talker.engine_config import TalkerEngineConfig
     from vllm_loop_plugin.parsers import register_parsers
     from vllm_loop_plugin.quantization.registry import METHODS
@@ -71,7 +72,7 @@ def _register() -> None:
     compat.register_config_hook(GPT_OSS, compat.stock_config_hook(GPT_OSS_BASE))
     ModelRegistry.register_model(TALKER, f"{_MODELS}.talker.model:{TALKER}")
     compat.register_config_hook(TALKER, TalkerEngineConfig)
-    compat.register_config_parser(CONFIG_FORMAT, TalkerConfigParser)
+    compat.register_config_parser(TALKER_CONFIG_FORMAT, TalkerConfigParser)
     compat.register_hf_config(SenseNovaLoopConfig)
     for name, config_class in METHODS.items():
         compat.register_quantization(name, config_class)

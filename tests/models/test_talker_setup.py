@@ -26,8 +26,9 @@ from tests.support import DEVICE, ROOT, hub, omni
 from tests.support.configs import engine_config, single_rank
 from tests.support.engine import engine_environment
 from vllm_loop_plugin import compat
+from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.models.talker import engine_config as talker_engine_config
-from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT, TalkerConfigParser
+from vllm_loop_plugin.models.talker.config import TalkerConfigParser
 from vllm_loop_plugin.models.talker.slots import Slots
 from vllm_loop_plugin.models.talker.worker import TalkerLoader, TalkerWorker
 from vllm_loop_plugin.serving.prompts import Prompter
@@ -44,7 +45,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prompter(folder):
-    return Prompter(ModelConfig(str(folder), config_format=CONFIG_FORMAT), omni.tokenizer())
+    return Prompter(ModelConfig(str(folder), config_format=TALKER_CONFIG_FORMAT), omni.tokenizer())
 
 
 @pytest.fixture
@@ -57,8 +58,8 @@ def as_if_on_a_gpu():
 
 
 def _config(folder, dtype="bfloat16", **args):
-    compat.register_model_loader(CONFIG_FORMAT, TalkerLoader)
-    return engine_config(folder, config_format=CONFIG_FORMAT, dtype=dtype, **args)
+    compat.register_model_loader(TALKER_CONFIG_FORMAT, TalkerLoader)
+    return engine_config(folder, config_format=TALKER_CONFIG_FORMAT, dtype=dtype, **args)
 
 
 def _load(folder):
@@ -132,7 +133,7 @@ def test_the_published_spelling_of_the_config(folder, tmp_path):
     backbone["rope_scaling"] = backbone.pop("rope_parameters")
     backbone["rope_theta"] = backbone["rope_scaling"].pop("rope_theta")
     (tmp_path / "config.json").write_text(json.dumps(stored))
-    config = ModelConfig(str(tmp_path), config_format=CONFIG_FORMAT).hf_config
+    config = ModelConfig(str(tmp_path), config_format=TALKER_CONFIG_FORMAT).hf_config
     assert (config.num_experts, config.rope_parameters["rope_theta"]) == (8, 1e6)
     assert config.rope_parameters["mrope_section"] == [12, 10, 10]
 
@@ -156,7 +157,7 @@ def test_a_config_that_cannot_be_served(folder, tmp_path, old, new, message):
 
 def test_a_tokenizer_without_its_files_is_refused_at_the_start(folder):
     with pytest.raises(ValueError, match="has no tokenizer files"):
-        Prompter(ModelConfig(str(folder), config_format=CONFIG_FORMAT), Qwen2Tokenizer())
+        Prompter(ModelConfig(str(folder), config_format=TALKER_CONFIG_FORMAT), Qwen2Tokenizer())
 
 
 @pytest.mark.parametrize("tensor", ["talker.codec_head.weight", "code2wav.decoder.0.conv.bias"])
@@ -262,7 +263,7 @@ import vllm, vllm_loop_plugin
 from vllm.transformers_utils.config import get_config_parser
 vllm.__version__ = "0.20.0"
 vllm_loop_plugin.register()
-get_config_parser("{CONFIG_FORMAT}").parse("{folder}", False)
+get_config_parser("{TALKER_CONFIG_FORMAT}").parse("{folder}", False)
 """
     process = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True)
     assert b"pip install -U vllm" in process.stderr

@@ -14,7 +14,7 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 
 import vllm_loop_plugin
 from tests.support import omni
-from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT
+from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.models.talker.utterance import codebook_offsets
 from vllm_loop_plugin.serving.request import SpeechRequest
 from vllm_loop_plugin.serving.streams import SpeechStreams
@@ -42,7 +42,7 @@ def _stream(folder, codes, frames_at_once, finish_reason):
     vllm_loop_plugin.register()
     omni.small_config().save_pretrained(folder)
     engine = SimpleNamespace(
-        model_config=ModelConfig(str(folder), config_format=CONFIG_FORMAT),
+        model_config=ModelConfig(str(folder), config_format=TALKER_CONFIG_FORMAT),
         renderer=SimpleNamespace(tokenizer=omni.tokenizer()),
         vllm_config=None,
         generate=generate,

@@ -58,6 +58,25 @@ def engine_environment(args):
     return environment
 
 
+def in_own_process(module, job, environment):
+    """The module's program replaces a pickled job by its result. Returns that and the log."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "job")
+        file.write_bytes(pickle.dumps(job))
+        process = subprocess.run(
+            [sys.executable, "-m", module, file],
+            cwd=ROOT,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=1200,
+        )
+        if process.returncode:
+            raise RuntimeError(process.stdout[-8000:])
+        return pickle.loads(file.read_bytes()), process.stdout
+
+
 def run_engine(model, requests, *, earlier=(), probe=None, environment=None, **engine_args):
     """Answer the requests as one batch, after any `earlier` ones. A failure raises the log.
 
@@ -66,21 +85,9 @@ def run_engine(model, requests, *, earlier=(), probe=None, environment=None, **e
     args = SMALL_ENGINE | engine_args
     if args.get("tensor_parallel_size", 1) == args.get("pipeline_parallel_size", 1) == 1:
         args.setdefault("distributed_executor_backend", "uni")
-    with tempfile.TemporaryDirectory() as folder:
-        job = Path(folder, "job")
-        job.write_bytes(pickle.dumps((str(model), earlier, requests, probe, args)))
-        process = subprocess.run(
-            [sys.executable, "-m", __name__, job],
-            cwd=ROOT,
-            env=engine_environment(args) | (environment or {}),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=1200,
-        )
-        if process.returncode:
-            raise RuntimeError(process.stdout[-8000:])
-        return Run(*pickle.loads(job.read_bytes()), process.stdout)
+    job = (str(model), earlier, requests, probe, args)
+    result, log = in_own_process(__name__, job, engine_environment(args) | (environment or {}))
+    return Run(*result, log)
 
 
 def _as_matrix(steps, vocabulary):

@@ -5,13 +5,11 @@ On a CPU, vLLM's V2 runner needs Triton's CPU back end. Triton's interpreter sta
 
 import os
 import pickle
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from tests.support import HAS_GPU, ROOT
-from tests.support.engine import SMALL_ENGINE, engine_environment
+from tests.support.engine import SMALL_ENGINE, engine_environment, in_own_process
 
 TALKER_ENGINE = SMALL_ENGINE | {
     "config_format": "qwen3_omni_talker",
@@ -34,21 +32,8 @@ if not HAS_GPU:
 def on_talker(folder, work, **engine_args):
     """Returns `work(llm)`. A failure raises the log."""
     args = TALKER_ENGINE | {"distributed_executor_backend": "uni"} | engine_args
-    with tempfile.TemporaryDirectory() as scratch:
-        job = Path(scratch, "job")
-        job.write_bytes(pickle.dumps((str(folder), work, args)))
-        process = subprocess.run(
-            [sys.executable, "-m", __name__, job],
-            cwd=ROOT,
-            env=engine_environment(args) | TALKER_ENVIRONMENT,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=1200,
-        )
-        if process.returncode:
-            raise RuntimeError(process.stdout[-8000:])
-        return pickle.loads(job.read_bytes())
+    environment = engine_environment(args) | TALKER_ENVIRONMENT
+    return in_own_process(__name__, (str(folder), work, args), environment)[0]
 
 
 def _main(job):

@@ -60,23 +60,24 @@ def _check_before_the_wait(model: str, fields: dict[str, Any]) -> None:
     from vllm import EngineArgs
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT
+    from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
     from vllm_loop_plugin.serving.prompts import Prompter
     from vllm_loop_plugin.serving.request import SpeechRequest
 
     request = SpeechRequest.parse(fields)
-    config = EngineArgs(model, config_format=CONFIG_FORMAT).create_model_config()
+    config = EngineArgs(model, config_format=TALKER_CONFIG_FORMAT).create_model_config()
     Prompter(config, cached_tokenizer_from_config(config)).prompt(request)
 
 
 def _start_engine(model: str) -> "LLM":
     from vllm import LLM
 
-    from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT, MAX_FRAMES
+    from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
+    from vllm_loop_plugin.models.talker.config import MAX_FRAMES
 
     return LLM(
         model,
-        config_format=CONFIG_FORMAT,
+        config_format=TALKER_CONFIG_FORMAT,
         max_model_len=MAX_FRAMES + 128,
         max_num_seqs=1,
         max_num_batched_tokens=128,

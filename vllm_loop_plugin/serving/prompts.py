@@ -8,7 +8,8 @@ import torch
 from tokenizers import Tokenizer
 
 from vllm_loop_plugin.checkpoint.fields import brief
-from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT, MAX_FRAMES, SpeechConfig, is_talker
+from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.models.talker.config import MAX_FRAMES, SpeechConfig, is_talker
 from vllm_loop_plugin.models.talker.utterance import NOTHING, Sampling, Utterance
 from vllm_loop_plugin.serving.context import Context, read_context
 from vllm_loop_plugin.serving.request import BadRequest, SpeechRequest
@@ -29,7 +30,7 @@ def require_talker(model_config: Any) -> None:
     if not is_talker(model_config):
         raise BadRequest(
             f"{model_config.served_model_name} is no Talker, so it cannot speak. Start vLLM on "
-            f"Qwen3-Omni with --config-format {CONFIG_FORMAT}.",
+            f"Qwen3-Omni with --config-format {TALKER_CONFIG_FORMAT}.",
             "model",
         )
 

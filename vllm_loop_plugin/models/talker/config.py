@@ -12,8 +12,8 @@ from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 from vllm_loop_plugin.checkpoint.fields import brief
 from vllm_loop_plugin.checkpoint.json_files import read_json
+from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
 
-CONFIG_FORMAT = "qwen3_omni_talker"
 TALKER = "Qwen3OmniTalkerForSpeech"
 MAX_FRAMES = 4096  # 328 s, the publisher's limit
 
@@ -89,8 +89,8 @@ def talker_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
     missing = [part for part in parts if not stored.get(part)]
     if stored.get("model_type") != "qwen3_omni_moe" or missing:
         raise ValueError(
-            f"--config-format {CONFIG_FORMAT} needs the config.json of a Qwen3-Omni that speaks, "
-            f"but that of {name} has model_type {brief(stored.get('model_type'))}"
+            f"--config-format {TALKER_CONFIG_FORMAT} needs the config.json of a Qwen3-Omni that "
+            f"speaks, but that of {name} has model_type {brief(stored.get('model_type'))}"
             + (f" and no {', '.join(missing)}" if missing else "")
             + ". Use Qwen/Qwen3-Omni-30B-A3B-Instruct, or remove the flag."
         )

@@ -10,7 +10,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.checkpoint.fields import brief, is_integer
 from vllm_loop_plugin.compile_key import add_to_compile_key
-from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT
+from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.settings import Settings, uses_gpu_kernels
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class TalkerEngineConfig(VerifyAndUpdateConfig):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = WORKER
         if vllm_config.load_config.load_format in ("auto", "hf", "safetensors"):
-            vllm_config.load_config.load_format = CONFIG_FORMAT
+            vllm_config.load_config.load_format = TALKER_CONFIG_FORMAT
 
 
 def _prefer_our_kernels(vllm_config: "VllmConfig") -> None:

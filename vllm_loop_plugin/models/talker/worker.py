@@ -9,7 +9,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_loop_plugin import compat
-from vllm_loop_plugin.models.talker.config import CONFIG_FORMAT
+from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.models.talker.engine_config import FIXED_WEIGHTS
 from vllm_loop_plugin.models.talker.weights import read_part, talker_name
 
@@ -29,7 +29,7 @@ class TalkerWorkerMixin:
     model_runner: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        compat.register_model_loader(CONFIG_FORMAT, TalkerLoader)
+        compat.register_model_loader(TALKER_CONFIG_FORMAT, TalkerLoader)
         super().__init__(*args, **kwargs)
 
     def execute_model(self, scheduler_output: Any) -> Any:
