@@ -60,6 +60,23 @@ def test_nunchakus_formats(scheme, stored, name, tmp_path):
         assert tensor in problem
 
 
+@pytest.mark.parametrize("format", ["awq", "svdquant-int4", "svdquant-nvfp4"])
+def test_stored_checkpoints_with_padded_biases_are_clean(format):
+    assert inspect(nunchaku.FOLDER / "version-1" / format).problems == []
+
+
+def test_a_bias_that_is_fused_on_disk(tmp_path):
+    families.write_model("llama", tmp_path, num_hidden_layers=1, attention_bias=True)
+    tensors, attention = oracle.read_tensors(tmp_path), "model.layers.0.self_attn"
+    for kind in ("weight", "bias"):
+        parts = [tensors.pop(f"{attention}.{part}_proj.{kind}") for part in "qkv"]
+        tensors[f"{attention}.qkv_proj.{kind}"] = torch.cat(parts)
+    q.replace_tensors(tmp_path, tensors)
+    assert inspect(tmp_path).problems == []
+    q.replace_tensors(tmp_path, without(f"{attention}.qkv_proj.bias")(tensors))
+    assert f"lacks {attention}.qkv_proj.bias." in inspect(tmp_path).problems[0]
+
+
 @pytest.mark.parametrize("family", ["sensenova", "llama", "qwen3_moe", "gemma3", "minicpm3"])
 def test_visits_and_states_are_those_of_the_loaded_model(family, tmp_path):
     overrides = {"loop_settings": {"slices": [[0, 3], [1, 3]]}}

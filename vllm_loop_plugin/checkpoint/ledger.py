@@ -83,6 +83,6 @@ class Ledger:
                 arrived = loaded is None or parameter in loaded
             if not (arrived or tensor.is_optional):
                 missing.append(name_on_disk(tensor.name))
-        if missing:
+        if missing := list(dict.fromkeys(missing)):
             more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
             raise ValueError(f"The checkpoint lacks {', '.join(missing[:4])}{more}. {REMEDY}")

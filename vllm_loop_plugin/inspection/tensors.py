@@ -68,22 +68,26 @@ class _Quantization:
         parent, _, own = layer.rpartition(".")
         fused, parts = _FUSED_WITH.get(own, (own, [own]))
         siblings = [f"{parent}.{part}" if parent else part for part in parts]
-        n, k = shapes[f"{layer}.weight"]
+        (n, k), has_bias = shapes[f"{layer}.weight"], f"{layer}.bias" in shapes
         if layer not in self._layers and f"{parent}.{fused}" in self._layers:
             layer, n = f"{parent}.{fused}", sum(shapes[f"{name}.weight"][0] for name in siblings)
             siblings = [layer]
-        kinds = self._kinds(layer, siblings, n, k)
+        kinds = self._kinds(layer, siblings, n, k, has_bias)
+        if has_bias and "bias" not in (kinds or ()):
+            yield Needed(f"{layer}.bias", (n,))
         for kind, shape in (kinds or {"weight": (n, k)}).items():
             needed = Needed(f"{layer}.{kind}", shape, is_dense=not kinds)
             if ".experts." in layer and not kinds:
                 needed = replace(needed, fused=f"{parent.rpartition('.')[0]}.{fused}")
             yield needed
 
-    def _kinds(self, layer: str, siblings: list[str], n: int, k: int) -> Kinds | None:
+    def _kinds(
+        self, layer: str, siblings: list[str], n: int, k: int, has_bias: bool
+    ) -> Kinds | None:
         found = self._layers.get(layer, {})
         if self._nunchaku and (scheme := self._nunchaku.scheme(layer)):
             nunchaku.check_sizes(layer, scheme, n, k)
-            nunchaku.check_kinds(layer, found, scheme, has_bias=False)
+            nunchaku.check_kinds(layer, found, scheme, has_bias)
             for name, header in found.items():
                 kind, sizes = nunchaku.OLDER_NAMES.get(name, name), (n, k, self._nunchaku.rank)
                 nunchaku.check_stored(f"{layer}.{name}", kind, _on_meta(header), scheme, *sizes)
@@ -115,13 +119,14 @@ def check_tensors(headers: Headers, shapes: dict[str, Shape], model: Model) -> l
     for name, shape in shapes.items():
         if unused(name):
             continue
-        if len(shape) != 2 or not name.endswith(".weight"):
+        layer, _, kind = name.rpartition(".")
+        if kind not in ("weight", "bias") or len(shapes.get(f"{layer}.weight", ())) != 2:
             needed.append(Needed(name, shape))
-            continue
-        try:
-            needed += layers.needed(name.removesuffix(".weight"), shapes)
-        except ValueError as error:
-            problems.append(str(error))
+        elif kind == "weight":
+            try:
+                needed += layers.needed(layer, shapes)
+            except ValueError as error:
+                problems.append(str(error))
     if problems:
         return problems
 

@@ -34,7 +34,10 @@ def fp4_linear(
     use_own_kernels: bool,
     batch_invariant: bool,
 ) -> Tensor:
-    """[..., K] -> [..., N]. The tensors between `x` and `bias` are a `Packed`."""
+    """[..., K] -> [..., N]. The tensors between `x` and `bias` are a `Packed`.
+
+    `bias` must be a stored weight: it may be read before the kernel ahead has ended.
+    """
     weight = Packed(codes, scales, factors, factor_runs, common_factor, locks)
     rows = x.reshape(-1, x.shape[-1])
     if len(rows) == 0:
