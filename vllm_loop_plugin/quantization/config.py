@@ -3,16 +3,15 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.quantization import modelopt
+from vllm_loop_plugin.quantization.base_config import FourBitConfig
 from vllm_loop_plugin.quantization.detection import fp4_dialect, stored_quantization
 from vllm_loop_plugin.quantization.dialects import Dialect, read_dialect, scheme_of_layer
 from vllm_loop_plugin.quantization.expert_dialects import ExpertsOnly
 from vllm_loop_plugin.quantization.formats import Fp4Format
-from vllm_loop_plugin.quantization.names import FUSED_LAYERS
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 if TYPE_CHECKING:
@@ -40,13 +39,12 @@ def select_loop_fp4(model_config: "ModelConfig", by_default: bool) -> None:
         )
 
 
-class LoopFp4Config(QuantizationConfig):
+class LoopFp4Config(FourBitConfig):
     """FP4 linear layers and experts get our methods, and layers in any other format vLLM's own."""
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__()
         self._dialect = dialect
-        self._on_disk = ModulesOnDisk()
         self._ties_head = False
         self.weight_block_size = dialect.config.get("weight_block_size")  # DeepSeek-V4 asks
         # Where only experts are FP4, one config of vLLM's serves all other layers.
@@ -56,13 +54,6 @@ class LoopFp4Config(QuantizationConfig):
 
     def get_name(self) -> Any:
         return LOOP_FP4
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16, torch.float32]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 75
 
     @staticmethod
     def get_config_filenames() -> list[str]:
@@ -88,7 +79,7 @@ class LoopFp4Config(QuantizationConfig):
         self._on_disk = ModulesOnDisk(StoredCheckpoint(model_name, revision).tensors)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        self._on_disk.add_mapper(hf_to_vllm_mapper)
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
         if self._stock is not None:
             self._stock.apply_vllm_mapper(hf_to_vllm_mapper)
 
@@ -127,9 +118,7 @@ class LoopFp4Config(QuantizationConfig):
 
         from vllm_loop_plugin.quantization.linear import Fp4LinearMethod
 
-        parent, dot, name = prefix.rpartition(".")
-        fused = (FUSED_LAYERS | self.packed_modules_mapping).get(name, [name])
-        parts = [parent + dot + part for part in fused]
+        parts = self._parts(prefix)
         present = self._on_disk.present(parts)
         scheme = self._scheme(prefix, present)
         method = None

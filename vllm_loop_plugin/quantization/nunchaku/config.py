@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.quantization.base_config import FourBitConfig
 from vllm_loop_plugin.quantization.formats import REMEDY
-from vllm_loop_plugin.quantization.names import FUSED_LAYERS
 from vllm_loop_plugin.quantization.nunchaku.format import (
     NUNCHAKU,
     NunchakuFormat,
@@ -18,21 +17,14 @@ from vllm_loop_plugin.quantization.nunchaku.tensors import check_kinds
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 
-class NunchakuConfig(QuantizationConfig):
+class NunchakuConfig(FourBitConfig):
     def __init__(self, stored: NunchakuFormat) -> None:
         super().__init__()
         self._format = stored
-        self._on_disk, self._has_tensors = ModulesOnDisk(), False
+        self._has_tensors = False
 
     def get_name(self) -> Any:
         return NUNCHAKU
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16, torch.float32]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 75
 
     @staticmethod
     def get_config_filenames() -> list[str]:
@@ -52,9 +44,6 @@ class NunchakuConfig(QuantizationConfig):
         tensors = StoredCheckpoint(model_name, revision).tensors
         self._on_disk, self._has_tensors = ModulesOnDisk(tensors), bool(tensors)
 
-    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        self._on_disk.add_mapper(hf_to_vllm_mapper)
-
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -71,9 +60,7 @@ class NunchakuConfig(QuantizationConfig):
         if not isinstance(layer, LinearBase):
             self._check(prefix, None)
             return None
-        parent, dot, name = prefix.rpartition(".")
-        fused = (FUSED_LAYERS | self.packed_modules_mapping).get(name, [name])
-        parts = [prefix] if self._on_disk.kinds(prefix) else [parent + dot + p for p in fused]
+        parts = [prefix] if self._on_disk.kinds(prefix) else self._parts(prefix)
         scheme = self._scheme(prefix, parts)
         for part in parts:
             self._check(part, scheme, layer.has_bias)

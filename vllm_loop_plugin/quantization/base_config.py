@@ -1,0 +1,33 @@
+"""What the plugin's quantization configs share."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from vllm_loop_plugin.quantization.names import FUSED_LAYERS
+from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
+
+
+class FourBitConfig(QuantizationConfig):
+    """Decides each layer by the names that its parts have in the checkpoint."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._on_disk = ModulesOnDisk()
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 75
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self._on_disk.add_mapper(hf_to_vllm_mapper)
+
+    def _parts(self, prefix: str) -> list[str]:
+        """The modules that vLLM fuses into a linear layer, or else the layer itself."""
+        parent, dot, name = prefix.rpartition(".")
+        fused = (FUSED_LAYERS | self.packed_modules_mapping).get(name, [name])
+        return [parent + dot + part for part in fused]
