@@ -3,18 +3,22 @@
 import zipfile
 from pathlib import Path
 
-LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER = b"version https://git-lfs"
 REMEDY = "Download it again; in a Git clone, run `git lfs pull`."
+
+
+def refuse_lfs_pointer(name: Path | str, content: bytes) -> None:
+    if content.startswith(_LFS_POINTER):
+        raise ValueError(f"{name} is a Git LFS pointer. Run `git lfs pull`.")
 
 
 def _refuse_unfinished(path: Path) -> None:
     try:
         with path.open("rb") as file:
-            start = file.read(len(LFS_POINTER))
+            start = file.read(len(_LFS_POINTER))
     except OSError as error:  # such as a link to a blob that is gone
         raise ValueError(f"{path} cannot be read ({error.strerror}). {REMEDY}") from None
-    if start == LFS_POINTER:
-        raise ValueError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
+    refuse_lfs_pointer(path, start)
     if not start or (start.startswith(b"PK") and not zipfile.is_zipfile(path)):
         raise ValueError(f"{path} is cut short. {REMEDY}")
 

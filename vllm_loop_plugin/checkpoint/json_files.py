@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from vllm_loop_plugin.checkpoint.downloads import LFS_POINTER
+from vllm_loop_plugin.checkpoint.downloads import refuse_lfs_pointer
 
 
 def read_json(name: str, content: bytes) -> dict[str, Any]:
@@ -11,8 +11,7 @@ def read_json(name: str, content: bytes) -> dict[str, Any]:
     if encoding != "utf-8":
         cause = "starts with a byte-order mark" if encoding == "utf-8-sig" else f"is {encoding}"
         raise ValueError(f"{name} {cause}. Save it as UTF-8 without a byte-order mark.")
-    if content.startswith(LFS_POINTER):
-        raise ValueError(f"{name} is a Git LFS pointer. Run `git lfs pull`.")
+    refuse_lfs_pointer(name, content)
     try:
         values = json.loads(content)
     except UnicodeDecodeError as error:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
-from vllm_loop_plugin.checkpoint.downloads import LFS_POINTER
+from vllm_loop_plugin.checkpoint.downloads import refuse_lfs_pointer
 from vllm_loop_plugin.checkpoint.headers import read_header
 from vllm_loop_plugin.checkpoint.json_files import read_json
 
@@ -38,11 +38,6 @@ def _found(folder: Path) -> list[Path]:
 
 def companion_files(folder: Path) -> list[Path]:
     return [path for path in _found(folder) if path.is_file()]
-
-
-def refuse_lfs_pointer(path: Path, content: bytes) -> None:
-    if content.startswith(LFS_POINTER):
-        raise ValueError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
 
 
 def check_companions(folder: Path) -> None:

@@ -7,8 +7,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from vllm_loop_plugin.checkpoint.downloads import refuse_lfs_pointer
 from vllm_loop_plugin.checkpoint.fields import brief
-from vllm_loop_plugin.quantizer.companions import refuse_lfs_pointer
 
 Chat = list[dict[str, str]]  # each message's role and content
 Document = str | Chat

@@ -13,6 +13,7 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor
 
+from vllm_loop_plugin.checkpoint.downloads import REMEDY
 from vllm_loop_plugin.checkpoint.headers import INDEX, SINGLE_FILE, read_header, read_index
 from vllm_loop_plugin.checkpoint.json_files import read_json
 from vllm_loop_plugin.quantizer.companions import MTP_FILES, SMALL_FILES
@@ -107,7 +108,5 @@ def _read_pickle(path: Path) -> dict[str, Tensor]:
     try:
         return dict(torch.load(path, map_location="cpu", mmap=True, weights_only=True))
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
-        raise ValueError(
-            f"{path} is missing, cut short or holds more than tensors. Download it again; in a "
-            "Git clone, run `git lfs pull`."
-        ) from None
+        message = f"{path} is missing, cut short or holds more than tensors. {REMEDY}"
+        raise ValueError(message) from None
