@@ -1,5 +1,6 @@
 """What can be checked of a vLLM that cannot start an engine, as its CUDA wheel without a GPU."""
 
+import importlib
 import pkgutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ print(len(ours))
 
 def test_every_module_imports():
     found = pkgutil.walk_packages(vllm_loop_plugin.__path__, "vllm_loop_plugin.", onerror=print)
-    assert len([pkgutil.resolve_name(module.name) for module in found]) > 100
+    assert len([importlib.import_module(module.name) for module in found]) > 100
 
 
 def test_registration_meets_no_error():
