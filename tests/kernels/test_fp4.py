@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import DEVICE
+from tests.support.chains import replayed_chain
 from tests.support.quantize import E2M1, E4M3
 from vllm_loop_plugin.kernels.fp4 import few_tokens, humming_layout, linear, many_tokens, reference
 from vllm_loop_plugin.kernels.fp4.cuda_source import Shape
@@ -148,22 +149,11 @@ def test_a_chain_of_layers_compiled_and_in_a_cuda_graph():
     """Each kernel starts early, and must still wait for its input."""
     weight, _ = random_weight(2048, 2048, 16, factors=6e-5)
     packed, x = humming_layout.pack(weight, BF16), inputs(4, 2048, BF16)
-
-    def chain(x, between=lambda: None):
-        for _ in range(12):
-            x = fp4_linear(x, *packed, None, True, False)
-            between()
-        return x
-
-    compiled, graph = torch.compile(chain, fullgraph=True), torch.cuda.CUDAGraph()
-    compiled(x)
-    with torch.cuda.graph(graph):
-        y = compiled(x)
-    for _ in range(5):
-        x.normal_()
-        graph.replay()
+    for y, awaited in replayed_chain(
+        lambda x: fp4_linear(x, *packed, None, True, False), x, rounds=5
+    ):
         assert y.any()
-        assert torch.equal(y, chain(x, torch.cuda.synchronize))
+        assert torch.equal(y, awaited)
 
 
 @gpu

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from tests.support import DEVICE
+from tests.support.chains import replayed_chain
 from tests.support.nunchaku import VECTORS, Vector, distance, random_weight
 from vllm_loop_plugin.kernels.svdquant import (
     dense,
@@ -154,22 +155,9 @@ def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(bits, tokens):
     """Each kernel starts early, and must still wait for its input and for its own branch."""
     weight = random_weight(Scheme.INT4, 2048, 2048, device=DEVICE)
     packed, x = layout.pack(weight, BF16), inputs(tokens, 2048)
-
-    def chain(x, between=lambda: None):
-        for _ in range(12):
-            x = call(x, weight, packed, bits)
-            between()
-        return x
-
-    compiled, graph = torch.compile(chain, fullgraph=True), torch.cuda.CUDAGraph()
-    compiled(x)
-    with torch.cuda.graph(graph):
-        y = compiled(x)
-    for _ in range(20):
-        x.normal_()
-        graph.replay()
+    for y, awaited in replayed_chain(lambda x: call(x, weight, packed, bits), x, rounds=20):
         assert y.isfinite().all()
-        assert torch.equal(y, chain(x, torch.cuda.synchronize))
+        assert torch.equal(y, awaited)
 
 
 @gpu

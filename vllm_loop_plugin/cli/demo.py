@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
+from vllm_loop_plugin.cli.errors import fail
 from vllm_loop_plugin.cli.plan_picture import LEGEND, plan_rows
 
 if TYPE_CHECKING:
@@ -44,8 +45,7 @@ def demo(
             print(text, end="", flush=True)
         print()
     except (OSError, ValueError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
+        fail(error)
 
 
 def _start_engine(model: str) -> "LLM":

@@ -6,9 +6,11 @@ import signal
 import sys
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from vllm_loop_plugin.cli.errors import fail
 
 if TYPE_CHECKING:
     from vllm_loop_plugin.quantizer.pipeline import Report
@@ -44,7 +46,7 @@ def quantize(
     It runs on a GPU if there is one, a layer at a time.
     """
     if format is Format.AWQ and rank:
-        _fail("--rank is for SVDQuant, and AWQ has no branch. Remove it, or change --format.")
+        fail("--rank is for SVDQuant, and AWQ has no branch. Remove it, or change --format.")
     # transformers would call these for Qwen3.5 if installed, but they take no FP32 and no CPU.
     for package in ("fla", "causal_conv1d"):
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
@@ -70,17 +72,12 @@ def quantize(
             if progress.live.is_started:
                 progress.stop()
     except ValueError as error:
-        _fail(str(error))
+        fail(error)
     except OSError as error:
-        _fail(f"{error}. Check the permissions and the free space for {out_dir}.")
+        fail(f"{error}. Check the permissions and the free space for {out_dir}.")
     except torch.OutOfMemoryError:
-        _fail('The GPU is out of memory. Free it, or use the CPU: set CUDA_VISIBLE_DEVICES="".')
+        fail('The GPU is out of memory. Free it, or use the CPU: set CUDA_VISIBLE_DEVICES="".')
     typer.echo(_summary(report, out_dir))
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"Error: {message}", err=True)
-    raise typer.Exit(1)
 
 
 def _summary(report: "Report", folder: Path) -> str:

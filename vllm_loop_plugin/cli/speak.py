@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from vllm_loop_plugin.cli.errors import fail
+
 if TYPE_CHECKING:
     from vllm import LLM
 
@@ -38,8 +40,7 @@ def speak(
         encoder.close()
         output.write_bytes(encoder.take())
     except (OSError, ValueError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
+        fail(error)
     typer.echo(f"Wrote {len(speech.audio) / SAMPLE_RATE:.1f} s of speech to {output}.")
     if speech.finish_reason == "length":
         typer.echo("Warning: it was cut off at the length limit. Split the text.", err=True)

@@ -9,6 +9,7 @@ from vllm_loop_plugin.quantization.expert_dialects import (
     GPT_OSS_METHODS,
     ExpertsOnly,
 )
+from vllm_loop_plugin.quantization.formats import split_layer
 from vllm_loop_plugin.quantization.modelopt import ModelOpt, is_modelopt
 
 
@@ -52,8 +53,5 @@ def scheme_of_layer(dialect: Dialect, whole: Sequence[str], parts: dict[str, lis
             f"{part} is {'not quantized' if s is None else getattr(s, 'name', 'in another format')}"
             for part, s in schemes.items()
         )
-        raise ValueError(
-            f"The quantization config splits {whole[0]}, which vLLM runs as one layer: {kinds}. "
-            "Quantize the checkpoint again with the same scheme for all of them."
-        )
+        raise split_layer(whole[0], kinds)
     return dialect.scheme(whole) if first is None and not any(excluded.values()) else first

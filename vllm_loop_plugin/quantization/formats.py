@@ -24,6 +24,13 @@ def unsupported(what: str) -> ValueError:
     )
 
 
+def split_layer(layer: str, kinds: str) -> ValueError:
+    return ValueError(
+        f"The quantization config splits {layer}, which vLLM runs as one layer: {kinds}. "
+        "Quantize the checkpoint again with the same scheme for all of them."
+    )
+
+
 @dataclass(frozen=True)
 class Fp4Format:
     """Block scales are `weight_scale` in every format; the other names differ."""

@@ -15,9 +15,7 @@ from vllm_loop_plugin.quantization.formats import (
     random_fp4,
     unsupported,
 )
-from vllm_loop_plugin.quantization.names import part_of_shard, shard_rows
-
-ShardId = str | int | tuple[int, ...] | None
+from vllm_loop_plugin.quantization.names import ShardId, module_of_shard, shard_rows, shards_of
 
 
 class Fp4Loader:
@@ -74,13 +72,10 @@ class Fp4Loader:
         layer.register_parameter(kind, parameter)
 
     def _name(self, kind: str, shard: str | int | None) -> str:
-        part = part_of_shard(list(self._rows).index(shard), len(self._rows), len(self._part_names))
-        return f"{self._part_names[part]}.{kind}"
+        return f"{module_of_shard(shard, self._rows, self._part_names)}.{kind}"
 
     def _load(self, kind: str, parameter: Tensor, tensor: Tensor, shard_id: ShardId) -> None:
-        # No id means all shards: the layer is not fused, or is fused on disk.
-        ids = shard_id if isinstance(shard_id, tuple) else (shard_id,)
-        shards = list(self._rows) if shard_id is None else list(ids)
+        shards = shards_of(shard_id, self._rows)
         rows, fp4, name = [self._rows[s] for s in shards], self._fp4, self._name(kind, shards[0])
         if kind in UNSUPPORTED_TENSORS:
             raise unsupported(f"{UNSUPPORTED_TENSORS[kind]}, which has the tensor {name}")

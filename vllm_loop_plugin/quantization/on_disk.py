@@ -22,6 +22,10 @@ class ModulesOnDisk:
         self._mappers: list[Any] = []
         self._renamed: dict[str, str] = {}
 
+    @property
+    def has_tensors(self) -> bool:
+        return bool(self._kinds)
+
     def add_mapper(self, mapper: Any) -> None:
         """One of vLLM's `WeightsMapper`s. Those of inner models come after the outer one's."""
         self._mappers.append(mapper)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES
 from vllm_loop_plugin.quantizer.architecture import Architecture
 from vllm_loop_plugin.quantizer.routed import RoutedLayer
 from vllm_loop_plugin.quantizer.source import Source
@@ -19,7 +20,6 @@ from vllm_loop_plugin.quantizer.source import Source
 States = list[Tensor]  # batches [windows, tokens, ...], on the CPU
 
 _EMBEDDING = "embed_tokens.weight"
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _REMEDY = "Check that config.json describes these weights, or download them again."
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 
@@ -138,7 +138,7 @@ class Decoder:
         if name not in self.source:
             raise ValueError(f"The checkpoint lacks {name}. {_REMEDY}")
         tensor = self.source[name]
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in PLAIN_DTYPES:
             raise ValueError(
                 f"Tensor {name} is {tensor.dtype}, so the model is already quantized. "
                 "Quantize the 16-bit model that it was made from."

@@ -1,5 +1,6 @@
 """The Talker's modules, named as in the checkpoint. `state.py` runs them frame by frame."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,7 @@ from vllm_loop_plugin.models.talker.backbone import Backbone
 from vllm_loop_plugin.models.talker.config import SpeechConfig
 from vllm_loop_plugin.models.talker.predictor import CodePredictor
 from vllm_loop_plugin.models.talker.weights import TEXT_EMBEDDING, talker_name
+from vllm_loop_plugin.quantization.names import FUSED_LAYERS
 
 _RENAMES = WeightsMapper(
     orig_to_new_prefix={
@@ -66,10 +68,7 @@ class Talker(nn.Module):
 
 
 class Qwen3OmniTalkerForSpeech(nn.Module, SupportsMRoPE, SupportsQuant):
-    packed_modules_mapping = {  # noqa: RUF012
-        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
-        "gate_up_proj": ["gate_proj", "up_proj"],
-    }
+    packed_modules_mapping = copy.deepcopy(FUSED_LAYERS)  # vLLM may add to it
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()

@@ -6,7 +6,7 @@ import torch
 
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.quantization.base_config import FourBitConfig
-from vllm_loop_plugin.quantization.formats import REMEDY
+from vllm_loop_plugin.quantization.formats import REMEDY, split_layer
 from vllm_loop_plugin.quantization.nunchaku.format import (
     NUNCHAKU,
     NunchakuFormat,
@@ -21,7 +21,6 @@ class NunchakuConfig(FourBitConfig):
     def __init__(self, stored: NunchakuFormat) -> None:
         super().__init__()
         self._format = stored
-        self._has_tensors = False
 
     def get_name(self) -> Any:
         return NUNCHAKU
@@ -41,8 +40,7 @@ class NunchakuConfig(FourBitConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        tensors = StoredCheckpoint(model_name, revision).tensors
-        self._on_disk, self._has_tensors = ModulesOnDisk(tensors), bool(tensors)
+        self._on_disk = ModulesOnDisk(StoredCheckpoint(model_name, revision).tensors)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -74,10 +72,7 @@ class NunchakuConfig(FourBitConfig):
         schemes = {part: self._format.scheme(*self._on_disk.names(part)) for part in parts}
         if len(set(schemes.values())) > 1:
             kinds = ", ".join(f"{p} is {s.value if s else 'dense'}" for p, s in schemes.items())
-            raise ValueError(
-                f"The quantization config splits {prefix}, which vLLM runs as one layer: {kinds}. "
-                "Quantize the checkpoint again with the same scheme for all of them."
-            )
+            raise split_layer(prefix, kinds)
         return schemes[parts[0]]
 
     def _check(self, part: str, scheme: Scheme | None, has_bias: bool = False) -> None:
@@ -93,7 +88,7 @@ class NunchakuConfig(FourBitConfig):
 
     def _check_dense(self, parts: list[str]) -> None:
         """vLLM would leave a weight unset. Only of a listed layer is the name on disk certain."""
-        for part in filter(is_in_decoder, parts) if self._has_tensors else ():
+        for part in filter(is_in_decoder, parts) if self._on_disk.has_tensors else ():
             listed = set(self._on_disk.names(part)) & set(self._format.ignore)
             if listed and "weight" not in self._on_disk.kinds(part):
                 raise ValueError(f"The checkpoint lacks {min(listed)}.weight. {REMEDY}")

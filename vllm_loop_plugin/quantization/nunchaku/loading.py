@@ -11,8 +11,7 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_loop_plugin.kernels.svdquant.reference import Weight, in_groups, to_nibbles
 from vllm_loop_plugin.quantization.formats import REMEDY
-from vllm_loop_plugin.quantization.loading import ShardId
-from vllm_loop_plugin.quantization.names import part_of_shard, shard_rows
+from vllm_loop_plugin.quantization.names import ShardId, module_of_shard, shard_rows, shards_of
 from vllm_loop_plugin.quantization.nunchaku import tensors
 from vllm_loop_plugin.quantization.nunchaku.format import Scheme
 from vllm_loop_plugin.quantization.nunchaku.fusing import joined
@@ -100,13 +99,10 @@ class NunchakuLoader:
             layer.weight_loader = bias.weight_loader  # which it gives to its own
 
     def _module(self, shard: Any) -> str:
-        index = list(self._rows).index(shard)
-        return self._part_names[part_of_shard(index, len(self._rows), len(self._part_names))]
+        return module_of_shard(shard, self._rows, self._part_names)
 
     def _load(self, suffix: str, parameter: Tensor, tensor: Tensor, shard_id: ShardId) -> None:
-        # No id means all shards: the layer is not fused, or is fused on disk.
-        ids = shard_id if isinstance(shard_id, tuple) else (shard_id,)
-        shards = list(self._rows) if shard_id is None else list(ids)
+        shards = shards_of(shard_id, self._rows)
         rows, kind = (
             [self._rows[shard] for shard in shards],
             tensors.OLDER_NAMES.get(suffix, suffix),

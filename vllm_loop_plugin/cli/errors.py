@@ -1,0 +1,10 @@
+"""How a command ends on bad input: one line, and no traceback."""
+
+from typing import NoReturn
+
+import typer
+
+
+def fail(cause: object) -> NoReturn:
+    typer.echo(f"Error: {cause}", err=True)
+    raise typer.Exit(1) from None
