@@ -113,6 +113,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int first = (size_t)blockIdx.x * tokens / gridDim.x;
   const int count = (size_t)(blockIdx.x + 1) * tokens / gridDim.x - first;
 
+  // An odd count repeats the last token, and stores the same values again.
+  auto token = [&](int index) { return (size_t)(first + min(index, count - 1)); };
+  auto fetch_ahead = [&](int index) {
+    if (index >= count) return;
+    prefetch(residual + token(index) * 2 * THREADS, 4 * H);
+    prefetch(update + token(index) * THREADS, 2 * H);
+  };
+  if (thread < AHEAD) fetch_ahead(thread);  // safe before the wait, since writes go through L2
+
   float4 read_rows[8];
 #pragma unroll
   for (int i = 0; i < 4 * ROWS; i++) {
@@ -131,8 +140,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 
-  // An odd count repeats the last token, and stores the same values again.
-  auto token = [&](int index) { return (size_t)(first + min(index, count - 1)); };
   Eight next[2][3];
   auto fetch = [&](int index) {
 #pragma unroll
@@ -160,10 +167,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       }
     }
     if (index + 2 < count) fetch(index + 2);
-    if (AHEAD && thread < 2 && index + AHEAD + thread < count) {
-      prefetch(residual + token(index + AHEAD + thread) * 2 * THREADS, 4 * H);
-      prefetch(update + token(index + AHEAD + thread) * THREADS, 2 * H);
-    }
+    if (thread < 2) fetch_ahead(index + AHEAD + thread);
 
     float dots[2 * ROWS] = {}, squares[2] = {};
 #pragma unroll
