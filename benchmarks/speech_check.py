@@ -35,8 +35,9 @@ def their_distances(model: Any, text: str, spoken: omni.Spoken) -> dict[str, flo
 
 
 def matches(ours: dict[str, float], theirs: dict[str, float]) -> bool:
+    """The limit follows transformers' own rounding, but only so far."""
     return all(
-        error <= max(BF16_LIMIT, 1.5 * theirs.get(name, 0)) < 3 * BF16_LIMIT
+        error < min(max(BF16_LIMIT, 1.5 * theirs.get(name, 0)), 3 * BF16_LIMIT)
         for name, error in ours.items()
     )
 
