@@ -7,20 +7,24 @@ Weights are random and say nothing of acceptance, so vLLM's synthetic acceptance
 
 import argparse
 
-from benchmarks.configs import PAIRS
+from benchmarks.configs import PAIRS, Config
 from benchmarks.engine import DECODE_ERROR_LIMIT, ONE_REQUEST, RemoteEngine, median_times
 from benchmarks.timing import describe_machine
 
+
+def synthetic(method: str, rates: list[float]) -> Config:
+    return {
+        "method": method,
+        "num_speculative_tokens": len(rates),
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_rates": rates,
+    }
+
+
 DRAFTS = {
     "plain": None,
-    # The n-gram draft costs next to nothing, and always continues a prompt of one token repeated.
-    "verify": {"method": "ngram", "num_speculative_tokens": 5},
-    "mtp": {
-        "method": "mtp",
-        "num_speculative_tokens": 1,
-        "rejection_sample_method": "synthetic",
-        "synthetic_acceptance_rates": [0.7],
-    },
+    "verify": synthetic("ngram", [1.0] * 5),  # this draft costs next to nothing
+    "mtp": synthetic("mtp", [0.7]),
 }
 
 
@@ -35,7 +39,7 @@ def start(model: str) -> list[RemoteEngine]:
 def compare(model: str, engines: list[RemoteEngine]) -> None:
     assert all(engine.call("decode_error") < DECODE_ERROR_LIMIT for engine in engines)
     plain, verify, mtp = engines
-    one, six = median_times([plain, verify], ("repeated_token_ms",))
+    one, six = median_times([plain, verify], ("decode_ms", 1, 360))
     assert verify.call("tokens_per_draft") > 5.9
     print(f"| {model} | A step that verifies 6 tokens | {6 * six:.2f} | {one:.2f} |", end=" ")
     print(f"{6 * six / one:.3f}x the time |")

@@ -84,14 +84,6 @@ class Engine:
         long, short = (self._seconds(batch, DECODE_PROMPT_TOKENS, 5 + n) for n in (tokens, 0))
         return 1000 * (long - short) / tokens
 
-    def repeated_token_ms(self) -> float:
-        """The time per token of continuing a prompt of one token repeated."""
-        times = [time.perf_counter()]
-        for new_tokens in (247, 7):
-            self._generate([[7] * DECODE_PROMPT_TOKENS], new_tokens, allowed_token_ids=[7])
-            times.append(time.perf_counter())
-        return 1000 * (2 * times[1] - times[0] - times[2]) / 240
-
     def tokens_per_draft(self) -> float:
         values = {metric.name: getattr(metric, "value", None) for metric in self.llm.get_metrics()}
         accepted = values["vllm:spec_decode_num_accepted_tokens"]
