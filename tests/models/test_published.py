@@ -74,6 +74,13 @@ def test_fp8_inputs_add_only_their_rounding(layout, noise, tmp_path):
     assert_no_noisier(run.answers, *(oracle.answer(twin, REQUESTS, tmp_path) for twin in twins))
 
 
+def test_fp4_layers_beside_routers_are_spread_over_the_card(tmp_path):
+    published.WRITERS["nvfp4_preview"](tmp_path)
+    modules = load_model(tmp_path).language_model.model.layers.named_modules()
+    methods = [module.quant_method for name, module in modules if name.endswith("gate_up_proj")]
+    assert {method.spreads for method in methods if hasattr(method, "fp4")} == {True}
+
+
 @pytest.mark.parametrize("layout", published.FP8_LAYOUTS)
 def test_layers_are_fp8_where_the_tensors_are(layout, tmp_path, fp8_left_as_loaded):
     published.WRITERS[layout](tmp_path)

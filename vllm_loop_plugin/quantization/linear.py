@@ -42,6 +42,8 @@ def current_situation(fp4: Fp4Format | None, dtype: torch.dtype) -> Situation:
 class Fp4LinearMethod(LinearMethodBase):
     """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
 
+    spreads = False  # a model may set it before loading; see `kernels.fp4.schedule.spread`
+
     def __init__(self, fp4: Fp4Format, part_names: list[str]) -> None:
         self.fp4, self._part_names = fp4, part_names
         self._vllm_config = get_current_vllm_config()
@@ -107,7 +109,7 @@ class Fp4LinearMethod(LinearMethodBase):
         self._factor_runs = packed.factor_runs
         shape = Shape(*weight.shape, weight.group, self._dtype)
         if self.backend is Backend.HOPPER and (
-            fault := prepare_own_kernels(shape, packed.codes.device)
+            fault := prepare_own_kernels(shape, packed.codes.device, self.spreads)
         ):
             logger.warning_once("loop_fp4 cannot use its own kernels: %s.", fault)
             self.backend = Backend.HUMMING
@@ -140,8 +142,8 @@ class Fp4LinearMethod(LinearMethodBase):
             return reference.linear(x, reference.Fp4Weight(*weight), bias)
         assert self._factor_runs is not None
         packed = (*weight, self._factor_runs, layer.common_factor, layer.locks)
-        use_own_kernels = self.backend is Backend.HOPPER
-        return fp4_linear(x, *packed, bias, use_own_kernels, self._situation.batch_invariant)
+        flags = (self.backend is Backend.HOPPER, self._situation.batch_invariant, self.spreads)
+        return fp4_linear(x, *packed, bias, *flags)
 
 
 def _set_parameters(layer: nn.Module, **tensors: Tensor) -> None:

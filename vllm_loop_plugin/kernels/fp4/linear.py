@@ -33,10 +33,12 @@ def fp4_linear(
     bias: Tensor | None,
     use_own_kernels: bool,
     batch_invariant: bool,
+    spreads: bool = False,
 ) -> Tensor:
     """[..., K] -> [..., N]. The tensors between `x` and `bias` are a `Packed`.
 
     `bias` must be a stored weight: it may be read before the kernel ahead has ended.
+    For `spreads`, see `schedule.spread`.
     """
     weight = Packed(codes, scales, factors, factor_runs, common_factor, locks)
     rows = x.reshape(-1, x.shape[-1])
@@ -46,7 +48,7 @@ def fp4_linear(
         rows = rows.clone(memory_format=torch.contiguous_format)
     shape = Shape(len(factors), rows.shape[1], weight.group, x.dtype)
     if use_own_kernels and len(rows) <= few_tokens.VARIANTS[-1]:
-        y, bias = few_tokens.multiply(rows, weight, shape, bias), None
+        y, bias = few_tokens.multiply(rows, weight, shape, bias, spreads), None
     elif use_own_kernels and many_tokens.pays(shape, len(rows)):
         y = many_tokens.multiply(rows, weight, shape)
     else:
@@ -84,11 +86,11 @@ def prepare_humming(weight: Packed, shape: Shape, batch_invariant: bool) -> None
     _multiply_with_humming(x, weight, shape, batch_invariant)
 
 
-def prepare_own_kernels(shape: Shape, device: torch.device) -> str | None:
+def prepare_own_kernels(shape: Shape, device: torch.device, spreads: bool) -> str | None:
     """Compiles them for a layer, or says why they cannot be used."""
     if fault := find_fault(shape.group, shape.dtype, device):
         return fault
-    few_tokens.variants_for(shape, device)
+    few_tokens.variants_for(shape, device, spreads)
     many_tokens.decoder_for(shape, device)
     return None
 

@@ -6,6 +6,7 @@ from vllm_loop_plugin.kernels.fp4.cuda_source import Shape
 
 # Within half an SM's shared memory, the next kernel can start to fetch its weights early.
 _HALF_AN_SM = 113 * 1024
+_OVER_HALF_AN_SM = 116 * 1024
 
 
 class Schedule(NamedTuple):
@@ -26,6 +27,14 @@ class Schedule(NamedTuple):
 
     def blocks(self, shape: Shape) -> int:
         return -(-shape.n // (64 * self.warps_n)) * self.split
+
+
+def spread(shared_bytes: int, blocks: int, processors: int) -> int:
+    """The shared memory to ask for, so that no two blocks of a single wave share an SM.
+
+    Blocks that start early pair up on free SMs rather than join the kernel that is still running.
+    """
+    return max(shared_bytes, _OVER_HALF_AN_SM) if blocks <= processors else shared_bytes
 
 
 def choose_schedule(shape: Shape, tokens: int, processors: int) -> Schedule:

@@ -6,13 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vllm_loop_plugin.kernels.fp4.few_tokens import SOURCE
-from vllm_loop_plugin.kernels.fp4.schedule import Schedule, choose_schedule
+from vllm_loop_plugin.kernels.fp4.schedule import Schedule, choose_schedule, spread
 from vllm_loop_plugin.kernels.svdquant import prepare
 from vllm_loop_plugin.kernels.svdquant.cuda_source import FOLDER, Card, Program, kernel_of, shape_of
 from vllm_loop_plugin.kernels.svdquant.layout import MOST_PRODUCERS, MOST_TOKENS, Layer, Packed
 
 _SMALL_SHARED_MEMORY = 98 * 1024  # of consumer cards, less the kernel's own variables
-_OVER_HALF_AN_SM = 116 * 1024
 
 
 class Plan(NamedTuple):
@@ -50,9 +49,8 @@ def plan(layer: Layer, card: Card, size: int) -> Plan:
     schedule = choose(layer, card, min(size, MOST_TOKENS))
     threads, shared_bytes = 32 * schedule.warps_n * schedule.warps_k, _shared_bytes(layer, schedule)
     blocks, producers = schedule.blocks(shape_of(layer)), 0
-    if layer.rounds and card.is_hopper and blocks <= card.processors:
-        # They start while `prepare` runs, and would pair up on the SMs that it leaves free.
-        shared_bytes = max(shared_bytes, _OVER_HALF_AN_SM)
+    if card.is_hopper and (layer.spreads or layer.rounds):  # then they start beside `prepare`
+        shared_bytes = spread(shared_bytes, blocks, card.processors)
     if layer.rank and not layer.rounds:  # they come in whole clusters
         has_room = blocks + MOST_PRODUCERS <= card.processors
         producers = max(MOST_PRODUCERS if has_room else MOST_PRODUCERS // 2, schedule.split)

@@ -49,6 +49,7 @@ class Layer(NamedTuple):
     dtype: torch.dtype
     rounds: bool = False  # whether activations have 4 bits
     is_unsigned: bool = False
+    spreads: bool = False  # see `fp4.schedule.spread`
 
     @property
     def padded_n(self) -> int:

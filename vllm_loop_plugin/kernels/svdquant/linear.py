@@ -57,13 +57,15 @@ def svdquant_linear(
     rounds: bool,
     is_unsigned: bool,
     batch_invariant: bool,
+    spreads: bool = False,
 ) -> Tensor:
     """[..., K] -> [..., N]. The tensors between `n` and `bias` are a `Packed`.
 
     Only inputs that it `rounds` to 4 bits can be shifted; otherwise put the shift in the bias.
     """
     weight = Packed(codes, scales, factors, smoothing, reciprocals, down, up, mailbox)
-    layer, rows = describe(weight, n, x.dtype, rounds, is_unsigned), x.reshape(-1, x.shape[-1])
+    layer = describe(weight, n, x.dtype, rounds, is_unsigned)._replace(spreads=spreads)
+    rows = x.reshape(-1, x.shape[-1])
     if len(rows) == 0:
         return _output(x, n)
     if rows.shape[1] < layer.k:

@@ -15,6 +15,8 @@ from vllm_loop_plugin.models.looped.model import LoopedModel
 from vllm_loop_plugin.models.sensenova.routed_layer import RoutedLayer
 from vllm_loop_plugin.models.substitution import substituting
 from vllm_loop_plugin.quantization.embedding import Int4EmbeddingMethod
+from vllm_loop_plugin.quantization.linear import Fp4LinearMethod
+from vllm_loop_plugin.quantization.nunchaku.linear import NunchakuLinearMethod
 
 Qwen3_5: Any = compat.native_model_class(SENSENOVA_BASE)
 
@@ -22,6 +24,14 @@ Qwen3_5: Any = compat.native_model_class(SENSENOVA_BASE)
 def _packed_embedding(group_size: int, dense: Any) -> VocabParallelEmbedding:
     method = Int4EmbeddingMethod(group_size)
     return VocabParallelEmbedding(dense.num_embeddings, dense.embedding_dim, quant_method=method)
+
+
+def _spread_4_bit_layers(decoder: Any) -> None:
+    """They start while a router runs, which takes several SMs for each token."""
+    for module in decoder.modules():
+        method = getattr(module, "quant_method", None)
+        if isinstance(method, Fp4LinearMethod | NunchakuLinearMethod):
+            method.spreads = True
 
 
 class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
@@ -38,6 +48,8 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
 
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
         routing = RouterSettings.of(vllm_config.model_config.hf_config)
+        if routing is not None:
+            _spread_4_bit_layers(decoder)
         for index, layer in enumerate(decoder.layers):
             # Trained in FP32. vLLM would round it, and its CPU kernels need it rounded.
             if layer.layer_type == "linear_attention" and current_platform.is_cuda():

@@ -33,6 +33,8 @@ def _attribute(field: str, part: int) -> str:
 class NunchakuLinearMethod(LinearMethodBase):
     """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
 
+    spreads = False  # as for `Fp4LinearMethod`
+
     def __init__(self, scheme: Scheme, rank: int, part_names: list[str]) -> None:
         self.scheme, self._rank, self._part_names = scheme, rank, part_names
         self._vllm_config = get_current_vllm_config()
@@ -118,6 +120,7 @@ class NunchakuLinearMethod(LinearMethodBase):
         try:
             for weight in weights if self.runs_kernels else ():
                 shape = layout.layer_of(weight, self._dtype, self._rounds)
+                shape = shape._replace(spreads=self.spreads)
                 compile_kernels(shape, weight.codes.device, self._is_invariant)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing, or older than the card
             logger.warning_once("nunchaku cannot use its kernels: %s.", str(error))
@@ -149,7 +152,8 @@ class NunchakuLinearMethod(LinearMethodBase):
         fields = layout.Packed._fields if self.runs_kernels else _PLAIN_FIELDS
         kept = [getattr(layer, _attribute(field, part)) for field in fields]
         if self.runs_kernels:
-            arguments: Any = (*kept, bias, self._rounds, self._is_shifted, self._is_invariant)
+            flags = (self._rounds, self._is_shifted, self._is_invariant, self.spreads)
+            arguments: Any = (*kept, bias, *flags)
             return svdquant_linear(x, n, *arguments)
         codes = read_codes(kept[0], self.scheme)[:, : self._inputs]
         weight = reference.Weight(codes, *kept[1:])
