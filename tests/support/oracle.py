@@ -110,6 +110,17 @@ def sensenova(folder, tensors=None, **overrides):
     return twin
 
 
+def _ending_with(model, tokens):
+    """Only the embedding sees them, since a drafted image token stands for no image."""
+
+    def replace_last(_, arguments):
+        ids = arguments[0].clone()
+        ids[0, ids.shape[1] - len(tokens) :] = ids.new_tensor(tokens)
+        return ids
+
+    return model.get_input_embeddings().register_forward_pre_hook(replace_last)
+
+
 @torch.no_grad()
 def answer(model, requests, folder=None, tokens=None):
     """Each request in one uncached pass. `folder` has the processor, for images.
@@ -131,9 +142,8 @@ def answer(model, requests, folder=None, tokens=None):
         for key in inputs.keys() & {"input_ids", "token_type_ids", "mm_token_type_ids"}:
             filler = request.forced_token if key == "input_ids" else 0
             inputs[key] = nn.functional.pad(inputs[key], (0, request.steps - 1), value=filler)
-        if tokens and request.steps > 1:
-            inputs["input_ids"][0, 1 - request.steps :] = torch.tensor(tokens[index][:-1])
-        rows = model(**inputs, use_cache=False).logits[0].log_softmax(-1)
+        with _ending_with(model, tokens[index][:-1] if tokens else []):
+            rows = model(**inputs, use_cache=False).logits[0].log_softmax(-1)
         prefill, decode = rows[: -request.steps], rows[-request.steps :]
         answers.append(LogProbs(prefill if request.has_prefill else None, decode))
     return answers
