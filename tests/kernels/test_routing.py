@@ -1,5 +1,7 @@
 """The routing kernels. Without a GPU they run in Triton's interpreter, which has no BF16."""
 
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -137,6 +139,24 @@ def test_thousands_of_tokens_at_other_sizes(tokens, case):
 @pytest.mark.parametrize(("hidden", "rows"), [(4096, 8), (256, 4)])
 def test_the_one_pass_kernel_compiles_without_a_gpu(hidden, rows):
     assert one_pass.compile_kernel(hidden, rows, 20)[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_the_first_call_compiles_the_kernels_for_other_token_counts_too(tokens, monkeypatch):
+    kernels = MagicMock()
+    monkeypatch.setattr(fused, "triton_kernels", kernels)
+    monkeypatch.setattr(fused, "_compiled", set())
+
+    def launched(*arguments):
+        kernels.reset_mock()
+        fused.route(*arguments)
+        return {name.partition(".")[0] for name, *_ in kernels.mock_calls}
+
+    few, tiled = {"route_few"}, {"merge_and_project", "read_and_norm"}
+    update, streams, logits, *router = random_case(tokens, 64, 2)
+    for state in [(streams, logits), (streams[:, 0], None), (None, None)]:
+        assert launched(update, *state, *router) == few | tiled
+        assert launched(update, *state, *router) == (few if tokens == 1 else tiled)
 
 
 def test_batch_invariant_variant_ignores_the_other_tokens():
