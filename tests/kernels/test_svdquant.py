@@ -193,7 +193,7 @@ def test_every_kernel_fits_its_card(n, groups, codes, processors, is_hopper):
     assert max(each.shared_bytes for each in programs) <= (226 if is_hopper else 98) * 1024
 
 
-@pytest.mark.parametrize(("n", "is_one_wave"), [(12288, True), (248320, False)])
+@pytest.mark.parametrize(("n", "is_one_wave"), [(12288, True), (1024, False), (248320, False)])
 def test_spreading_gives_each_block_an_sm_if_there_are_enough(n, is_one_wave):
     layer, hopper = Layer(n, 4096, 32, Codes.SIGNED, True, BF16), Card("", 132, True)
     for spreads in (False, True):

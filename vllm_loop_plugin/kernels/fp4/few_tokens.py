@@ -33,7 +33,7 @@ def variants_for(
 
     def load(schedule: Schedule, cubin: bytes) -> Kernel:
         threads, size = 32 * schedule.warps_n * schedule.warps_k, schedule.shared_bytes(shape)
-        size = spread(size, schedule.blocks(shape), processors) if spreads else size
+        size = spread(size, schedule.blocks(shape), schedule.split, processors) if spreads else size
         return Kernel(cubin, "fp4_few_tokens", threads, size)
 
     with torch.cuda.device(device):

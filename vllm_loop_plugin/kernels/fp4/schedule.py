@@ -29,12 +29,18 @@ class Schedule(NamedTuple):
         return -(-shape.n // (64 * self.warps_n)) * self.split
 
 
-def spread(shared_bytes: int, blocks: int, processors: int) -> int:
+def usable_processors(processors: int, split: int) -> int:
+    """A cluster stays within a group of 16 or 18 SMs, so large ones leave SMs unused."""
+    return processors if split <= 2 else processors * 6 // 7
+
+
+def spread(shared_bytes: int, blocks: int, split: int, processors: int) -> int:
     """The shared memory to ask for, so that no two blocks of a single wave share an SM.
 
     Blocks that start early pair up on free SMs rather than join the kernel that is still running.
     """
-    return max(shared_bytes, _OVER_HALF_AN_SM) if blocks <= processors else shared_bytes
+    is_one_wave = blocks <= usable_processors(processors, split)
+    return max(shared_bytes, _OVER_HALF_AN_SM) if is_one_wave else shared_bytes
 
 
 def choose_schedule(shape: Shape, tokens: int, processors: int) -> Schedule:
@@ -44,8 +50,8 @@ def choose_schedule(shape: Shape, tokens: int, processors: int) -> Schedule:
     """
 
     def fits(schedule: Schedule) -> bool:
-        # A cluster stays within a group of 16 or 18 SMs, so large ones leave SMs unused.
-        usable = processors if schedule.split <= 2 or schedule.warps_n == 1 else processors * 6 // 7
+        is_narrow = schedule.warps_n == 1
+        usable = processors if is_narrow else usable_processors(processors, schedule.split)
         has_work = shape.k >= 16 * schedule.depth * schedule.warps_k * schedule.split
         return schedule.blocks(shape) <= usable and (schedule.split == 1 or has_work)
 

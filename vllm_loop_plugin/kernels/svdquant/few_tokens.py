@@ -49,11 +49,11 @@ def plan(layer: Layer, card: Card, size: int) -> Plan:
     schedule = choose(layer, card, min(size, MOST_TOKENS))
     threads, shared_bytes = 32 * schedule.warps_n * schedule.warps_k, _shared_bytes(layer, schedule)
     blocks, producers = schedule.blocks(shape_of(layer)), 0
-    if card.is_hopper and (layer.spreads or layer.rounds):  # then they start beside `prepare`
-        shared_bytes = spread(shared_bytes, blocks, card.processors)
     if layer.rank and not layer.rounds:  # they come in whole clusters
         has_room = blocks + MOST_PRODUCERS <= card.processors
         producers = max(MOST_PRODUCERS if has_room else MOST_PRODUCERS // 2, schedule.split)
+    if card.is_hopper and (layer.spreads or layer.rounds):  # rounding, they start beside `prepare`
+        shared_bytes = spread(shared_bytes, producers + blocks, schedule.split, card.processors)
     slices = prepare.slices_for(layer, MOST_TOKENS) if layer.rounds else max(producers, 1)
     defines = schedule._asdict() | {
         "svdquant": True,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from vllm_loop_plugin.kernels.fp4.schedule import usable_processors
 from vllm_loop_plugin.kernels.svdquant import prepare
 from vllm_loop_plugin.kernels.svdquant.cuda_source import FOLDER, Card, Program, kernel_of
 from vllm_loop_plugin.kernels.svdquant.layout import Layer, Packed
@@ -37,8 +38,7 @@ class Plan(NamedTuple):
 
 def choose_tiling(layer: Layer, card: Card, size: int) -> Tiling:
     def microseconds(tiling: Tiling) -> float:
-        # A cluster stays within a group of 16 or 18 SMs, so large ones leave SMs unused.
-        usable = card.processors if tiling.split <= 2 else card.processors * 6 // 7
+        usable = usable_processors(card.processors, tiling.split)
         steps = layer.k / 64 / tiling.split * _STEP_MICROSECONDS[tiling.tokens]
         return math.ceil(tiling.blocks(layer.n, size) / usable) * (steps + 4 + tiling.split / 2)
 

@@ -27,7 +27,7 @@ def _packed_embedding(group_size: int, dense: Any) -> VocabParallelEmbedding:
 
 
 def _spread_4_bit_layers(decoder: Any) -> None:
-    """They start while a router runs, which takes several SMs for each token."""
+    """Half of them start beside a router, which takes SMs for each token."""
     for module in decoder.modules():
         method = getattr(module, "quant_method", None)
         if isinstance(method, Fp4LinearMethod | NunchakuLinearMethod):
