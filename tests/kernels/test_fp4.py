@@ -145,11 +145,11 @@ def test_a_weight_larger_than_the_scratch_buffer(monkeypatch):
 
 
 @gpu
-@pytest.mark.parametrize("spreads", [False, True])
-def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(spreads):
+@pytest.mark.parametrize(("size", "spreads"), [(2048, False), (4096, True)])  # 2048 never spreads
+def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(size, spreads):
     """Each kernel starts early, and must still wait for its input."""
-    weight, _ = random_weight(2048, 2048, 16, factors=6e-5)
-    packed, x = humming_layout.pack(weight, BF16), inputs(4, 2048, BF16)
+    weight, _ = random_weight(size, size, 16, factors=6e-5)
+    packed, x = humming_layout.pack(weight, BF16), inputs(4, size, BF16)
     for y, awaited in replayed_chain(
         lambda x: fp4_linear(x, *packed, None, True, False, spreads), x, rounds=5
     ):
