@@ -114,16 +114,39 @@ def test_figures_are_what_an_engine_allocates(family, tmp_path):
     assert (report.visits, report.cache_bytes_per_token) == (run.num_caches, run.probed)
 
 
+def without_weights(config, folder):
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.save({}, folder / "pytorch_model.bin")
+    return folder
+
+
 def test_the_full_size_model_on_a_24_gb_card(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(configs.SENSENOVA))
-    torch.save({}, tmp_path / "pytorch_model.bin")
-    report = inspect(tmp_path, gpu_memory=24)
+    report = inspect(without_weights(configs.SENSENOVA, tmp_path), gpu_memory=24)
     assert (report.stored_layers, report.visits) == (32, 56)
     assert (report.cache_bytes_per_token, report.bytes_per_request >> 30) == (56 << 10, 28)
     assert report.weight_bytes / 2**30 == pytest.approx(17.54, abs=0.02)
     assert (report.requests_that_fit, len(report.problems)) == (0, 1)
-    assert report.command.endswith("--max-model-len 16384")
+    assert report.command.endswith("--max-model-len 16384 --max-num-seqs 16")
     assert inspect(tmp_path, gpu_memory=80, length=8192).requests_that_fit == 101
+
+
+@pytest.mark.parametrize(
+    ("config", "gpu_memory", "sequences"),
+    [
+        (configs.SENSENOVA, 16, ""),  # not even the weights fit
+        (configs.SENSENOVA, 32, "64"),
+        (configs.SENSENOVA, 48, ""),
+        (configs.SENSENOVA, 80, "512"),
+        (configs.SENSENOVA, 140, ""),
+        (configs.qwen3_5(32), 24, "32"),
+        (configs.LOOPED_LLAMA, 24, ""),
+    ],
+)
+def test_the_command_runs_no_more_sequences_than_have_room_for_a_state(
+    config, gpu_memory, sequences, tmp_path
+):
+    report = inspect(without_weights(config, tmp_path), gpu_memory=gpu_memory, length=1024)
+    assert report.command.partition("--max-num-seqs ")[2] == sequences
 
 
 def test_a_talker_leaves_the_thinkers_layers_on_disk(tmp_path):

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import shlex
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
 GIB = 1 << 30
 # vLLM takes this share of a card, and of that keeps about this much for activations and graphs.
 USED_SHARE, WORKING_BYTES = 0.92, 3 * GIB
+_LARGE_CARD = 70 * GIB  # from here vLLM runs 1024 sequences by default, and below 256
 _MOST_PROBLEMS = 10
 _SPEECH = ("VLLM_PLUGINS=vllm_loop_plugin", "--config-format", TALKER_CONFIG_FORMAT)
 
@@ -98,6 +100,12 @@ def _describe_weights(report: Report, source: Source, model: Model) -> None:
     report.draft_heads = _draft_heads(source, headers)
 
 
+def _room_for_caches(report: Report) -> int | None:
+    if report.gpu_memory_bytes is None or report.weight_bytes is None:
+        return None
+    return max(int(USED_SHARE * report.gpu_memory_bytes) - WORKING_BYTES - report.weight_bytes, 0)
+
+
 def _describe_fit(report: Report, visits: list[Cache], is_length_given: bool) -> int | None:
     """Returns a shorter length for the command, where the model's own does not fit."""
     assert report.max_model_len is not None
@@ -106,9 +114,9 @@ def _describe_fit(report: Report, visits: list[Cache], is_length_given: bool) ->
         return sum(cache.bytes_for(tokens) for cache in visits)
 
     report.bytes_per_request = bytes_for(report.max_model_len)
-    if report.gpu_memory_bytes is None or report.weight_bytes is None:
+    if (room := _room_for_caches(report)) is None:
         return None
-    room = max(int(USED_SHARE * report.gpu_memory_bytes) - WORKING_BYTES - report.weight_bytes, 0)
+    assert report.weight_bytes is not None
     report.requests_that_fit = room // report.bytes_per_request
     if report.requests_that_fit:
         return None
@@ -126,7 +134,20 @@ def _describe_fit(report: Report, visits: list[Cache], is_length_given: bool) ->
     return shorter
 
 
-def _command(name: str, model: Model, overrides: dict[str, Any], length: int | None) -> str:
+def _fewer_sequences(report: Report, visits: list[Cache]) -> int | None:
+    """vLLM does not start unless each of --max-num-seqs has a block for its recurrent state."""
+    room, state = _room_for_caches(report), max(cache.bytes_per_sequence for cache in visits)
+    if not (room and state and report.gpu_memory_bytes):
+        return None
+    # A block has a state's size for each visit of one kind, at most.
+    fitting = room // (state * max(Counter(cache.kind for cache in visits).values()))
+    default = 1024 if report.gpu_memory_bytes >= _LARGE_CARD else 256
+    return 1 << (fitting.bit_length() - 1) if 0 < fitting < default else None
+
+
+def _command(
+    name: str, model: Model, overrides: dict[str, Any], length: int | None, sequences: int | None
+) -> str:
     words = ["vllm", "serve", name]
     if model.is_talker:
         words = [_SPEECH[0], *words, *_SPEECH[1:]]
@@ -136,7 +157,11 @@ def _command(name: str, model: Model, overrides: dict[str, Any], length: int | N
         words += ["--hf-overrides", json.dumps(overrides)]
     if model.config.model_type == "minicpm3":
         words += ["--enable-auto-tool-choice", "--tool-call-parser", "minicpm3"]
-    return shlex.join(words + (["--max-model-len", str(length)] if length else []))
+    if length:
+        words += ["--max-model-len", str(length)]
+    if sequences:
+        words += ["--max-num-seqs", str(sequences)]
+    return shlex.join(words)
 
 
 def _fill(report: Report, overrides: dict[str, Any], length: int | None) -> None:
@@ -150,7 +175,8 @@ def _fill(report: Report, overrides: dict[str, Any], length: int | None) -> None
     except ValueError as error:
         report.problems.append(str(error))
     length = _describe_fit(report, visits, length is not None) or length
-    report.command = _command(report.model, model, overrides, length)
+    sequences = _fewer_sequences(report, visits)
+    report.command = _command(report.model, model, overrides, length, sequences)
 
 
 def inspect_model(
