@@ -88,6 +88,23 @@ def test_a_damaged_file_is_named_with_the_cause(file, damage, cause, folder):
     assert cause in problem
 
 
+@pytest.mark.parametrize("file", ["loop-Q4_K_M.gguf", "Q8_0/loop-00001-of-00002.gguf"])
+def test_gguf_is_named_with_the_remedy(file, folder):
+    (folder / file).parent.mkdir(exist_ok=True)
+    (folder / file).write_bytes(b"GGUF\3\0\0\0")
+    assert report(folder)["problems"] == []
+    problems = report(folder / file)["problems"]
+    for name in ("model.safetensors", "config.json"):
+        (folder / name).unlink()
+        problems += report(folder)["problems"]
+    assert ["is in GGUF" in problem and "AWQ" in problem for problem in problems] == [True] * 3
+
+
+def test_a_file_is_not_looked_for_on_the_hub(folder):
+    (problem,) = report(folder / "model.safetensors")["problems"]
+    assert "is a file. Name the folder" in problem
+
+
 @pytest.mark.parametrize(
     "overrides",
     [

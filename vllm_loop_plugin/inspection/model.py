@@ -68,11 +68,7 @@ def _override(config: PreTrainedConfig, overrides: dict[str, Any]) -> None:
 
 
 def _read_config(source: Source, overrides: dict[str, Any]) -> PreTrainedConfig:
-    stored = source.json("config.json")
-    if not stored:
-        is_gguf = any(file.endswith(".gguf") for file in source.files)
-        remedy = "GGUF is not served." if is_gguf else "Name the folder that holds it."
-        raise ValueError(f"{source.model} has no config.json. {remedy}")
+    stored = source.config()
     if stored.get("quantization_config") is None and (beside := source.json(MODELOPT_FILE)):
         stored["quantization_config"] = beside
     kind = stored.get("model_type")
@@ -91,7 +87,7 @@ def read_model(source: Source, overrides: dict[str, Any]) -> Model:
     quantization, family = stored_quantization(config, source.json), family_of(config.model_type)
     formats = (quantization, fp4_dialect(quantization, config.model_type))
     if loop_config.asks_for_a_loop(config, overrides):
-        loop_config.complete_config(config, source.json("config.json"))
+        loop_config.complete_config(config, source.config())
         parts = (config, config.get_text_config(), loop_config.plan_of(config), *formats)
         if loop_config.is_sensenova(config):
             return Model("SenseNova-Loop", *parts, RouterSettings.of(config), SENSENOVA_BASE)

@@ -85,8 +85,7 @@ def _describe_weights(report: Report, source: Source, model: Model) -> None:
                 f"The config describes no model that can be built: {error!r}"
             ) from None
     if not files:
-        if not any(file.endswith((".bin", ".pt")) for file in source.files):
-            raise ValueError(f"{source.model} has no safetensors or .bin files. Download them.")
+        source.require_pickles()
         if shapes and not model.quantization:  # a pickle has no header, so the config must do
             used = (shape for name, shape in shapes.items() if not model.is_unused(name))
             report.weight_bytes = 2 * sum(map(math.prod, used))

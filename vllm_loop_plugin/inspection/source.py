@@ -32,10 +32,21 @@ class Source:
     def __init__(self, model: str) -> None:
         self.model, self._folder = model, Path(model)
         if not self._folder.is_dir():
+            self._refuse_gguf([model])
+            if self._folder.exists():
+                raise ValueError(f"{model} is a file. Name the folder that holds config.json.")
             self._find_on_the_hub()
         if self._folder.is_dir():
-            found = (*self._folder.glob("*"), *self._folder.glob("mtp/*"))
+            patterns = ("*", "mtp/*", "*/*.gguf")
+            found = {path for pattern in patterns for path in self._folder.glob(pattern)}
             self.files = sorted(path.relative_to(self._folder).as_posix() for path in found)
+
+    def _refuse_gguf(self, files: list[str]) -> None:
+        if any(file.lower().endswith(".gguf") for file in files):
+            raise ValueError(
+                f"{self.model} is in GGUF, which the plugin does not serve. Use a checkpoint in "
+                "safetensors, such as an AWQ or NVFP4 one."
+            )
 
     def _find_on_the_hub(self) -> None:
         import huggingface_hub as hub
@@ -62,6 +73,17 @@ class Source:
     def json(self, file: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         return read_json(f"{self.model}/{file}", self._read(file)) if file in self.files else {}
+
+    def config(self) -> dict[str, Any]:
+        if stored := self.json("config.json"):
+            return stored
+        self._refuse_gguf(self.files)
+        raise ValueError(f"{self.model} has no config.json. Name the folder that holds it.")
+
+    def require_pickles(self) -> None:
+        if not any(file.endswith((".bin", ".pt")) for file in self.files):
+            self._refuse_gguf(self.files)
+            raise ValueError(f"{self.model} has no safetensors or .bin files. Download them.")
 
     def weight_files(self) -> list[str]:
         """Those that vLLM would load."""
