@@ -10,7 +10,7 @@ from benchmarks import configs
 from tests.cli.test_inspect import LFS_POINTER
 from tests.support import families, goldens, nunchaku, omni, oracle, probes, published
 from tests.support import quantize as q
-from tests.support.configs import load_model
+from tests.support.configs import engine_config, load_model
 from tests.support.engine import run_engine
 from vllm_loop_plugin.inspection.report import inspect_model
 from vllm_loop_plugin.quantization.nunchaku.format import Scheme
@@ -147,6 +147,30 @@ def test_the_command_runs_no_more_sequences_than_have_room_for_a_state(
 ):
     report = inspect(without_weights(config, tmp_path), gpu_memory=gpu_memory, length=1024)
     assert report.command.partition("--max-num-seqs ")[2] == sequences
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"model_max_length": 5000}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
+        ("gemma3", {}),
+        ("minicpm3", {}),
+    ],
+)
+def test_the_longest_request_is_vllms(family, changes, tmp_path, monkeypatch):
+    families.write_model(family, tmp_path)
+    q.update_config(tmp_path, **changes)
+    longest = engine_config(tmp_path, max_model_len=None).model_config.max_model_len
+    assert inspect(tmp_path).max_model_len == longest
+    assert inspect(tmp_path, length=longest).problems == []
+    report = inspect(tmp_path, length=longest + 1)
+    assert f"the model's limit is {longest}." in report.problems[0]
+    assert report.command.endswith(f"--max-model-len {longest}")
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    assert inspect(tmp_path, length=longest + 1).problems == []
 
 
 def test_a_talker_leaves_the_thinkers_layers_on_disk(tmp_path):

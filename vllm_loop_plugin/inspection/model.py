@@ -17,6 +17,8 @@ from vllm_loop_plugin.quantization.dialects import Dialect
 
 OMNI = "qwen3_omni_moe"
 _SPEECH_TENSORS = re.compile(r"(?!thinker\.)|thinker\.model\.embed_tokens\.")
+# With these kinds of RoPE, `max_position_embeddings` already includes the factor.
+_SCALED_ROPES = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,11 @@ class Model:
 
     @property
     def longest_request(self) -> int:
-        return _field(self.text, "max_position_embeddings", 1 << 40)
+        """As vLLM derives it."""
+        has_own = getattr(self.text, "model_max_length", None)
+        key = "model_max_length" if has_own else "max_position_embeddings"
+        factor = 1 if "gemma3" in self.text.model_type else _rope_factor(self.text)
+        return int(_field(self.text, key, 1 << 40) * factor)
 
     def is_unused(self, name: str) -> bool:
         """Whether a start with no draft leaves a tensor on disk."""
@@ -55,6 +61,14 @@ class Model:
 
 def _field(config: Any, name: str, most: int) -> int:
     return Fields("config", {name: getattr(config, name, None)}).integer(name, 1, most)
+
+
+def _rope_factor(text: Any) -> float:
+    rope, factor = getattr(text, "rope_parameters", None) or {}, None
+    for each in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
+        if each.get("rope_type", each.get("type")) not in _SCALED_ROPES:
+            factor = each.get("factor", factor)
+    return Fields("rope_parameters", {"factor": factor or 1}).positive_number("factor", 1)
 
 
 def _override(config: PreTrainedConfig, overrides: dict[str, Any]) -> None:

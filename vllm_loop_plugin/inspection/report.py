@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import shlex
 from collections import Counter
 from dataclasses import dataclass, field
@@ -99,6 +100,17 @@ def _describe_weights(report: Report, source: Source, model: Model) -> None:
     report.draft_heads = _draft_heads(source, headers)
 
 
+def _allowed_length(report: Report, model: Model, length: int) -> int:
+    is_forced = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true")
+    longest = model.longest_request
+    if is_forced or length <= longest:
+        return length
+    report.problems.append(
+        f"--max-model-len is {length}, but the model's limit is {longest}. Lower it to that."
+    )
+    return longest
+
+
 def _room_for_caches(report: Report) -> int | None:
     if report.gpu_memory_bytes is None or report.weight_bytes is None:
         return None
@@ -167,6 +179,7 @@ def _fill(report: Report, overrides: dict[str, Any], length: int | None) -> None
     source = Source(report.model)
     model = read_model(source, overrides)
     visits = _describe_plan(report, model)
+    length = length and _allowed_length(report, model, length)
     report.max_model_len = length or model.longest_request
     try:
         _describe_weights(report, source, model)
