@@ -53,6 +53,7 @@ def test_a_hub_name_needs_no_weights_and_no_vllm(tmp_path):
         )
     assert json.loads(found.stdout).items() >= report(tmp_path / "model").items(), found.stderr
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    assert not list((tmp_path / "cache").rglob("tokenizer*"))
     assert (absent.returncode, b"Traceback" in absent.stderr) == (1, False)
     assert "is no folder, and the Hub does not give it" in json.loads(absent.stdout)["problems"][0]
 
@@ -77,6 +78,8 @@ def test_symlinks_and_windows_line_ends_change_nothing(folder, tmp_path):
         ("config.json", lambda old: b"[" * 10**5, "is not JSON"),
         ("config.json", lambda old: b"[]", "holds no JSON object"),
         ("config.json", lambda old: LFS_POINTER, "git lfs pull"),
+        ("tokenizer.json", lambda old: old[:500], "is not JSON"),
+        ("tokenizer_config.json", lambda old: old.decode().encode("utf-8-sig"), "byte-order mark"),
         ("model.safetensors", lambda old: old[: len(old) // 2], "cut short"),
         ("model.safetensors", lambda old: LFS_POINTER, "git lfs pull"),
     ],
@@ -86,6 +89,14 @@ def test_a_damaged_file_is_named_with_the_cause(file, damage, cause, folder):
     (problem,) = report(folder)["problems"]
     assert file in problem
     assert cause in problem
+
+
+@pytest.mark.parametrize("file", ["added_tokens.json", "preprocessor_config.json", "vocab.json"])
+def test_the_other_files_that_a_start_reads(file, folder):
+    (folder / file).write_text("{")
+    assert bool(report(folder)["problems"]) == (file != "vocab.json")
+    (folder / "tokenizer.json").unlink()
+    assert f"{file} is not JSON" in report(folder)["problems"][0]
 
 
 @pytest.mark.parametrize("file", ["loop-Q4_K_M.gguf", "Q8_0/loop-00001-of-00002.gguf"])

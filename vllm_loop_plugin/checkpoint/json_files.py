@@ -1,9 +1,15 @@
 """A checkpoint's JSON files. vLLM and transformers read only plain UTF-8, and do not say so."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from vllm_loop_plugin.checkpoint.downloads import refuse_lfs_pointer
+
+_COMPANIONS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("*processor_config.json", "chat_template.json"),
+)
 
 
 def read_json(name: str, content: bytes) -> dict[str, Any]:
@@ -23,3 +29,11 @@ def read_json(name: str, content: bytes) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ValueError(f"{name} holds no JSON object. Download it again.")
     return values
+
+
+def check_companions(folder: Path) -> None:
+    """The files of the tokenizer and the processors, without which no engine starts."""
+    vocabulary = () if (folder / "tokenizer.json").exists() else ("vocab.json",)
+    for pattern in (*_COMPANIONS, *vocabulary):
+        for path in sorted(folder.glob(pattern)):
+            read_json(str(path), path.read_bytes())
