@@ -1,10 +1,14 @@
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.support import goldens
 from tests.support.engine import SMALL_ENGINE, engine_environment
+from vllm_loop_plugin.cli import app
 
 
 def vllm_loop(*args):
@@ -38,3 +42,19 @@ def test_demo_on_an_empty_folder_says_so_without_a_traceback(tmp_path):
     assert result.returncode == 1
     assert "config.json" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "encoding", "cause"),
+    [
+        ("config.json", "utf-8-sig", "config.json starts with a byte-order mark"),
+        ("config.json", "utf-16", "config.json is utf-16"),
+        ("tokenizer_config.json", "utf-16", "tokenizer_config.json is utf-16"),
+        ("model.gguf", "utf-8", "is in GGUF"),
+    ],
+)
+def test_demo_names_what_is_wrong_with_a_file(file, encoding, cause, tmp_path):
+    (tmp_path / file).write_text("{}", encoding)
+    with mock.patch.dict(os.environ):
+        result = CliRunner().invoke(app, ["demo", str(tmp_path)], catch_exceptions=False)
+    assert (result.exit_code, cause in result.output) == (1, True)

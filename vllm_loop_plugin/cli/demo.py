@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -48,12 +49,23 @@ def demo(
         fail(error)
 
 
-def _start_engine(model: str) -> "LLM":
+def _read_config(model: str) -> dict[str, Any]:
     from transformers import PreTrainedConfig
+
+    from vllm_loop_plugin.inspection.source import Source
+
+    if not Path(model).exists():
+        return PreTrainedConfig.get_config_dict(model)[0]
+    source = Source(model)  # transformers would not say what is wrong with a file
+    source.check_files_without_headers()
+    return source.config()
+
+
+def _start_engine(model: str) -> "LLM":
     from vllm import LLM
     from vllm.platforms import current_platform
 
-    config, _ = PreTrainedConfig.get_config_dict(model)
+    config = _read_config(model)
     text = config.get("text_config", config)
     if "num_hidden_layers" not in text:
         raise ValueError(
