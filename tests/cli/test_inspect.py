@@ -8,7 +8,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from tests.support import families, hub, published
+from tests.support import families, goldens, hub, published
 from vllm_loop_plugin import __version__
 from vllm_loop_plugin.cli import app
 
@@ -109,6 +109,18 @@ def test_gguf_is_named_with_the_remedy(file, folder):
         (folder / name).unlink()
         problems += report(folder)["problems"]
     assert ["is in GGUF" in problem and "AWQ" in problem for problem in problems] == [True] * 3
+
+
+def test_a_damaged_draft_head_outside_the_index_is_only_a_warning(tmp_path):
+    goldens.write_case("release", tmp_path)
+    clean = report(tmp_path)
+    (tmp_path / "mtp.safetensors").write_bytes(LFS_POINTER)
+    found = report(tmp_path)
+    assert found | {"warnings": []} == clean | {"draft_heads": {}, "problems": []}
+    assert "mtp.safetensors is missing, cut short" in found["warnings"][0]
+    assert f"Warning: {found['warnings'][0]}" in inspect(tmp_path)[1]
+    (tmp_path / "model.safetensors.index.json").unlink()  # now vLLM reads every file
+    assert "mtp.safetensors" in report(tmp_path)["problems"][0]
 
 
 def test_a_file_is_not_looked_for_on_the_hub(folder):

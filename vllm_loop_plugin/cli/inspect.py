@@ -107,6 +107,8 @@ def _show(console: Console, report: "Report") -> None:
     if report.command:
         console.print("\nServe it with", style="bold")
         console.print(f"  {report.command}")
+    for warning in report.warnings:
+        console.print(f"\nWarning: {warning}")
     console.print("\nProblems" if report.problems else "\nNo problem found.", style="bold")
     for problem in report.problems:
         console.print(f"  - {problem}")

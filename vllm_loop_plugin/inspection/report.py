@@ -48,6 +48,7 @@ class Report:
     requests_that_fit: int | None = None
     command: str | None = None
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # faults that stop no plain start
 
 
 def _has_fp8_cache(quantization: dict[str, Any]) -> bool:
@@ -97,7 +98,10 @@ def _describe_weights(report: Report, source: Source, model: Model) -> None:
     report.weight_bytes = sum(layers.loaded_bytes(*layer, 2) for layer in used_layers.items())
     if shapes:
         report.problems += check_tensors(headers, shapes, model)
-    report.draft_heads = _draft_heads(source, headers)
+    try:
+        report.draft_heads = _draft_heads(source, headers)
+    except ValueError as error:
+        report.warnings.append(f"An MTP draft would not load: {error}")
 
 
 def _allowed_length(report: Report, model: Model, length: int) -> int:
