@@ -1,6 +1,7 @@
 """`inspect` against the engine: the same figures, and the same refusals in the same words."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model
 from tests.support.engine import run_engine
 from vllm_loop_plugin.inspection.report import inspect_model
+from vllm_loop_plugin.models.talker.config import talker_config
 from vllm_loop_plugin.quantization.nunchaku.format import Scheme
 
 PLAN = {"start": 1, "end": 4, "eval_count": 2}
@@ -179,6 +181,47 @@ def test_a_talker_leaves_the_thinkers_layers_on_disk(tmp_path):
     assert report.weight_bytes == 2 * sum(p.numel() for part in parts for p in part.parameters())
     assert (report.problems, report.visits) == ([], len(model.talker.model.layers))
     assert report.command.endswith("--config-format qwen3_omni_talker")
+
+
+def test_a_talker_needs_no_shard_of_the_thinker_alone(tmp_path):
+    whole = inspect(omni.write_checkpoint(tmp_path))
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    ours = {file for name, file in index.items() if not re.match(r"thinker\.(?!model.embed)", name)}
+    assert ours < set(index.values())
+    for file in set(index.values()) - ours:
+        (tmp_path / file).unlink()
+    assert inspect(tmp_path) == whole
+    (tmp_path / min(ours)).unlink()
+    assert f"{min(ours)} is missing" in inspect(tmp_path).problems[0]
+
+
+def test_a_talkers_tensors_are_accounted_for(tmp_path):
+    tensors = oracle.read_tensors(omni.write_checkpoint(tmp_path))
+
+    def problems(changed):
+        q.replace_tensors(tmp_path, changed)
+        return " ".join(inspect(tmp_path).problems)
+
+    assert problems({name.removeprefix("talker."): t for name, t in tensors.items()}) == ""
+    for part in ("talker.", "code2wav.", "thinker.model.embed", "talker.model.layers.1.mlp.exp"):
+        assert f"lacks {part}" in problems({n: t for n, t in tensors.items() if part not in n})
+    assert "has shape" in problems(tensors | {"talker.codec_head.weight": torch.zeros(3, 128)})
+    assert "unexpected" in problems(tensors | {"talker.other.weight": torch.zeros(3)})
+
+
+@pytest.mark.parametrize("part", ["talker_config", "code2wav_config", "speaker_id"])
+def test_a_config_that_cannot_speak_gets_the_engines_refusal(part, tmp_path):
+    stored = json.loads(omni.small_config().to_json_string())
+    del (stored if part in stored else stored["talker_config"])[part]
+    report = inspect(without_weights(stored, tmp_path))
+    with pytest.raises(ValueError, match=part) as raised:
+        talker_config(stored, str(tmp_path))
+    assert (report.problems, report.visits, report.command) == ([str(raised.value)], None, None)
+
+
+def test_a_talkers_overrides_go_to_its_backbone(tmp_path):
+    report = inspect(omni.write_checkpoint(tmp_path), {"max_position_embeddings": 100})
+    assert (report.problems, report.max_model_len) == ([], 100)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import transformers
 
 from vllm_loop_plugin.checkpoint.headers import Shape
 from vllm_loop_plugin.checkpoint.sensenova import RouterSettings
+from vllm_loop_plugin.models.talker.weights import TEXT_EMBEDDING
 
 _FIRST_NORM = re.compile(r"((?:model\.|language_model\.)*)layers\.\d+\.input_layernorm\.weight")
 
@@ -29,17 +30,33 @@ def dense_shapes(
         text.rope_parameters.setdefault("factor", 1.0)  # MiniCPM3's class fails without it
     with torch.device("meta"):
         model = getattr(transformers, architecture)(config)
-    shapes = {
-        name: shape
-        for stacked, parameter in model.named_parameters()
-        for name, shape in _unstacked(stacked, tuple(parameter.shape))
-    }
+    shapes = _shapes_of(model)
     for layer in routers.layers if routers else ():
         assert routers is not None
         for router in (f"{decoder_prefix(shapes)}layers.{layer}.mhc_{s}" for s in ("attn", "ffn")):
             shapes[f"{router}.weight"] = (routers.rows, routers.streams * text.hidden_size)
             shapes[f"{router}.bias"] = (routers.rows,)
     return shapes
+
+
+def speech_shapes(config: Any) -> dict[str, Shape]:
+    """Qwen3-Omni's Talker and Code2Wav, and the Thinker's embedding."""
+    config, thinker = copy.deepcopy(config), config.thinker_config.text_config
+    with torch.device("meta"):
+        parts = {
+            "talker": transformers.Qwen3OmniMoeTalkerForConditionalGeneration(config.talker_config),
+            "code2wav": transformers.Qwen3OmniMoeCode2Wav(config.code2wav_config),
+        }
+    embedding = {f"{TEXT_EMBEDDING}weight": (thinker.vocab_size, thinker.hidden_size)}
+    return embedding | _shapes_of(torch.nn.ModuleDict(parts))
+
+
+def _shapes_of(model: torch.nn.Module) -> dict[str, Shape]:
+    return {
+        name: shape
+        for stacked, parameter in model.named_parameters()
+        for name, shape in _unstacked(stacked, tuple(parameter.shape))
+    }
 
 
 def _unstacked(name: str, shape: Shape) -> Iterator[tuple[str, Shape]]:

@@ -7,16 +7,16 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from vllm_loop_plugin.checkpoint.fields import Fields
+from vllm_loop_plugin.checkpoint.omni import OMNI, speaking_config
 from vllm_loop_plugin.checkpoint.sensenova import RouterSettings, SenseNovaLoopConfig
 from vllm_loop_plugin.inspection.source import Source
 from vllm_loop_plugin.loop.plan import MAX_VISITS, Plan
 from vllm_loop_plugin.models import loop_config
 from vllm_loop_plugin.models.families import SENSENOVA_BASE, family_of
+from vllm_loop_plugin.models.talker.weights import code2wav_name, talker_name
 from vllm_loop_plugin.quantization.detection import MODELOPT_FILE, fp4_dialect, stored_quantization
 from vllm_loop_plugin.quantization.dialects import Dialect
 
-OMNI = "qwen3_omni_moe"
-_SPEECH_TENSORS = re.compile(r"(?!thinker\.)|thinker\.model\.embed_tokens\.")
 # With these kinds of RoPE, `max_position_embeddings` already includes the factor.
 _SCALED_ROPES = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 
@@ -51,7 +51,7 @@ class Model:
     def is_unused(self, name: str) -> bool:
         """Whether a start with no draft leaves a tensor on disk."""
         if self.is_talker:
-            return not _SPEECH_TENSORS.match(name)
+            return not (talker_name(name) or code2wav_name(name))
         if layer := re.match(r"(?:model\.|language_model\.)*layers\.(\d+)\.", name):
             index = int(layer[1])
             return index < self.plan.num_stored and all(index not in s for s in self.plan.slices)
@@ -90,7 +90,7 @@ def _read_config(source: Source, overrides: dict[str, Any]) -> PreTrainedConfig:
     config_class = SenseNovaLoopConfig if kind == SenseNovaLoopConfig.model_type else known
     try:
         config = (config_class or PreTrainedConfig).from_dict(stored)
-        _override(config, overrides)
+        _override(config.talker_config.text_config if kind == OMNI else config, overrides)
     except Exception as error:  # transformers' validators raise types of their own
         raise ValueError(f"transformers refuses the config: {error}") from None
     return config
@@ -109,6 +109,8 @@ def read_model(source: Source, overrides: dict[str, Any]) -> Model:
         return Model(f"{config.model_type}, looped", *parts, None, family.architecture)
 
     speaks = config.model_type == OMNI
+    if speaks:
+        speaking_config(source.config(), source.model)
     text = config.talker_config.text_config if speaks else config.get_text_config()
     if not hasattr(text, "num_hidden_layers") or not hasattr(text, "num_attention_heads"):
         raise ValueError(f"{source.model} is a {config.model_type!r} model, which is no decoder.")

@@ -9,14 +9,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_loop_plugin.checkpoint.headers import places_of_mtp_head
+from vllm_loop_plugin.checkpoint.headers import Shape, places_of_mtp_head
 from vllm_loop_plugin.inspection import layers
 from vllm_loop_plugin.inspection.caches import Cache, cache_of
-from vllm_loop_plugin.inspection.expected import dense_shapes
+from vllm_loop_plugin.inspection.expected import dense_shapes, speech_shapes
 from vllm_loop_plugin.inspection.model import Model, read_model
 from vllm_loop_plugin.inspection.source import Headers, Source
 from vllm_loop_plugin.inspection.tensors import check_tensors
 from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.models.talker.weights import talker_name
 
 GIB = 1 << 30
 # vLLM takes this share of a card, and of that keeps about this much for activations and graphs.
@@ -77,22 +78,31 @@ def _draft_heads(source: Source, headers: Headers) -> dict[str, int]:
     return {}
 
 
+def _expected_shapes(model: Model) -> dict[str, Shape] | None:
+    try:
+        if model.is_talker:
+            return speech_shapes(model.config)
+        if model.architecture:
+            return dense_shapes(model.config, model.architecture, model.routers)
+    except Exception as error:  # whatever a wrong size makes transformers raise
+        raise ValueError(f"The config describes no model that can be built: {error!r}") from None
+    return None
+
+
 def _describe_weights(report: Report, source: Source, model: Model) -> None:
-    files, shapes = source.weight_files(), None
-    if model.architecture:
-        try:
-            shapes = dense_shapes(model.config, model.architecture, model.routers)
-        except Exception as error:  # whatever a wrong size makes transformers raise
-            raise ValueError(
-                f"The config describes no model that can be built: {error!r}"
-            ) from None
+    files = source.weight_files(model.is_unused if model.is_talker else None)
+    shapes = _expected_shapes(model)
     if not files:
         source.require_pickles()
+        if model.is_talker:
+            raise ValueError(f"{source.model} has no safetensors files, which the Talker needs.")
         if shapes and not model.quantization:  # a pickle has no header, so the config must do
             used = (shape for name, shape in shapes.items() if not model.is_unused(name))
             report.weight_bytes = 2 * sum(map(math.prod, used))
         return
     headers, method = source.headers(files), str(model.quantization.get("quant_method")).lower()
+    if model.is_talker:
+        headers = {talker_name(name) or name: header for name, header in headers.items()}
     report.formats = layers.bytes_by_format(layers.by_layer(headers), method)
     used_layers = layers.by_layer({n: t for n, t in headers.items() if not model.is_unused(n)})
     report.weight_bytes = sum(layers.loaded_bytes(*layer, 2) for layer in used_layers.items())

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,10 +86,11 @@ class Source:
             self._refuse_gguf(self.files)
             raise ValueError(f"{self.model} has no safetensors or .bin files. Download them.")
 
-    def weight_files(self) -> list[str]:
-        """Those that vLLM would load."""
+    def weight_files(self, skips: Callable[[str], bool] | None = None) -> list[str]:
+        """Those that vLLM would load, less any shard whose every tensor the loader `skips`."""
         if INDEX in self.files:
-            return sorted(set(read_index(f"{self.model}/{INDEX}", self._read(INDEX)).values()))
+            index = read_index(f"{self.model}/{INDEX}", self._read(INDEX))
+            return sorted({file for name, file in index.items() if not (skips and skips(name))})
         files = [file for file in self.files if re.fullmatch(r"[^/]+\.safetensors", file)]
         return [file for file in files if not file.startswith("consolidated")] or files
 

@@ -10,9 +10,8 @@ from typing import Any
 from transformers import PreTrainedConfig
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
-from vllm_loop_plugin.checkpoint.fields import brief
 from vllm_loop_plugin.checkpoint.json_files import read_json
-from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.checkpoint.omni import speaking_config
 
 TALKER = "Qwen3OmniTalkerForSpeech"
 MAX_FRAMES = 4096  # 328 s, the publisher's limit
@@ -83,28 +82,11 @@ class TalkerConfigParser(ConfigParserBase):
 
 def talker_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
     """The backbone as the Qwen3-MoE that it is, with a `SpeechConfig` under `speech`."""
-    from transformers import Qwen3MoeConfig, Qwen3OmniMoeConfig
+    from transformers import Qwen3MoeConfig
 
-    parts = ("thinker_config", "talker_config", "code2wav_config")
-    missing = [part for part in parts if not stored.get(part)]
-    if stored.get("model_type") != "qwen3_omni_moe" or missing:
-        raise ValueError(
-            f"--config-format {TALKER_CONFIG_FORMAT} needs the config.json of a Qwen3-Omni that "
-            f"speaks, but that of {name} has model_type {brief(stored.get('model_type'))}"
-            + (f" and no {', '.join(missing)}" if missing else "")
-            + ". Use Qwen/Qwen3-Omni-30B-A3B-Instruct, or remove the flag."
-        )
-    omni = Qwen3OmniMoeConfig.from_dict(stored)
+    omni = speaking_config(stored, name)
     talker, backbone = omni.talker_config, omni.talker_config.text_config
     predictor = talker.code_predictor_config
-    if not talker.speaker_id:
-        raise ValueError(f"The config.json of {name} has no talker_config.speaker_id. Restore it.")
-    for stack in (backbone, predictor):
-        if (kind := stack.rope_parameters.get("rope_type", "default")) != "default":
-            raise ValueError(
-                f"The config.json of {name} gives the Talker the rope_type {brief(kind)}, which is "
-                "not supported. Set it to 'default'."
-            )
     speech = SpeechConfig(
         num_codebooks=talker.num_code_groups,
         codebook_size=predictor.vocab_size,

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import safe_open
-from vllm.config import LoadConfig, ModelConfig
-from vllm.transformers_utils import repo_utils
 
 from vllm_loop_plugin.checkpoint.headers import read_header
-from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+
+if TYPE_CHECKING:  # `inspect` uses the names below without vLLM
+    from vllm.config import LoadConfig, ModelConfig
 
 TEXT_EMBEDDING = "thinker.model.embed_tokens."
 
@@ -26,9 +27,13 @@ def code2wav_name(stored: str) -> str | None:
 
 
 def read_part(
-    model_config: ModelConfig, load_config: LoadConfig, rename: Callable[[str], str | None]
+    model_config: "ModelConfig", load_config: "LoadConfig", rename: Callable[[str], str | None]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors that `rename` gives a name."""
+    from vllm.transformers_utils import repo_utils
+
+    from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+
     model, revision = model_config.model, model_config.revision
     stored = StoredCheckpoint(model, revision).tensors
     if not stored:
