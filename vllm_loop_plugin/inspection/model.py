@@ -7,12 +7,12 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from vllm_loop_plugin.checkpoint.fields import Fields
-from vllm_loop_plugin.checkpoint.omni import OMNI, speaking_config
 from vllm_loop_plugin.checkpoint.sensenova import RouterSettings, SenseNovaLoopConfig
 from vllm_loop_plugin.inspection.source import Source
 from vllm_loop_plugin.loop.plan import MAX_VISITS, Plan
 from vllm_loop_plugin.models import loop_config
 from vllm_loop_plugin.models.families import SENSENOVA_BASE, family_of
+from vllm_loop_plugin.models.talker.omni_config import OMNI, speaking_config
 from vllm_loop_plugin.models.talker.weights import code2wav_name, talker_name
 from vllm_loop_plugin.quantization.detection import MODELOPT_FILE, fp4_dialect, stored_quantization
 from vllm_loop_plugin.quantization.dialects import Dialect

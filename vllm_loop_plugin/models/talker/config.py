@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 from vllm_loop_plugin.checkpoint.json_files import read_json
-from vllm_loop_plugin.checkpoint.omni import speaking_config
+from vllm_loop_plugin.models.talker.omni_config import speaking_config
 
 TALKER = "Qwen3OmniTalkerForSpeech"
 MAX_FRAMES = 4096  # 328 s, the publisher's limit
