@@ -57,6 +57,11 @@ def is_vllm_tested() -> bool:
     return release is not None and release <= NEWEST_TESTED_VLLM
 
 
+def can_refresh_deltanet_metadata() -> bool:
+    """It takes 0.35's `update_block_table`, and a newer builder may depend on more of a step."""
+    return (0, 35) <= (_vllm_release() or ()) <= NEWEST_TESTED_VLLM
+
+
 def warn_if_vllm_is_untested() -> None:
     if not is_vllm_tested():
         logger.warning_once(

@@ -36,6 +36,8 @@ def test_checkpoint_matches_its_twin(layout, args, tmp_path):
     run = run_engine(tmp_path, REQUESTS, **args)
     assert_match(run.answers, oracle.answer(twin, REQUESTS, tmp_path))
     assert ("loop_fp4 runs NVFP4 layers on" in run.log) == (layout[:5] in ("nvfp4", "mixed"))
+    is_ours = layout == "awq" and torch.cuda.get_device_capability() == (9, 0)
+    assert ("AWQ layers run on the plugin's kernels" in run.log) == is_ours
 
 
 def write_bf16_that_fp8_holds_exactly(folder):

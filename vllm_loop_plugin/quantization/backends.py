@@ -69,3 +69,9 @@ def runs_nunchaku_kernels(situation: Situation) -> bool:
             "Remove the flag."
         )
     return situation.is_tuned and (situation.capability or 0) >= 80
+
+
+def takes_over_awq(situation: Situation) -> bool:
+    """vLLM has kernels for ordinary AWQ, so ours run only where they were measured faster."""
+    is_default = situation.linear_backend == "auto" and not situation.batch_invariant
+    return situation.is_tuned and situation.capability == 90 and is_default

@@ -14,9 +14,11 @@ from vllm_loop_plugin.models.families import SENSENOVA_BASE
 from vllm_loop_plugin.models.looped.model import LoopedModel
 from vllm_loop_plugin.models.sensenova.routed_layer import RoutedLayer
 from vllm_loop_plugin.models.substitution import substituting
+from vllm_loop_plugin.quantization.awq import AwqLinearMethod, take_over_awq_layers
 from vllm_loop_plugin.quantization.embedding import Int4EmbeddingMethod
 from vllm_loop_plugin.quantization.linear import Fp4LinearMethod
 from vllm_loop_plugin.quantization.nunchaku.linear import NunchakuLinearMethod
+from vllm_loop_plugin.settings import uses_gpu_kernels
 
 Qwen3_5: Any = compat.native_model_class(SENSENOVA_BASE)
 
@@ -30,8 +32,14 @@ def _spread_4_bit_layers(decoder: Any) -> None:
     """Half of them start beside a router, which takes SMs for each token."""
     for module in decoder.modules():
         method = getattr(module, "quant_method", None)
-        if isinstance(method, Fp4LinearMethod | NunchakuLinearMethod):
+        if isinstance(method, AwqLinearMethod | Fp4LinearMethod | NunchakuLinearMethod):
             method.spreads = True
+
+
+def _steady_decode_state() -> type:
+    from vllm_loop_plugin.models.sensenova.state import SteadyDecodeState
+
+    return SteadyDecodeState
 
 
 class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
@@ -45,8 +53,11 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         if vllm_config.lora_config is not None:
             for table in (self.language_model.model.embed_tokens, self.language_model.lm_head):
                 compat.let_lora_wrap(table, vllm_config.model_config.dtype)
+        if uses_gpu_kernels(vllm_config) and compat.can_refresh_deltanet_metadata():
+            self.get_model_state_cls = _steady_decode_state  # else vLLM picks one by the platform
 
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
+        take_over_awq_layers(decoder)
         routing = RouterSettings.of(vllm_config.model_config.hf_config)
         if routing is not None:
             _spread_4_bit_layers(decoder)

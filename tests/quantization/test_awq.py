@@ -1,0 +1,57 @@
+"""Ordinary AWQ on the plugin's kernels."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support import published
+from tests.support import quantize as q
+from tests.support.configs import load_model
+from vllm_loop_plugin.kernels.svdquant import reference
+from vllm_loop_plugin.quantization import awq
+from vllm_loop_plugin.quantization.backends import Situation, takes_over_awq
+
+
+def test_a_checkpoints_tensors_are_read_exactly():
+    tensors, values = q.awq(torch.randn(24, 384))
+    weight = awq.read_awq(tensors["qweight"], tensors["qzeros"], tensors["scales"].float())
+    assert torch.equal(reference.linear(torch.eye(384), weight).T, values)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"capability": 89},
+        {"capability": 100},
+        {"capability": None},
+        {"kernels": "reference"},
+        {"linear_backend": "marlin"},
+        {"batch_invariant": True},
+    ],
+    ids=str,
+)
+def test_other_cards_and_settings_keep_vllms_kernels(change):
+    hopper = Situation(capability=90)
+    assert takes_over_awq(hopper)
+    assert not takes_over_awq(replace(hopper, **change))
+
+
+def fail_to_compile(*args, **kwargs):
+    raise RuntimeError("no NVRTC")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiles", [True, False])
+def test_a_fused_layer_at_each_kernels_token_count(compiles, tmp_path, monkeypatch):
+    monkeypatch.setattr(awq, "takes_over_awq", lambda _: True)
+    if not compiles:
+        monkeypatch.setattr(awq, "compile_kernels", fail_to_compile)
+    twin, mlp = published.awq(tmp_path), f"{published.LAYERS}.2.mlp"
+    weight = torch.cat([twin[f"{mlp}.{part}_proj.weight"] for part in ("gate", "up")]).cuda()
+    layer = load_model(tmp_path).language_model.model.layers[2].mlp.gate_up_proj
+    assert hasattr(layer, "qzeros") != compiles
+    for tokens in (1, 20, 300, 2000):
+        x = torch.randn(tokens, weight.shape[1], device="cuda").bfloat16()
+        expected = x.float() @ weight.float().T
+        assert (layer.quant_method.apply(layer, x) - expected).norm() < 0.01 * expected.norm()
