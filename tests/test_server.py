@@ -14,7 +14,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support import HAS_GPU, ROOT, families, goldens, oracle
+from tests.support import HAS_GPU, ROOT, families, goldens, oracle, published
 from tests.support import quantize as q
 from tests.support.requests import Request, sample_image
 from tests.support.server import serve
@@ -39,13 +39,21 @@ def write(kind, folder):
     """Returns the oracle."""
     if kind == "sensenova":
         return oracle.sensenova(goldens.write_case("release", folder))
+    if kind in published.WRITERS:
+        return oracle.sensenova(folder, published.WRITERS[kind](folder))
     twin = oracle.copy_out(families.write_model("qwen3_5", folder), PLAN)
     q.update_config(folder, loop_settings=PLAN)
     return twin
 
 
 @pytest.fixture(
-    scope="module", params=["sensenova", pytest.param("looped", marks=pytest.mark.full)]
+    scope="module",
+    params=[
+        "sensenova",
+        pytest.param("looped", marks=pytest.mark.full),
+        pytest.param("nvfp4_w4a16", marks=[pytest.mark.full, pytest.mark.gpu]),
+        pytest.param("awq", marks=[pytest.mark.full, pytest.mark.gpu]),
+    ],
 )
 def served(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
@@ -187,6 +195,7 @@ def test_200_requests_at_once_with_some_cancelled(served):
         log = server.log()
         assert "JIT monitor activated" in log
         assert not re.findall(f"compilation during inference: ({OUR_KERNELS})", log)
+        assert "NVRTC compilation" not in log
 
 
 @pytest.mark.cpu

@@ -5,6 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from vllm.utils import jit_monitor
+
+from vllm_loop_plugin.compat import get_logger
+
+logger = get_logger(__name__)
 
 _NUMBERS: dict[type, Any] = {int: ctypes.c_int, float: ctypes.c_float}
 
@@ -49,6 +54,8 @@ class Kernel:
     ) -> None:
         from cuda.bindings import driver
 
+        if jit_monitor.is_active():  # it watches Triton from the end of the warm-up, but not NVRTC
+            logger.warning_once("NVRTC compilation during inference: %s. A request waited.", name)
         self._driver = driver
         torch.cuda.synchronize()  # makes the device's context current
         module = _checked(driver.cuModuleLoadData(cubin))
