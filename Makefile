@@ -25,7 +25,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not full"
 
 test-all: lint
-	$(BIN)/uv pip install -q --native-tls --python $(BIN)/python lm-eval
+	$(BIN)/uv pip install -q --native-tls --python $(BIN)/python lm-eval $(if $(shell command -v nvidia-smi),ray)
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 $(VENV)/.installed: pyproject.toml scripts/install.sh

@@ -4,21 +4,25 @@ import ast
 import json
 import re
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import typer
 from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from tests.support import ROOT
+from tests.support import ROOT, SMOLLM
+from tests.support.server import serve
 from vllm_loop_plugin import register
 from vllm_loop_plugin.cli import app
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def commands(program):
-    blocks = (b for page in PAGES for b in re.findall(r"```bash\n(.*?)```", page.read_text(), re.S))
+def commands(program, pages=PAGES):
+    blocks = (b for page in pages for b in re.findall(r"```bash\n(.*?)```", page.read_text(), re.S))
     lines = (line for block in blocks for line in block.replace("\\\n", "").splitlines())
     found = (re.match(rf"(?:\w+=\S+ )*{program} (.*)", line) for line in lines)
     return [shlex.split(match[1], comments=True) for match in found if match]
@@ -68,3 +72,36 @@ def test_our_commands_take_the_flags_that_are_shown():
     for name, *words in found:
         known = {flag for parameter in group.commands[name].params for flag in parameter.opts}
         assert {word for word in words if re.fullmatch(r"--?[a-z][\w-]*", word)} <= known
+
+
+def readme_command(program, naming):
+    (words,) = (words for words in commands(program, PAGES[:1]) if naming in words)
+    return words
+
+
+def assert_serves(model, *flags):
+    """Returns the log."""
+    with serve(model, flags=flags) as server:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        answer = server.client.chat.completions.create(
+            model=model, messages=question, temperature=0, max_tokens=16
+        )
+        assert "Paris" in answer.choices[0].message.content
+        return server.log()
+
+
+@pytest.mark.engine
+@pytest.mark.hub
+@pytest.mark.full
+def test_the_readmes_command_that_loops():
+    assert "Loop plan: " in assert_serves(*readme_command("vllm serve", SMOLLM))
+
+
+@pytest.mark.engine
+@pytest.mark.hub
+@pytest.mark.full
+def test_the_readmes_commands_that_quantize(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = readme_command("vllm-loop", "quantize")
+    subprocess.run([Path(sys.executable).with_name("vllm-loop"), *words], check=True)
+    assert_serves(*readme_command("vllm serve", words[-1]))

@@ -244,6 +244,15 @@ def test_a_preempted_request_gets_its_drawn_frames_back(run):
 
 @pytest.mark.gpu
 @pytest.mark.full
+def test_fp8_moves_the_logits_by_about_a_tenth(tmp_path):
+    fields, spoken = _cases()["text"]
+    work = functools.partial(_staggered, requests=[fields], forced=[spoken.codes])
+    (speech,) = on_talker(omni.write_checkpoint(tmp_path), work, quantization="fp8")
+    assert LIMIT < distance(speech.trace["other_logits"], spoken.other_logits) <= 0.2
+
+
+@pytest.mark.gpu
+@pytest.mark.full
 def test_an_engine_that_vllm_sizes_by_itself(tmp_path):
     """As `vllm serve` starts it: with other warm-ups, and frame graphs for hundreds of requests."""
     sizes = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")

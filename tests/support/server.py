@@ -45,7 +45,7 @@ def _flags(args):
 
 
 @contextlib.contextmanager
-def serve(model, environment=None, **engine_args):
+def serve(model, environment=None, flags=(), **engine_args):
     """Yields a `Server`, once it answers."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -53,7 +53,8 @@ def serve(model, environment=None, **engine_args):
     args = SMALL_ENGINE | {"host": "127.0.0.1", "port": port} | engine_args
     environment = engine_environment(args) | (environment or {})
     del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *_flags(args)]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+    command += [*flags, *_flags(args)]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     with tempfile.NamedTemporaryFile("w+") as log:
         server = subprocess.Popen(
