@@ -84,7 +84,8 @@ def cache_bytes_per_token(llm):
     """From the specs by which the engine's attention layers were given their pages."""
     specs = [
         (len(group.layer_names), group.kv_cache_spec)
-        for group in _runner(llm).kv_cache_config.kv_cache_groups
+        for groups in _runner(llm).attn_groups
+        for group in groups
     ]
     paged = ((count, spec) for count, spec in specs if hasattr(spec, "head_size"))
     return sum(count * spec.page_size_bytes / spec.block_size for count, spec in paged)
