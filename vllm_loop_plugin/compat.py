@@ -153,6 +153,15 @@ def why_not_v2_runner(vllm_config: Any) -> str | None:
     return "but this run would use V1. Set VLLM_USE_V2_MODEL_RUNNER=1, or upgrade vLLM"
 
 
+def reloads_directly() -> bool:
+    """Whether the model being built is to take new weights in 0.35's direct mode."""
+    try:
+        from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
+    except ImportError:
+        return False
+    return direct_reload_enabled()
+
+
 def _config_hooks() -> dict[str, Any]:
     # `register_model_config` is newer than 0.32.
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
+from vllm.config import get_current_vllm_config
 
 from tests.support import published
 from tests.support import quantize as q
 from tests.support.configs import load_model
+from vllm_loop_plugin import compat
 from vllm_loop_plugin.kernels.svdquant import reference
 from vllm_loop_plugin.quantization import awq
 from vllm_loop_plugin.quantization.backends import Situation, takes_over_awq
+from vllm_loop_plugin.quantization.linear import current_situation
 
 
 def test_a_checkpoints_tensors_are_read_exactly():
@@ -35,6 +38,22 @@ def test_other_cards_and_settings_keep_vllms_kernels(change):
     hopper = Situation(capability=90)
     assert takes_over_awq(hopper)
     assert not takes_over_awq(replace(hopper, **change))
+
+
+@pytest.mark.parametrize("reason", [None, "a back end by scheme", "direct reloading"])
+def test_what_keeps_a_models_layers_on_vllms_kernels(reason, tmp_path, monkeypatch):
+    def on_hopper(scheme, dtype):
+        if reason == "a back end by scheme":  # set late, since a CPU has no Marlin to build with
+            kernels = get_current_vllm_config().kernel_config
+            kernels.linear_backend_per_quant = {"mixed_precision": "marlin"}
+        return replace(current_situation(scheme, dtype), capability=90)
+
+    monkeypatch.setattr(awq, "current_situation", on_hopper)
+    monkeypatch.setattr(awq, "compile_kernels", lambda *args, **kwargs: None)
+    monkeypatch.setattr(compat, "reloads_directly", lambda: reason == "direct reloading")
+    published.awq(tmp_path)
+    method = load_model(tmp_path).language_model.model.layers[2].mlp.down_proj.quant_method
+    assert isinstance(method, awq.AwqLinearMethod) == (reason is None)
 
 
 def fail_to_compile(*args, **kwargs):

@@ -73,10 +73,12 @@ class AwqLinearMethod(LinearMethodBase):
 
 def take_over_awq_layers(model: nn.Module) -> None:
     """Before loading. Other layers, and all on other cards, keep their method."""
+    if compat.reloads_directly():  # into parameters that packing would replace
+        return
     for layer in model.modules():
         stock = getattr(layer, "quant_method", None)
         if isinstance(layer, LinearBase) and isinstance(stock, AutoAWQMarlinLinearMethod):
             config = stock.quant_config
             fits = config.zero_point and config.group_size % INT4_GROUP == 0
-            if fits and takes_over_awq(current_situation(None, layer.params_dtype)):
+            if fits and takes_over_awq(current_situation("mixed_precision", layer.params_dtype)):
                 layer.quant_method = AwqLinearMethod(stock)

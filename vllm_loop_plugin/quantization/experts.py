@@ -56,7 +56,7 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
         # A `Projection`'s tensors on the layer. vLLM offloads them by the checkpoint's names.
         self._names = (fp4.codes, "weight_scale", "factors", "bias", "common_factors")
         self._is_dummy = config.load_config.load_format == "dummy"
-        self._situation = current_situation(fp4, layer.params_dtype)
+        self._situation = current_situation(fp4.name, layer.params_dtype)
         self.backend = choose_expert_backend(self._situation, config.kernel_config.moe_backend)
 
     def create_weights(self, layer: Any, params_dtype: torch.dtype, **_: Any) -> None:

@@ -24,10 +24,11 @@ from vllm_loop_plugin.settings import Settings
 logger = compat.get_logger(__name__)
 
 
-def current_situation(fp4: Fp4Format | None, dtype: torch.dtype) -> Situation:
+def current_situation(scheme: str | None, dtype: torch.dtype) -> Situation:
+    """`scheme` begins the keys of `linear_backend_per_quant` that apply."""
     config = get_current_vllm_config()
     by_format = config.kernel_config.linear_backend_per_quant or {}
-    asked = (name for key, name in by_format.items() if fp4 and key.startswith(fp4.name.lower()))
+    asked = (name for key, name in by_format.items() if scheme and key.startswith(scheme.lower()))
     is_nvidia = current_platform.is_cuda()
     return Situation(
         capability=current_platform.get_device_capability().to_int() if is_nvidia else None,
@@ -60,7 +61,7 @@ class Fp4LinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self._dtype, self._situation = params_dtype, current_situation(self.fp4, params_dtype)
+        self._dtype, self._situation = params_dtype, current_situation(self.fp4.name, params_dtype)
         self._widths = output_partition_sizes
         choose_backend(self._situation, self.fp4.fp4_inputs)  # refuses before weights are read
         shape = (sum(output_partition_sizes), input_size_per_partition)
