@@ -6,8 +6,13 @@ import torch
 from tests.support import goldens
 from tests.support.engine import run_engine
 from tests.support.requests import unequal_prompts
+from vllm_loop_plugin.compat import can_refresh_deltanet_metadata
 
-pytestmark = [pytest.mark.engine, pytest.mark.gpu]
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.gpu,
+    pytest.mark.skipif(not can_refresh_deltanet_metadata(), reason="needs vLLM 0.35"),
+]
 
 MTP = {
     "method": "mtp",

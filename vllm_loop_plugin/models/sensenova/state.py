@@ -47,8 +47,7 @@ class SteadyDecodeState(MambaHybridModelState):
             return super().prepare_attn(*step, attn_groups, kv_cache_config, for_capture, **more)
 
         is_replayed = cudagraph_mode == CUDAGraphMode.FULL and not for_capture
-        can_keep = is_replayed and not self.cache_config.use_replayssm
-        layout = _decode_layout(input_batch) if can_keep else None
+        layout = _decode_layout(input_batch) if is_replayed else None
         if layout is None or layout != self._layout:
             built = super().prepare_attn(*step, attn_groups, kv_cache_config, for_capture, **more)
             self._layout, self._metadata = layout, built if layout else {}
