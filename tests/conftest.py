@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import HAS_GPU
+from tests.support import HAS_GPU, SMOLLM
 
 if not HAS_GPU:  # read when Triton is imported
     os.environ["TRITON_INTERPRET"] = "1"
@@ -20,6 +20,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker(absent):
             item.add_marker(pytest.mark.skip(reason=reason))
+        if item.get_closest_marker("hub"):
+            item.fixturenames.insert(0, "smollm_in_the_cache")
+
+
+@pytest.fixture(scope="session")
+def smollm_in_the_cache():
+    """vLLM downloads by a commit's list of files, which a mirror of the Hub may not give."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    AutoTokenizer.from_pretrained(SMOLLM)
+    AutoModelForCausalLM.from_pretrained(SMOLLM)
 
 
 @pytest.fixture(autouse=True)
