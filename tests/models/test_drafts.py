@@ -9,6 +9,7 @@ from tests.support import HAS_GPU, families, goldens, hub, oracle, probes, publi
 from tests.support.engine import run_engine
 from tests.support.requests import (
     BF16_LIMIT,
+    MISLEADS_NGRAMS,
     Request,
     assert_match,
     assert_within,
@@ -107,8 +108,7 @@ def test_ngram(kind, tmp_path):
         twin = oracle.copy_out(families.write_model("llama", tmp_path), plan)
     else:
         twin = oracle.sensenova(goldens.write_case("release", tmp_path))
-    # After the first forced 7, the draft is 7, 1, 2: one token right, and two wrong.
-    requests = [Request([4, 7, 7, 1, 2, 3, 4], steps=12), *unequal_prompts(40, steps=12)]
+    requests = [MISLEADS_NGRAMS, *unequal_prompts(40, steps=12)]
     draft = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
     args = {"speculative_config": draft, "hf_overrides": {"loop_settings": plan}}
     run = run_engine(tmp_path, requests, probe=probes.draft_counts, **args)

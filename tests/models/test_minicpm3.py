@@ -16,6 +16,7 @@ from tests.support.engine import CHUNKS_OF_64, TWO_RANKS, run_engine
 from tests.support.requests import (
     BF16_LIMIT,
     FP32_LIMIT,
+    MISLEADS_NGRAMS,
     assert_match,
     assert_no_noisier,
     distances,
@@ -99,11 +100,12 @@ def test_an_fp8_cache(tmp_path):
 
 @full
 def test_ngram(tmp_path):
-    model, requests = write(tmp_path), unequal_prompts(40, 9, steps=12)
+    model, requests = write(tmp_path), [MISLEADS_NGRAMS, *unequal_prompts(40, 9, steps=12)]
     draft = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
     run = run_engine(tmp_path, requests, speculative_config=draft, probe=probes.draft_counts)
     assert_match(run.answers, oracle.answer(model, requests, tokens=run.tokens))
-    assert min(run.probed) > 0
+    drafted, accepted = run.probed
+    assert drafted > accepted > 0
 
 
 @full

@@ -31,6 +31,10 @@ class Request:
         return not (self.has_image or self.decode_only)
 
 
+# After the first forced 7, its n-gram draft is 7, 1, 2: one token right, and two wrong.
+MISLEADS_NGRAMS = Request([4, 7, 7, 1, 2, 3, 4], steps=12)
+
+
 class LogProbs(NamedTuple):
     prefill: torch.Tensor | None  # [prompt - 1, vocabulary]
     decode: torch.Tensor  # [steps, vocabulary]
