@@ -56,15 +56,36 @@ def test_golden_case_in_a_batch_of_unequal_prompts(case, args, tmp_path):
     assert run.log.count("Loop plan: ") == 1
 
 
+def private_ray(home):
+    """The environment for a new cluster on the loopback address that asks no other host."""
+    # Without this file Ray asks the clouds' metadata services, even with its statistics off.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    return {
+        "HOME": str(home),
+        "RAY_ADDRESS": "local",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this selects the loopback
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+
+
+def executor_name(llm):
+    return type(llm.llm_engine.model_executor).__name__
+
+
 @engine
 @gpu  # vLLM has no Ray executor for CPUs
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
 def test_the_ray_executor(tmp_path):
-    folder, args = goldens.write_case("release", tmp_path), {"distributed_executor_backend": "ray"}
-    quiet = {"RAY_USAGE_STATS_ENABLED": "0"}
-    run = run_engine(folder, goldens.requests("release"), environment=quiet, **args)
+    run = run_engine(
+        goldens.write_case("release", tmp_path / "model"),
+        goldens.requests("release"),
+        probe=executor_name,
+        environment=private_ray(tmp_path),
+        distributed_executor_backend="ray",
+    )
     assert_within(goldens.errors("release", *run.answers), BF16_LIMIT)
-    assert "Ray" in run.log
+    assert run.probed.startswith("Ray")
 
 
 @engine
