@@ -57,7 +57,9 @@ class _RoutedVisit(nn.Module):
 
     def __init__(self, layer, routers, mhc, collapses):
         super().__init__()
-        self.layer, self.routers, self.mhc, self.collapses = layer, routers, mhc, collapses
+        self.layer, self.mhc, self.collapses = layer, mhc, collapses
+        for name in ("mhc_attn.weight", "mhc_attn.bias", "mhc_ffn.weight", "mhc_ffn.bias"):
+            self.register_buffer(name.replace(".", "_"), routers[name], persistent=False)
 
     def forward(self, state, position_embeddings, attention_mask=None, **_):
         def mixer(x):
@@ -74,7 +76,7 @@ class _RoutedVisit(nn.Module):
     def sublayer(self, state, router, norm, function):
         s = self.mhc["streams"]
         x = nn.functional.rms_norm(state.flatten(2), [state.shape[3] * s], eps=1e-6)
-        z = x @ self.routers[f"{router}.weight"].T + self.routers[f"{router}.bias"]
+        z = x @ self.get_buffer(f"{router}_weight").T + self.get_buffer(f"{router}_bias")
         read = torch.einsum("btj,btjh->bth", z[..., :s].sigmoid(), state)
         update = function(norm(read * self.mhc.get("pre_scale", 1.0)))
         if not self.mhc["fixed_identity"]:
