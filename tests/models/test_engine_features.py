@@ -6,8 +6,9 @@ import peft
 import pytest
 import torch
 import transformers
+from vllm import EngineArgs
 
-from tests.support import families, goldens, oracle
+from tests.support import families, goldens, oracle, published
 from tests.support import quantize as q
 from tests.support.engine import run_engine
 from tests.support.requests import (
@@ -34,9 +35,12 @@ def write(kind, folder):
         model = families.write_model("llama", folder)
         q.update_config(folder, loop_settings=PLAN)
         return model, lambda: oracle.copy_out(model, PLAN)
-    tensors = oracle.read_tensors(goldens.write_case("release", folder))
+    if kind in published.WRITERS:
+        tensors = published.WRITERS[kind](folder)
+    else:
+        tensors = oracle.read_tensors(goldens.write_case("release", folder))
     unlooped = {"start": 0, "end": 1, "eval_count": 1}
-    model = oracle.sensenova(folder, loop_settings=unlooped, mhc=None)
+    model = oracle.sensenova(folder, tensors, loop_settings=unlooped, mhc=None)
     assert isinstance(model, transformers.Qwen3_5ForConditionalGeneration)
     return model, lambda: oracle.sensenova(folder, tensors | model.state_dict())
 
@@ -61,6 +65,15 @@ def test_a_preempted_request(kind, tmp_path):
     assert_match(run.answers, oracle.answer(twin(), requests))
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "sensenova",
+        "llama",
+        pytest.param("awq", marks=pytest.mark.gpu),
+        pytest.param("nvfp4_w4a16", marks=[pytest.mark.gpu, pytest.mark.full]),
+    ],
+)
 def test_a_peft_adapter_acts_on_every_visit(kind, tmp_path):
     model, twin = write(kind, tmp_path)
     plain = unequal_prompts(70, decode_only=True)  # vLLM's LoRA has no prompt logprobs on a CPU
@@ -76,7 +89,10 @@ def test_a_peft_adapter_acts_on_every_visit(kind, tmp_path):
 
     requests = [*plain, replace(plain[0], adapter=str(tmp_path / "adapter"))]
     # On a CPU, vLLM gives a request without an adapter the last slot, so that must be empty.
-    run = run_engine(tmp_path, requests, enable_lora=True, max_lora_rank=8, max_loras=2)
+    options = {"enable_lora": True, "max_lora_rank": 8, "max_loras": 2}
+    if kind in published.WRITERS and hasattr(EngineArgs, "enable_lora_embedding_modules"):
+        options["enable_lora_embedding_modules"] = True  # wraps the packed tables, as 0.32 does
+    run = run_engine(tmp_path, requests, **options)
     assert_match(run.answers, without + merged)
     assert min(distances(without, merged).values()) > 3 * BF16_LIMIT
 

@@ -50,9 +50,7 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         packed = {"embed_tokens": functools.partial(_packed_embedding, group_size)}
         with substituting(packed if group_size else {}):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
-        if vllm_config.lora_config is not None:
-            for table in (self.language_model.model.embed_tokens, self.language_model.lm_head):
-                compat.let_lora_wrap(table, vllm_config.model_config.dtype)
+        self._lora_dtype = vllm_config.model_config.dtype if vllm_config.lora_config else None
         if uses_gpu_kernels(vllm_config) and compat.can_refresh_deltanet_metadata():
             self.get_model_state_cls = _steady_decode_state  # else vLLM picks one by the platform
 
@@ -67,6 +65,12 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
                 layer.linear_attn.dt_bias.data = layer.linear_attn.dt_bias.data.float()
             if routing is not None and index in routing.layers:
                 decoder.layers[index] = RoutedLayer(layer, index, routing, vllm_config)
+
+    def process_weights_after_loading(self) -> None:
+        # No earlier: a kernel that repacks the head may take the name `weight` for itself.
+        if self._lora_dtype is not None:
+            for table in (self.language_model.model.embed_tokens, self.language_model.lm_head):
+                compat.let_lora_wrap(table, self._lora_dtype)
 
     def forward(
         self,
