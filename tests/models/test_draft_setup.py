@@ -83,8 +83,9 @@ def gpu_runner(monkeypatch):
     """DFlash2 needs vLLM's newer model runner, which the CPU engine lacks."""
     from vllm.config import VllmConfig
 
-    monkeypatch.setattr(VllmConfig, "use_v2_model_runner", True)
-    monkeypatch.setattr(VllmConfig, "_validate_v2_model_runner", lambda _: None)
+    if hasattr(VllmConfig, "use_v2_model_runner"):  # 0.35 has no other
+        monkeypatch.setattr(VllmConfig, "use_v2_model_runner", True)
+        monkeypatch.setattr(VllmConfig, "_validate_v2_model_runner", lambda _: None)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Each published layout of SenseNova-Loop, unedited and with no flag, against its dense twin."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -91,7 +93,9 @@ def test_layers_are_fp8_where_the_tensors_are(layout, tmp_path, fp8_left_as_load
         for name, t in oracle.read_tensors(tmp_path).items()
         if name.endswith("weight") and "mtp" not in name
     )
-    loaded = (t for name, t in load_model(tmp_path).named_parameters() if name.endswith("weight"))
+    with mock.patch("vllm.model_executor.model_loader.base_loader.process_weights_after_loading"):
+        model = load_model(tmp_path)  # before a GPU's kernels pad the thin layers
+    loaded = (t for name, t in model.named_parameters() if name.endswith("weight"))
     on_disk, in_memory = (
         sum(t.numel() for t in ts if t.dtype == q.E4M3) for ts in (stored, loaded)
     )
@@ -131,7 +135,9 @@ def test_lora_can_wrap_the_packed_embedding_and_head(tmp_path):
     from vllm.model_executor.model_loader import get_model
 
     table = published.awq(tmp_path)["model.language_model.embed_tokens.weight"]
-    config = engine_config(tmp_path, enable_lora=True)
+    config = engine_config(
+        tmp_path, enable_lora=True, lora_target_modules=["embed_tokens", "lm_head"]
+    )
     with single_rank(config):
         model = get_model(vllm_config=config)
         manager = LRUCacheWorkerLoRAManager(config, torch.device(DEVICE), model.embedding_modules)

@@ -195,7 +195,11 @@ def test_another_family_is_refused(overrides, tmp_path):
     ("args", "message"),
     [
         ({"model_impl": "transformers"}, "--model-impl is 'transformers'"),
-        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size 2 does not work"),
+        (
+            # With an executor named, vLLM does not count the GPUs first.
+            {"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"},
+            "--pipeline-parallel-size 2 does not work",
+        ),
         ({"offload_group_size": 2}, "--offload-group-size"),
         ({"load_format": "sharded_state"}, "--load-format sharded_state"),
         (
