@@ -1,3 +1,4 @@
+import logging
 import os
 from unittest.mock import MagicMock
 
@@ -47,3 +48,12 @@ def fp8_left_as_loaded(monkeypatch):
         monkeypatch.setattr(fp8, "init_fp8_linear_kernel", MagicMock())
         for method in (fp8.Fp8LinearMethod, modelopt.ModelOptLinearMethod):
             monkeypatch.setattr(method, "process_weights_after_loading", lambda *_: None)
+
+
+@pytest.fixture
+def warnings(caplog):
+    """vLLM's logger does not pass its records on to pytest's."""
+    logger = logging.getLogger("vllm.vllm_loop_plugin")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)

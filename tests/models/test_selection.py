@@ -1,7 +1,6 @@
 """Which class a config selects, and the configs and flags that stop a start."""
 
 import json
-import logging
 import shutil
 
 import pytest
@@ -28,14 +27,6 @@ def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     families.write_model("llama", folder)
     return folder
-
-
-@pytest.fixture
-def warnings(caplog):
-    logger = logging.getLogger("vllm.vllm_loop_plugin")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
 
 
 def edited(folder, target, changes):

@@ -12,7 +12,7 @@ def refuse_lfs_pointer(name: Path | str, content: bytes) -> None:
         raise ValueError(f"{name} is a Git LFS pointer. Run `git lfs pull`.")
 
 
-def _refuse_unfinished(path: Path) -> None:
+def refuse_unfinished(path: Path) -> None:
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
@@ -23,14 +23,8 @@ def _refuse_unfinished(path: Path) -> None:
         raise ValueError(f"{path} is cut short. {REMEDY}")
 
 
-def check_tokenizer(folder: Path) -> None:
-    """It is read before any weight, and is often large enough for Git LFS."""
-    for path in folder.glob("tokenizer.json"):
-        _refuse_unfinished(path)
-
-
 def check_pickles(folder: Path) -> None:
     """vLLM reads them only where there are no safetensors, whose headers show as much."""
     if not any(folder.glob("*.safetensors")):
         for path in sorted(folder.glob("pytorch_model*.bin")):
-            _refuse_unfinished(path)
+            refuse_unfinished(path)

@@ -6,11 +6,6 @@ from typing import Any
 
 from vllm_loop_plugin.checkpoint.downloads import refuse_lfs_pointer
 
-_COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("*processor_config.json", "chat_template.json"),
-)
-
 
 def read_json(name: str, content: bytes) -> dict[str, Any]:
     encoding = json.detect_encoding(content)
@@ -31,9 +26,12 @@ def read_json(name: str, content: bytes) -> dict[str, Any]:
     return values
 
 
-def check_companions(folder: Path) -> None:
-    """The files of the tokenizer and the processors, without which no engine starts."""
-    vocabulary = () if (folder / "tokenizer.json").exists() else ("vocab.json",)
-    for pattern in (*_COMPANIONS, *vocabulary):
+def read_json_file(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    return read_json(str(path), path.read_bytes()) if path.is_file() else {}
+
+
+def check_processors(folder: Path) -> None:
+    for pattern in ("*processor_config.json", "chat_template.json"):
         for path in sorted(folder.glob(pattern)):
             read_json(str(path), path.read_bytes())

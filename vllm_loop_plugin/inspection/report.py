@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_loop_plugin.checkpoint.headers import Shape, places_of_mtp_head
+from vllm_loop_plugin.checkpoint.tokenizer_files import missing_vocabulary
 from vllm_loop_plugin.inspection import layers
 from vllm_loop_plugin.inspection.caches import Cache, cache_of
 from vllm_loop_plugin.inspection.expected import dense_shapes, speech_shapes
@@ -49,7 +50,7 @@ class Report:
     requests_that_fit: int | None = None
     command: str | None = None
     problems: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # faults that stop no plain start
+    warnings: list[str] = field(default_factory=list)  # faults that stop only a draft, or text
 
 
 def _has_fp8_cache(quantization: dict[str, Any]) -> bool:
@@ -200,6 +201,8 @@ def _fill(report: Report, overrides: dict[str, Any], length: int | None) -> None
         source.check_files_without_headers()
     except ValueError as error:
         report.problems.append(str(error))
+    if warning := missing_vocabulary(source.model, source.files):
+        report.warnings.append(warning)
     length = _describe_fit(report, visits, length is not None) or length
     sequences = _fewer_sequences(report, visits)
     report.command = _command(report.model, model, overrides, length, sequences)

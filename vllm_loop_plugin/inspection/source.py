@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vllm_loop_plugin.checkpoint.downloads import check_pickles, check_tokenizer
+from vllm_loop_plugin.checkpoint.downloads import check_pickles
 from vllm_loop_plugin.checkpoint.headers import INDEX, Shape, read_index, read_typed_header
-from vllm_loop_plugin.checkpoint.json_files import check_companions, read_json
+from vllm_loop_plugin.checkpoint.json_files import check_processors, read_json
+from vllm_loop_plugin.checkpoint.tokenizer_files import check_tokenizer
 
 
 class Header(NamedTuple):
@@ -97,7 +98,7 @@ class Source:
     def check_files_without_headers(self) -> None:
         if self._folder.is_dir():
             check_tokenizer(self._folder)
-            check_companions(self._folder)
+            check_processors(self._folder)
             check_pickles(self._folder)
 
     def headers(self, files: list[str]) -> Headers:

@@ -8,8 +8,8 @@ from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_loop_plugin import compat
-from vllm_loop_plugin.checkpoint.downloads import check_tokenizer
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.checkpoint.tokenizer_files import check_tokenizer, missing_vocabulary
 from vllm_loop_plugin.models import loop_config
 from vllm_loop_plugin.models.drafts import select_mtp
 from vllm_loop_plugin.models.families import (
@@ -18,12 +18,15 @@ from vllm_loop_plugin.models.families import (
     MINICPM3,
     MINICPM3_BASE,
 )
+from vllm_loop_plugin.models.talker.config import TALKER
 from vllm_loop_plugin.quantization.config import LOOP_FP4, select_loop_fp4
 from vllm_loop_plugin.quantization.exclusions import quant_method
 from vllm_loop_plugin.quantization.registry import METHODS
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
+
+logger = compat.get_logger(__name__)
 
 
 def select_model(model_config: "ModelConfig") -> None:
@@ -40,12 +43,13 @@ def select_model(model_config: "ModelConfig") -> None:
     is_served = current_platform.is_cuda() or current_platform.is_cpu()
     select_loop_fp4(model_config, by_default=is_sensenova and is_served)
     has_our_format = {model_config.quantization, quant_method(config)} & METHODS.keys()
-    if (is_ours or has_our_format) and not model_config.skip_tokenizer_init:
-        check_tokenizer(Path(model_config.tokenizer))
+    if is_ours or has_our_format or TALKER in asked:
+        _check_tokenizer(model_config)
     if not is_ours:
         if asked == {GPT_OSS_BASE} and model_config.quantization == LOOP_FP4:
             config.architectures = [GPT_OSS, GPT_OSS_BASE]
         elif asked == {MINICPM3_BASE} and is_served and _replaces_minicpm3(model_config):
+            _check_tokenizer(model_config)
             config.architectures = [MINICPM3, MINICPM3_BASE]
         return
 
@@ -71,6 +75,15 @@ def select_model(model_config: "ModelConfig") -> None:
         if callable(model_config.hf_overrides):  # it edits the file's settings, `counts` and all
             loop_config.drop_stale_counts(config, stored)
     loop_config.complete_config(config, stored)
+
+
+def _check_tokenizer(model_config: "ModelConfig") -> None:
+    folder = Path(model_config.tokenizer)
+    if model_config.skip_tokenizer_init or not folder.is_dir():
+        return
+    check_tokenizer(folder, model_config.tokenizer_mode)
+    if warning := missing_vocabulary(str(folder), (path.name for path in folder.glob("*"))):
+        logger.warning_once("%s", warning)
 
 
 def _replaces_minicpm3(model_config: "ModelConfig") -> bool:

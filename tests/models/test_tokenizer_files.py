@@ -1,0 +1,100 @@
+"""A damaged or missing tokenizer is named, by the engine and by `inspect` alike."""
+
+import json
+
+import pytest
+from vllm.config import ModelConfig
+from vllm.tokenizers import get_tokenizer
+
+import vllm_loop_plugin
+from tests.support import families, omni
+from vllm_loop_plugin.inspection.report import inspect_model
+from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
+
+LOOPED = {"loop_settings": {"start": 1, "end": 4, "eval_count": 2}}
+FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+DAMAGES = {
+    "is not JSON": lambda text: text.encode()[:-2],
+    "starts with a byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "is utf-16": lambda text: text.encode("utf-16"),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    vllm_loop_plugin.register()
+    families.write_model("qwen3", tmp_path)
+    return tmp_path
+
+
+def configure(folder, **args):
+    return ModelConfig(str(folder), hf_overrides=dict(LOOPED), **args)
+
+
+def inspect(folder):
+    return inspect_model(str(folder), dict(LOOPED), None, None)
+
+
+@pytest.mark.parametrize("cause", DAMAGES)
+@pytest.mark.parametrize("file", FILES)
+def test_a_file_that_vllm_cannot_read_is_named(file, cause, folder):
+    path = folder / file
+    path.write_bytes(DAMAGES[cause](path.read_text() if path.exists() else "{ }"))
+    with pytest.raises((json.JSONDecodeError, UnicodeDecodeError)):
+        get_tokenizer(str(folder))
+    with pytest.raises(ValueError, match=f"{file} {cause}"):
+        configure(folder)
+    (problem,) = inspect(folder).problems
+    assert f"{file} {cause}" in problem
+
+
+@pytest.mark.parametrize("model", ["minicpm3", "talker"])
+def test_the_models_without_a_loop_name_it_too(model, tmp_path):
+    vllm_loop_plugin.register()
+    if model == "talker":
+        folder, args = omni.write_checkpoint(tmp_path), {"config_format": TALKER_CONFIG_FORMAT}
+    else:
+        families.write_model(model, tmp_path)
+        folder, args = tmp_path, {}
+    (folder / "tokenizer_config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json is not JSON"):
+        ModelConfig(str(folder), **args)
+
+
+def test_files_that_vllm_does_not_read_stop_nothing(folder):
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"added_tokens_decoder": {}}))
+    for file in ("special_tokens_map.json", "added_tokens.json", "vocab.json"):
+        (folder / file).write_text("{")
+    assert get_tokenizer(str(folder)).encode("text")
+    assert configure(folder).architectures[0] == "LoopedQwen3ForCausalLM"
+    assert inspect(folder).problems == []
+
+
+@pytest.mark.parametrize(
+    ("args", "beside"),
+    [
+        ({"skip_tokenizer_init": True}, []),
+        ({"tokenizer_mode": "mistral"}, []),
+        ({}, ["tekken.json"]),
+    ],
+)
+def test_another_tokenizer_or_none_needs_no_files_of_transformers(args, beside, folder):
+    for file in ("tokenizer_config.json", *beside):
+        (folder / file).write_text("{")
+    assert configure(folder, **args).architectures[0] == "LoopedQwen3ForCausalLM"
+
+
+def test_no_vocabulary_is_a_warning(folder, warnings):
+    configure(folder)
+    assert "vocabulary" not in warnings.text
+    assert inspect(folder).warnings == []
+
+    (folder / "tokenizer.json").unlink()
+    assert get_tokenizer(str(folder)).encode("text") == []
+    configure(folder)
+    report = inspect(folder)
+    (warning,) = report.warnings
+    assert "has no tokenizer.json" in warning
+    assert warning in warnings.text
+    assert report.problems == []
