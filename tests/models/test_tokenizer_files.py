@@ -1,13 +1,18 @@
 """A damaged or missing tokenizer is named, by the engine and by `inspect` alike."""
 
+import contextlib
 import json
 
 import pytest
 from vllm.config import ModelConfig
 from vllm.tokenizers import get_tokenizer
+from vllm.tokenizers.registry import resolve_tokenizer_args
 
 import vllm_loop_plugin
-from tests.support import families, omni
+from tests.cli.test_inspect import LFS_POINTER
+from tests.support import families, omni, published
+from tests.support.configs import engine_config
+from vllm_loop_plugin.checkpoint.tokenizer_files import check_tokenizer
 from vllm_loop_plugin.inspection.report import inspect_model
 from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
 
@@ -71,26 +76,49 @@ def test_files_that_vllm_does_not_read_stop_nothing(folder):
     assert inspect(folder).problems == []
 
 
-@pytest.mark.parametrize(
-    ("args", "beside"),
-    [
-        ({"skip_tokenizer_init": True}, []),
-        ({"tokenizer_mode": "mistral"}, []),
-        ({}, ["tekken.json"]),
-    ],
-)
-def test_another_tokenizer_or_none_needs_no_files_of_transformers(args, beside, folder):
-    for file in ("tokenizer_config.json", *beside):
-        (folder / file).write_text("{")
+@pytest.mark.parametrize("args", [{"skip_tokenizer_init": True}, {"tokenizer_mode": "mistral"}])
+def test_another_tokenizer_or_none_needs_no_files_of_transformers(args, folder):
+    (folder / "tokenizer_config.json").write_text("{")
     assert configure(folder, **args).architectures[0] == "LoopedQwen3ForCausalLM"
 
 
-def test_no_vocabulary_is_a_warning(folder, warnings):
+def test_a_draft_skips_the_tokenizer_with_its_target(tmp_path):
+    published.nvfp4_w4a16(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text("{")
+    draft = {"method": "mtp", "num_speculative_tokens": 1}
+    config = engine_config(tmp_path, skip_tokenizer_init=True, speculative_config=draft)
+    assert config.speculative_config.draft_model_config.architectures[0] == "SenseNovaLoopMTP"
+
+
+@pytest.mark.parametrize("weights", ["consolidated.safetensors", "other.safetensors"])
+def test_mistrals_files_count_where_vllm_takes_them(weights, tmp_path):
+    for file in ("tokenizer_config.json", "tekken.json", weights):
+        (tmp_path / file).write_text("{")
+    is_read = resolve_tokenizer_args(str(tmp_path))[0] == "hf"
+    assert is_read == (weights == "other.safetensors")
+    with pytest.raises(ValueError, match="is not JSON") if is_read else contextlib.nullcontext():
+        check_tokenizer(tmp_path)
+
+
+def test_sentencepieces_file_counts_where_it_is_the_only_vocabulary(folder):
+    (folder / "tokenizer.model").write_bytes(LFS_POINTER)
+    assert inspect(folder).problems == []
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(ValueError, match=r"tokenizer\.model is a Git LFS pointer"):
+        configure(folder)
+
+
+@pytest.mark.parametrize("left", ["tokenizer.json.part", "tokenization_qwen.py", "a dead link"])
+def test_no_vocabulary_is_a_warning(left, folder, warnings):
     configure(folder)
     assert "vocabulary" not in warnings.text
     assert inspect(folder).warnings == []
 
     (folder / "tokenizer.json").unlink()
+    if left == "a dead link":
+        (folder / "tokenizer.json").symlink_to("gone")
+    else:
+        (folder / left).touch()
     assert get_tokenizer(str(folder)).encode("text") == []
     configure(folder)
     report = inspect(folder)

@@ -1,39 +1,45 @@
 """A tokenizer's files. transformers names no damaged one, and may load without any."""
 
 import fnmatch
-from collections.abc import Iterable
 from pathlib import Path
 
 from vllm_loop_plugin.checkpoint.downloads import refuse_unfinished
 from vllm_loop_plugin.checkpoint.json_files import read_json_file
 
 _MISTRAL = ("tekken.json", "tokenizer.model.v*")
-_VOCABULARIES = ("tokenizer.*", "vocab.*", "*.model", "*.tiktoken", "tokenization_*.py", *_MISTRAL)
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken", *_MISTRAL)
 
 
-def _has_any(files: Iterable[str], patterns: tuple[str, ...]) -> bool:
+def _has_any(files: list[str], patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatch(file, pattern) for file in files for pattern in patterns)
+
+
+def _files_in(folder: Path) -> list[str]:
+    """transformers passes over a link whose file is gone."""
+    return [path.name for path in folder.glob("*") if path.is_file()]
 
 
 def check_tokenizer(folder: Path, mode: str = "auto") -> None:
     """Only the files that vLLM reads in this `--tokenizer-mode`."""
-    for path in folder.glob("tokenizer.json"):  # often large enough for Git LFS
-        refuse_unfinished(path)
-    may_be_mistral = _has_any((path.name for path in folder.glob("*")), _MISTRAL)
-    if mode != "hf" and (mode != "auto" or may_be_mistral):
+    files = _files_in(folder)
+    is_mistral = _has_any(files, _MISTRAL) and _has_any(files, ("consolidated*.safetensors",))
+    if mode != "hf" and (mode != "auto" or is_mistral):
         return
-    if not read_json_file(folder / "tokenizer.json"):
-        read_json_file(folder / "vocab.json")
+    choices = ("tokenizer.json", "vocab.json", "tokenizer.model")
+    if vocabulary := next((folder / name for name in choices if name in files), None):
+        refuse_unfinished(vocabulary)  # often large enough for Git LFS
+        if vocabulary.suffix == ".json":
+            read_json_file(vocabulary)
     if "added_tokens_decoder" not in read_json_file(folder / "tokenizer_config.json"):
         read_json_file(folder / "special_tokens_map.json")
         read_json_file(folder / "added_tokens.json")
 
 
-def missing_vocabulary(model: str, files: Iterable[str]) -> str | None:
+def missing_vocabulary(model: str, hub_files: list[str] | None = None) -> str | None:
     """A warning, not an error: prompts of token ids need no tokenizer."""
-    if _has_any(files, _VOCABULARIES):
+    if _has_any(_files_in(Path(model)) or hub_files or [], _VOCABULARIES):
         return None
     return (
         f"{model} has no tokenizer.json or other vocabulary, so it cannot read text. Download the "
-        "tokenizer's files, or name their folder with --tokenizer."
+        "tokenizer's files, or give vLLM their folder with --tokenizer."
     )

@@ -52,13 +52,17 @@ def demo(
 def _read_config(model: str) -> dict[str, Any]:
     from transformers import PreTrainedConfig
 
+    from vllm_loop_plugin.checkpoint.tokenizer_files import missing_vocabulary
     from vllm_loop_plugin.inspection.source import Source
 
     if not Path(model).exists():
         return PreTrainedConfig.get_config_dict(model)[0]
     source = Source(model)  # transformers would not say what is wrong with a file
     source.check_files_without_headers()
-    return source.config()
+    config = source.config()
+    if warning := missing_vocabulary(model):
+        typer.echo(f"Warning: {warning}", err=True)
+    return config
 
 
 def _start_engine(model: str) -> "LLM":

@@ -79,10 +79,11 @@ def select_model(model_config: "ModelConfig") -> None:
 
 def _check_tokenizer(model_config: "ModelConfig") -> None:
     folder = Path(model_config.tokenizer)
-    if model_config.skip_tokenizer_init or not folder.is_dir():
+    is_draft = model_config.runner == "draft"  # it shares the target's, but not the flag to skip it
+    if model_config.skip_tokenizer_init or is_draft or not folder.is_dir():
         return
     check_tokenizer(folder, model_config.tokenizer_mode)
-    if warning := missing_vocabulary(str(folder), (path.name for path in folder.glob("*"))):
+    if warning := missing_vocabulary(str(folder)):
         logger.warning_once("%s", warning)
 
 
