@@ -43,13 +43,13 @@ def select_model(model_config: "ModelConfig") -> None:
     is_served = current_platform.is_cuda() or current_platform.is_cpu()
     select_loop_fp4(model_config, by_default=is_sensenova and is_served)
     has_our_format = {model_config.quantization, quant_method(config)} & METHODS.keys()
-    if is_ours or has_our_format or TALKER in asked:
+    is_our_minicpm3 = asked == {MINICPM3_BASE} and is_served and _replaces_minicpm3(model_config)
+    if is_ours or has_our_format or is_our_minicpm3 or TALKER in asked:
         _check_tokenizer(model_config)
     if not is_ours:
         if asked == {GPT_OSS_BASE} and model_config.quantization == LOOP_FP4:
             config.architectures = [GPT_OSS, GPT_OSS_BASE]
-        elif asked == {MINICPM3_BASE} and is_served and _replaces_minicpm3(model_config):
-            _check_tokenizer(model_config)
+        elif is_our_minicpm3:
             config.architectures = [MINICPM3, MINICPM3_BASE]
         return
 
