@@ -8,13 +8,13 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: chart demo dist lint test test-all
 
 chart: $(VENV)/.installed
-	$(BIN)/uv run -q --native-tls --no-project --with matplotlib python scripts/draw_speed.py
+	$(BIN)/uv run -q --system-certs --no-project --with matplotlib python scripts/draw_speed.py
 
 demo: $(VENV)/.installed
 	$(BIN)/vllm-loop demo $(if $(MODEL),"$(MODEL)")
 
 dist: $(VENV)/.installed
-	$(BIN)/uv build --native-tls --python $(BIN)/python
+	$(BIN)/uv build --system-certs --python $(BIN)/python
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -25,7 +25,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not full"
 
 test-all: lint
-	$(BIN)/uv pip install -q --native-tls --python $(BIN)/python lm-eval $(if $(shell command -v nvidia-smi),ray)
+	$(BIN)/uv pip install -q --system-certs --python $(BIN)/python lm-eval $(if $(shell command -v nvidia-smi),ray)
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 $(VENV)/.installed: pyproject.toml scripts/install.sh

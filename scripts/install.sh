@@ -5,7 +5,7 @@ set -euo pipefail
 venv=$1
 "${PYTHON:-python3}" -m venv "$venv"
 "$venv/bin/pip" install -q uv
-install() { "$venv/bin/uv" pip install -q --native-tls --python "$venv/bin/python" "$@"; }
+install() { "$venv/bin/uv" pip install -q --system-certs --python "$venv/bin/python" "$@"; }
 
 if nvidia-smi -L 2>/dev/null | grep -q GPU; then
   install 'vllm==0.35.*'

@@ -19,7 +19,7 @@ def run(*command, **options):
 
 
 def uv(*arguments):
-    run(sys.executable, "-m", "uv", *arguments, "--native-tls", "--python", sys.executable)
+    run(sys.executable, "-m", "uv", *arguments, "--system-certs", "--python", sys.executable)
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
