@@ -1,5 +1,7 @@
+import gc
 import logging
 import os
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -12,11 +14,14 @@ if not HAS_GPU:  # read when Triton is imported
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 
+collect_ignore = ["contracts"]  # they run in another environment, and only when named
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("engine"))  # the longest start first
     absent, reason = ("cpu", "needs the CPU engine") if HAS_GPU else ("gpu", "needs an NVIDIA GPU")
     for item in items:
         if item.get_closest_marker(absent):
@@ -32,6 +37,13 @@ def smollm_in_the_cache():
 
     AutoTokenizer.from_pretrained(SMOLLM)
     AutoModelForCausalLM.from_pretrained(SMOLLM)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_are_not_garbage():
+    """vLLM collects garbage at each load, and would walk through all its modules each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -50,10 +62,31 @@ def fp8_left_as_loaded(monkeypatch):
             monkeypatch.setattr(method, "process_weights_after_loading", lambda *_: None)
 
 
+def _log_of(prefix, monkeypatch):
+    """Its `text` grows by each message. A handler would be lost when vLLM sets up its logging."""
+    log, handle = SimpleNamespace(text=""), logging.Logger.handle
+
+    def spy(logger, record):
+        log.text += f"{record.getMessage()}\n" * record.name.startswith(prefix)
+        handle(logger, record)
+
+    monkeypatch.setattr(logging.Logger, "handle", spy)
+    return log
+
+
 @pytest.fixture
-def warnings(caplog):
-    """vLLM's logger does not pass its records on to pytest's."""
-    logger = logging.getLogger("vllm.vllm_loop_plugin")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
+def warnings(monkeypatch):
+    """All that the plugin logs."""
+    return _log_of("vllm.vllm_loop_plugin", monkeypatch)
+
+
+@pytest.fixture
+def vllm_log(monkeypatch):
+    return _log_of("vllm", monkeypatch)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def model_classes_are_inspected_in_this_process():
+    from tests.support.engine import inspect_classes_in_process
+
+    inspect_classes_in_process()

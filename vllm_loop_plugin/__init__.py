@@ -23,13 +23,14 @@ def __getattr__(name: str) -> Any:
 def register() -> None:
     """Give vLLM what the plugin has. Runs in every process: repeatable, and leaves CUDA alone."""
     from vllm_loop_plugin import compat
+    from vllm_loop_plugin.contracts import BrokenContractError
 
     problem = compat.too_old_vllm()
     if problem is None:
         try:
             _register()
         except Exception as error:  # vLLM would stop every model for it
-            problem = compat.incompatible_vllm(error)
+            problem = str(BrokenContractError(repr(error)))
     if problem is not None:
         from vllm_loop_plugin.models.unavailable import refuse_our_models
 
@@ -39,7 +40,7 @@ def register() -> None:
 def _register() -> None:
     from vllm import ModelRegistry
 
-    from vllm_loop_plugin import compat
+    from vllm_loop_plugin import compat, patches
     from vllm_loop_plugin.checkpoint.sensenova import SenseNovaLoopConfig
     from vllm_loop_plugin.models.engine_config import LoopedEngineConfig
     from vllm_loop_plugin.models.families import (
@@ -52,7 +53,7 @@ def _register() -> None:
         SENSENOVA,
         TALKER_CONFIG_FORMAT,
     )
-    from vllm_loop_plugin.models.selection import select_model
+    from vllm_loop_plugin.models.selection import check_selection, select_model
     from vllm_loop_plugin.models.talker.config import TALKER, TalkerConfigParser
     from vllm_loop_plugin.models.talker.engine_config import TalkerEngineConfig
     from vllm_loop_plugin.parsers import register_parsers
@@ -77,4 +78,5 @@ def _register() -> None:
     for name, config_class in METHODS.items():
         compat.register_quantization(name, config_class)
     register_parsers()
-    compat.before_model_resolution(select_model)
+    patches.before_model_resolution(select_model)
+    patches.after_model_resolution(check_selection, even_if_failed=False)

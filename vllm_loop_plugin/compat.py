@@ -1,20 +1,18 @@
-"""Every difference between vLLM versions, and the one patch that the plugin makes."""
+"""Every difference between vLLM versions, and the way into each of its registries."""
 
-import functools
 import importlib
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import vllm
+import vllm.envs
 from packaging.version import InvalidVersion, Version
 from vllm.logger import init_logger
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
-    from vllm.config import ModelConfig
 
 OLDEST_VLLM = (0, 32)
-NEWEST_TESTED_VLLM = (0, 35)
+NEWEST_TESTED_VLLM = (0, 36)
 
 
 def get_logger(name: str) -> Any:
@@ -45,75 +43,15 @@ def too_old_vllm() -> str | None:
     )
 
 
-def incompatible_vllm(error: Exception) -> str:
-    return (
-        f"vllm-loop-plugin cannot run this model on vLLM {vllm.__version__} ({error!r}). Upgrade "
-        f"the plugin, or install vLLM {NEWEST_TESTED_VLLM[0]}.{NEWEST_TESTED_VLLM[1]}."
-    )
-
-
-def is_vllm_tested() -> bool:
-    release = _vllm_release()
-    return release is not None and release <= NEWEST_TESTED_VLLM
-
-
-def can_refresh_deltanet_metadata() -> bool:
-    """It takes 0.35's `update_block_table`, and a newer builder may depend on more of a step."""
-    return (0, 35) <= (_vllm_release() or ()) <= NEWEST_TESTED_VLLM
-
-
 def warn_if_vllm_is_untested() -> None:
-    if not is_vllm_tested():
+    release = _vllm_release()
+    if release is None or release > NEWEST_TESTED_VLLM:
         logger.warning_once(
-            "vllm-loop-plugin was tested up to vLLM %d.%d, and this is %s. If the model "
-            "misbehaves, upgrade the plugin or install a tested vLLM.",
+            "vllm-loop-plugin was tested up to vLLM %d.%d, and this is %s. It checks what it "
+            "assumes as the model starts. If the model misbehaves, upgrade the plugin.",
             *NEWEST_TESTED_VLLM,
             vllm.__version__,
         )
-
-
-def _wrap_model_config(method: str, wrapper: Callable[..., Any]) -> None:
-    """Makes the method call `wrapper(stock, self, ...)`, in place of any wrapper of ours."""
-    from vllm.config import ModelConfig
-
-    stock = getattr(ModelConfig, method)
-    stock = getattr(stock, "unpatched", stock)
-
-    @functools.wraps(stock)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, *args, **kwargs)
-
-    patched.unpatched = stock  # type: ignore[attr-defined]
-    setattr(ModelConfig, method, patched)
-
-
-def before_model_resolution(step: Callable[["ModelConfig"], None]) -> None:
-    """Run `step` once per `ModelConfig`, after `--hf-overrides` and before the class is chosen.
-
-    This is the patch. vLLM's own hooks are found by the resolved architecture, which is too
-    late to choose one, or by model type, and see neither `--model-impl` nor the overrides.
-    Through them a request to loop an unknown family would be dropped without a word.
-    """
-
-    def run_step(stock: Any, config: "ModelConfig", *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(config, "model_arch_config"):
-            step(config)
-        return stock(config, *args, **kwargs)
-
-    _wrap_model_config("get_model_arch_config", run_step)
-
-
-def after_model_resolution(check: Callable[["ModelConfig"], None]) -> None:
-    """The patch for a vLLM that we cannot run on. `check` also sees a config that failed."""
-
-    def run_check(stock: Any, config: "ModelConfig", *args: Any, **kwargs: Any) -> None:
-        try:
-            stock(config, *args, **kwargs)
-        finally:
-            if hasattr(config, "hf_config"):
-                check(config)
-
-    _wrap_model_config("__post_init__", run_check)
 
 
 def register_hf_config(config_class: type["PreTrainedConfig"]) -> None:
@@ -147,19 +85,29 @@ def register_model_loader(name: str, loader: type) -> None:
 
 
 def why_not_v2_runner(vllm_config: Any) -> str | None:
-    """0.32 may fall back to V1, which ignores a model's state. 0.35 has only V2."""
+    """0.32 may fall back to V1, which ignores a model's state. 0.36 has only V2."""
     if getattr(vllm_config, "use_v2_model_runner", True):
         return None
     return "but this run would use V1. Set VLLM_USE_V2_MODEL_RUNNER=1, or upgrade vLLM"
 
 
-def reloads_directly() -> bool:
-    """Whether the model being built is to take new weights in 0.35's direct mode."""
-    try:
-        from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
-    except ImportError:
-        return False
-    return direct_reload_enabled()
+def is_unset(setting: object) -> bool:
+    """Whether the user left a field of vLLM's config open. An explicit `NONE` is falsy as well."""
+    from vllm.config import utils
+
+    if hasattr(utils, "is_runtime_default"):  # 0.32 marks such a field with None
+        return setting is None or utils.is_runtime_default(setting)
+    return setting is None
+
+
+def asks_for_direct_reload(vllm_config: Any) -> str | None:
+    """The setting, if any, that needs new weights written straight over the old ones."""
+    if getattr(vllm.envs, "VLLM_RELOAD_MODE", None) == "direct":
+        return "VLLM_RELOAD_MODE=direct"
+    has_mode = hasattr(vllm.envs, "VLLM_RELOAD_MODE")  # 0.32 has no direct reloading
+    if has_mode and getattr(vllm_config.weight_transfer_config, "backend", None) == "sharded_rdt":
+        return "the sharded_rdt weight transfer"
+    return None
 
 
 def _config_hooks() -> dict[str, Any]:
@@ -186,6 +134,6 @@ def let_lora_wrap(table: Any, dtype: Any) -> None:
 def native_model_class(architecture: str) -> Any:
     """vLLM's own implementation for this platform, never the Transformers backend."""
     if architecture == "LlamaForCausalLM":
-        # 0.35 sends this name to the Transformers backend, but keeps the class.
+        # 0.36 sends this name to the Transformers backend, but keeps the class.
         return importlib.import_module("vllm.model_executor.models.llama").LlamaForCausalLM
     return vllm.ModelRegistry.models[architecture].load_model_cls()

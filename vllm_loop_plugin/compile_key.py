@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import vllm_loop_plugin
+from vllm_loop_plugin.contracts import BrokenContractError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -19,6 +20,13 @@ def add_to_compile_key(vllm_config: "VllmConfig", choice: str = "") -> None:
         parts = (vllm_config.additional_config.get(_KEY), _plugin_build(), choice)
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
         vllm_config.additional_config = vllm_config.additional_config | {_KEY: digest}
+
+
+def require_config_hook(vllm_config: "VllmConfig") -> None:
+    """Proves that vLLM ran our config hook, which refuses flags and is first to add to the key."""
+    settings = vllm_config.additional_config
+    if isinstance(settings, dict) and _KEY not in settings:
+        raise BrokenContractError("vLLM did not run the plugin's checks of the engine's settings")
 
 
 @functools.cache

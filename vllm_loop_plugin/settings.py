@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from vllm.platforms import current_platform
 
 from vllm_loop_plugin.checkpoint.fields import Fields
@@ -26,6 +27,18 @@ class Settings:
         )
 
 
+def why_no_gpu_kernels(vllm_config: Any) -> str | None:
+    if Settings.parse(vllm_config.additional_config).kernels != "auto":
+        return "--additional-config asks for the reference kernels"
+    return None if current_platform.is_cuda() else "there is no NVIDIA GPU"
+
+
 def uses_gpu_kernels(vllm_config: Any) -> bool:
-    kernels = Settings.parse(vllm_config.additional_config).kernels
-    return kernels == "auto" and current_platform.is_cuda()
+    return why_no_gpu_kernels(vllm_config) is None
+
+
+def why_no_hopper_kernels(vllm_config: Any) -> str | None:
+    """For a worker: it tries NVRTC on the current GPU."""
+    from vllm_loop_plugin.kernels.ops import find_hopper_fault
+
+    return why_no_gpu_kernels(vllm_config) or find_hopper_fault(torch.cuda.current_device())

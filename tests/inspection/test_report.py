@@ -177,7 +177,7 @@ def test_the_longest_request_is_vllms(family, changes, tmp_path, monkeypatch):
 
 def test_a_talker_leaves_the_thinkers_layers_on_disk(tmp_path):
     report, model = inspect(omni.write_checkpoint(tmp_path)), omni.oracle()
-    parts = (model.talker, model.code2wav, model.thinker.model.embed_tokens)
+    parts = (model.talker, model.code2wav, model.thinker.get_input_embeddings())
     assert report.weight_bytes == 2 * sum(p.numel() for part in parts for p in part.parameters())
     assert (report.problems, report.visits) == ([], len(model.talker.model.layers))
     assert report.command.endswith("--config-format qwen3_omni_talker")

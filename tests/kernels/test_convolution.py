@@ -12,6 +12,7 @@ DTYPE = torch.bfloat16 if HAS_GPU else torch.float32  # the interpreter has no B
     ("outputs", "taps", "inputs", "dilation", "padding"),
     [(96, 7, 96, 9, 54), (192, 1, 192, 1, 0), (288, 2, 128, 1, 0), (3, 7, 24, 1, 6)],
 )
+@pytest.mark.smoke
 def test_convolution_matches_its_reference(outputs, taps, inputs, dilation, padding):
     def random(*shape):
         return torch.randn(*shape, device=DEVICE).to(DTYPE)

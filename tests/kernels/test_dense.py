@@ -23,6 +23,7 @@ def assert_close(got, expected):
 
 @TOKENS
 @pytest.mark.parametrize(("n", "k"), [(24, 32), (328, 6400)])
+@pytest.mark.smoke
 def test_scaled_linear(tokens, n, k):
     arguments = draw(tokens, k), draw(n, k), 0.178
     assert_close(fused.scaled_linear(*arguments), reference.scaled_linear(*arguments))
@@ -38,6 +39,7 @@ def test_scaled_linear(tokens, n, k):
         (816, 3200, True, True),
     ],
 )
+@pytest.mark.smoke
 def test_normed_linear(tokens, n, k, adds, gated):
     # Small enough to feel the epsilon.
     x, residual = (draw(tokens, k + 288) / 256)[:, :k], draw(tokens, k) / 256 if adds else None

@@ -12,6 +12,7 @@ from vllm_loop_plugin.kernels.experts.slabs import pack_in_slabs
 from vllm_loop_plugin.kernels.fp4.cuda_source import Shape
 
 
+@pytest.mark.smoke
 def test_glue_skips_padding_and_the_rows_of_absent_experts():
     with torch.device(DEVICE):
         gate_up = Projection(None, None, torch.rand(2, 2) + 1, torch.randn(2, 80))

@@ -94,6 +94,7 @@ def test_subnormal_scales_survive_beside_a_row_at_448(kernel, dtype):
 
 @KERNELS
 @DTYPES
+@pytest.mark.smoke
 def test_each_shard_keeps_its_global_scale(kernel, dtype):
     factors = torch.tensor([2.14e-3] * 128 + [1e-3] * 64 + [0.0] * 32 + [1.5e-3] * 32)
     weight, dense = random_weight(256, 256, 16, factors)
@@ -146,6 +147,7 @@ def test_a_weight_larger_than_the_scratch_buffer(monkeypatch):
 
 @gpu
 @pytest.mark.parametrize(("size", "spreads"), [(2048, False), (4096, True)])  # 2048 never spreads
+@pytest.mark.smoke
 def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(size, spreads):
     """Each kernel starts early, and must still wait for its input."""
     weight, _ = random_weight(size, size, 16, factors=6e-5)
@@ -166,6 +168,7 @@ def test_batch_invariance():
 
 
 @gpu
+@pytest.mark.smoke
 def test_another_layout_is_noticed(monkeypatch):
     check, arguments = linear.find_fault.__wrapped__, (16, BF16, torch.device("cuda", 0))
     assert check(*arguments) is None

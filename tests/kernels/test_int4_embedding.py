@@ -8,6 +8,7 @@ from vllm_loop_plugin.kernels.int4_embedding import fused, reference
 
 @pytest.mark.parametrize("kernel", [reference, fused], ids=["reference", "fused"])
 @pytest.mark.parametrize("hidden", [128, 1152, 4096])
+@pytest.mark.smoke
 def test_rows_are_exact(kernel, hidden):
     stored, values = q.awq_embedding(torch.randn(50, hidden, device=DEVICE))
     ids = torch.randint(50, (2, 7), device=DEVICE)[:, 1:]

@@ -15,6 +15,7 @@ DTYPE = torch.bfloat16 if HAS_GPU else torch.float16
     ("tokens", "cache_dtype"),
     [(1, DTYPE), (37, DTYPE), pytest.param(37, torch.float8_e4m3fn, marks=pytest.mark.gpu)],
 )
+@pytest.mark.smoke
 def test_the_kernel_matches_its_reference(tokens, cache_dtype, absorbs):
     with torch.device(DEVICE):
         q = torch.randn(tokens, 3, 96, dtype=DTYPE)

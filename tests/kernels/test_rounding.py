@@ -22,6 +22,7 @@ def arguments(kind, lanes):
 
 @pytest.mark.parametrize("lanes", [1, 77])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.smoke
 def test_the_kernel_matches_the_reference(kind, lanes):
     args = arguments(kind, lanes)
     rounded, losses = fused.round_in_turn(*args)

@@ -59,6 +59,7 @@ def test_reference_gives_the_publishers_sublayer(streams):
 @BOTH_VARIANTS
 @pytest.mark.parametrize("streams", [2, 4])
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=gpu)], ids=str)
+@pytest.mark.smoke
 def test_kernel_gives_the_publishers_sublayer(dtype, streams, tiled):
     tokens = 20 if HAS_GPU else 3  # the interpreter is slow
     case = {name: tensor[:tokens] for name, tensor in published(streams, DEVICE).items()}
@@ -99,6 +100,7 @@ def test_kernel_gives_the_publishers_sublayer(dtype, streams, tiled):
     ],
     ids=lambda case: "-".join(f"{key}={value}" for key, value in case.items()),
 )
+@pytest.mark.smoke
 def test_kernel_matches_its_reference(case, tiled):
     update, streams, logits, *router = random_case(7 if HAS_GPU else 2, **case)
     for state in [(streams, logits), (streams[:, 0], None), (None, None)]:
@@ -131,6 +133,7 @@ def test_every_token_count_at_full_width(streams):
         (9001, {"hidden": 256, "iterations": 1000, "spread": 200.0}),
     ],
 )
+@pytest.mark.smoke
 def test_thousands_of_tokens_at_other_sizes(tokens, case):
     arguments = random_case(tokens, streams=2, **case)
     assert_same_route(fused.route(*arguments), reference.route(*arguments))

@@ -44,6 +44,7 @@ def _draw(draw, logits, codebook, slots, state, frame=3):
 
 @BOTH
 @pytest.mark.parametrize(("codebook", "vocabulary"), [(0, 3072), (2, 2048), (1, 64)])
+@pytest.mark.smoke
 def test_the_draw_is_the_noisy_best_of_what_transformers_keeps(draw, codebook, vocabulary):
     settings = SETTINGS * (40 if HAS_GPU else 3)
     state, slots = _state(settings, vocabulary), torch.randperm(len(settings))

@@ -74,6 +74,7 @@ def call(x, weight, packed, bits=16, batch_invariant=False):
 @gpu
 @KERNELS
 @pytest.mark.parametrize("name", VECTORS)
+@pytest.mark.smoke
 def test_kernels_meet_the_vectors(kernel, is_hopper, name):
     vector = Vector(name)
     for bits in (16, 4):
@@ -99,6 +100,7 @@ def test_unit_vectors_read_back_every_weight_exactly(kernel, is_hopper, scheme, 
 @gpu
 @pytest.mark.parametrize("size", [64, 4096])
 @pytest.mark.parametrize("scheme", [Scheme.INT4, Scheme.UNSIGNED_INT4, Scheme.NVFP4])
+@pytest.mark.smoke
 def test_activations_are_rounded_exactly_as_the_reference_does(scheme, size):
     weight = random_weight(scheme, 8, 320, device=DEVICE)
     weight.smoothing[:64] = 1

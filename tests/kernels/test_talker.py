@@ -45,6 +45,7 @@ def _head_norms(width):
 @pytest.mark.parametrize(
     ("requests", "heads", "kv_heads", "width"), [(3, 4, 2, 128), (1, 2, 2, 64)]
 )
+@pytest.mark.smoke
 def test_attention_within_a_frame(requests, heads, kv_heads, width):
     shared = _angles(16, width), _head_norms(width)
     ours, expected = _random(2, 2, requests, kv_heads, 16, width).fill_(torch.nan)
@@ -56,6 +57,7 @@ def test_attention_within_a_frame(requests, heads, kv_heads, width):
 
 
 @pytest.mark.parametrize(("width", "sections"), [(128, [24, 20, 20]), (64, [16, 10, 6])])
+@pytest.mark.smoke
 def test_turning_by_three_axes(width, sections):
     positions = torch.randint(50, (3, 9), device=DEVICE)[:, :5]
     angles = _angles(50, width).to(DTYPE)
@@ -67,6 +69,7 @@ def test_turning_by_three_axes(width, sections):
     ("rows", "count", "hidden", "inner", "top_k", "shared"),
     [(2, 8, 32, 48, 3, 96), pytest.param(7, 128, 1024, 384, 6, 768, marks=pytest.mark.gpu)],
 )
+@pytest.mark.smoke
 def test_experts(rows, count, hidden, inner, top_k, shared):
     routed = _matrix(count, 2 * inner, hidden), _matrix(count, hidden, inner)
     own = _matrix(2 * shared, hidden), _matrix(hidden, shared), _matrix(1, hidden)
@@ -80,6 +83,7 @@ def test_experts(rows, count, hidden, inner, top_k, shared):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "k", "normed", "gated", "fp32_out"), LINEARS)
+@pytest.mark.smoke
 def test_linear(n, k, normed, gated, fp32_out):
     if not runs_hopper_kernels(torch.device(DEVICE)):
         pytest.skip("needs Hopper")

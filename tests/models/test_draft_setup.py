@@ -83,7 +83,7 @@ def gpu_runner(monkeypatch):
     """DFlash2 needs vLLM's newer model runner, which the CPU engine lacks."""
     from vllm.config import VllmConfig
 
-    if hasattr(VllmConfig, "use_v2_model_runner"):  # 0.35 has no other
+    if hasattr(VllmConfig, "use_v2_model_runner"):  # 0.36 has no other
         monkeypatch.setattr(VllmConfig, "use_v2_model_runner", True)
         monkeypatch.setattr(VllmConfig, "_validate_v2_model_runner", lambda _: None)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.support import HAS_GPU, families, oracle, probes
+from tests.support import HAS_GPU, families, oracle, paths, probes
 from tests.support import quantize as q
 from tests.support.engine import CHUNKS_OF_64, TWO_RANKS, run_engine
 from tests.support.requests import (
@@ -86,14 +86,14 @@ def test_chunked_prefill(changes, args, tmp_path):
     model = write(tmp_path, **changes)
     run = run_engine(tmp_path, REQUESTS, **CHUNKS_OF_64, **args)
     assert_match(run.answers, oracle.answer(model, REQUESTS))
-    assert "runs its latent cache" in run.log
+    assert paths.has_latent_cache(run.log)
 
 
 @gpu
 def test_an_fp8_cache(tmp_path):
     model = write(tmp_path)
     run = run_engine(tmp_path, REQUESTS, **CHUNKS_OF_64, kv_cache_dtype="fp8")
-    assert "runs its latent cache on Triton" in run.log
+    assert "latent cache (Triton)" in paths.logged(run.log).on
     noisy = oracle.with_fp8_noise(model, outputs_of="kv_a_layernorm|q_b_proj")
     assert_no_noisier(run.answers, *(oracle.answer(twin, REQUESTS) for twin in (model, noisy)))
 
@@ -139,7 +139,7 @@ def test_fp8_weights_in_every_projection(tmp_path):
     w8a16 = {"linear_backend_per_quant": {"fp8_w8a8": "marlin"}}
     run = run_engine(tmp_path, REQUESTS, kernel_config=w8a16, **CHUNKS_OF_64)
     assert_match(run.answers, oracle.answer(twin, REQUESTS))
-    assert "runs its latent cache" in run.log
+    assert paths.has_latent_cache(run.log)
 
 
 @gpu
@@ -149,7 +149,7 @@ def test_fp8_inputs_of_kv_b_proj_add_only_their_rounding(tmp_path):
     run = run_engine(tmp_path, REQUESTS, long_prefill_token_threshold=100)  # both forms
     noisy = oracle.with_fp8_noise(twin, inputs_of="kv_b_proj")
     assert_no_noisier(run.answers, *(oracle.answer(model, REQUESTS) for model in (twin, noisy)))
-    assert "runs its latent cache" in run.log
+    assert paths.has_latent_cache(run.log)
 
 
 @gpu
@@ -159,7 +159,7 @@ def test_gptq_weights_in_every_projection(tmp_path):
     twin.load_state_dict(q.quantize_folder(tmp_path, {"_proj": q.gptq}, config), strict=False)
     run = run_engine(tmp_path, REQUESTS, **CHUNKS_OF_64)
     assert_match(run.answers, oracle.answer(twin, REQUESTS))
-    assert "runs its latent cache" in run.log
+    assert paths.has_latent_cache(run.log)
 
 
 def test_a_peft_adapter_on_all_eight_projections(tmp_path):
@@ -178,7 +178,7 @@ def test_a_peft_adapter_on_all_eight_projections(tmp_path):
     run = run_engine(tmp_path, requests, enable_lora=True, max_lora_rank=8, max_loras=2)
     assert_match(run.answers, without + merged)
     assert min(distances(without, merged).values()) > 3 * BF16_LIMIT
-    assert "without its latent cache: an adapter" in run.log
+    assert "an adapter" in paths.logged(run.log).off["latent cache"]
 
 
 def test_the_openai_client_gets_the_same_calls_streamed_and_whole(tmp_path):

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support import DEVICE, goldens, oracle, published
+from tests.support import DEVICE, goldens, oracle, paths, published
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model, single_rank
 from tests.support.engine import run_engine
@@ -37,9 +37,10 @@ def test_checkpoint_matches_its_twin(layout, args, tmp_path):
     twin = oracle.sensenova(tmp_path, published.WRITERS[layout](tmp_path))
     run = run_engine(tmp_path, REQUESTS, **args)
     assert_match(run.answers, oracle.answer(twin, REQUESTS, tmp_path))
-    assert ("loop_fp4 runs NVFP4 layers on" in run.log) == (layout[:5] in ("nvfp4", "mixed"))
+    has_fp4 = layout.startswith(("nvfp4", "mixed"))
+    assert ("NVFP4 linear kernels" in paths.considered(run.log)) == has_fp4
     is_ours = layout == "awq" and torch.cuda.get_device_capability() == (9, 0)
-    assert ("AWQ layers run on the plugin's kernels" in run.log) == is_ours
+    assert ("AWQ kernels" in paths.logged(run.log).on) == is_ours
 
 
 def write_bf16_that_fp8_holds_exactly(folder):

@@ -246,7 +246,7 @@ def vllm_version(monkeypatch):
         monkeypatch.setattr(vllm, "__version__", version)
         vllm_loop_plugin.register()
 
-    monkeypatch.setattr(ModelConfig, "__post_init__", ModelConfig.__post_init__)
+    monkeypatch.setattr(ModelConfig, "__init__", ModelConfig.__init__)
     yield pretend
     monkeypatch.undo()
     vllm_loop_plugin.register()
@@ -266,7 +266,7 @@ def test_a_vllm_that_breaks_registration_refuses_only_our_models(vllm_version, l
         broken.delattr("vllm.transformers_utils.config._CONFIG_REGISTRY")
         vllm_version("0.98.0")
     assert hf_config(llama).architectures == ["LlamaForCausalLM"]
-    with pytest.raises(ValueError, match=r"cannot run this model on vLLM 0\.98\.0 .ImportError"):
+    with pytest.raises(ValueError, match=r"cannot run this model on vLLM 0\.98\.0: ImportError"):
         hf_config(llama, **LOOPED)
 
 
@@ -277,4 +277,4 @@ def test_a_newer_vllm_warns_only_for_our_models(vllm_version, llama, warnings):
     assert "vllm_loop_plugin_build" not in config.additional_config
     assert "tested up to" not in warnings.text
     hf_config(llama, **LOOPED)
-    assert "tested up to vLLM 0.35, and this is 0.99.0" in warnings.text
+    assert "tested up to vLLM 0.36, and this is 0.99.0" in warnings.text

@@ -3,16 +3,11 @@
 import pytest
 import torch
 
-from tests.support import goldens
-from tests.support.engine import run_engine
-from tests.support.requests import unequal_prompts
-from vllm_loop_plugin.compat import can_refresh_deltanet_metadata
+from tests.support import goldens, oracle, paths
+from tests.support.engine import answer, run_engine
+from tests.support.requests import assert_match, unequal_prompts
 
-pytestmark = [
-    pytest.mark.engine,
-    pytest.mark.gpu,
-    pytest.mark.skipif(not can_refresh_deltanet_metadata(), reason="needs vLLM 0.35"),
-]
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
 MTP = {
     "method": "mtp",
@@ -75,3 +70,16 @@ def test_a_refresh_gives_what_vllm_builds(draft, varying, tmp_path):
     folder = goldens.write_case("release", tmp_path)
     run = run_engine(folder, unequal_prompts(5), probe=compare_each_refresh, **options)
     assert run.probed == (set(), varying)
+
+
+def decode_with_a_refresh_that_writes_nothing(llm):
+    state = llm.collective_rpc(lambda worker: worker.model_runner.model_state)[0]
+    state._refresh, state._refreshes_to_prove = lambda *_: None, 3
+    return answer(llm, unequal_prompts(40, 9))[0]
+
+
+def test_a_wrong_refresh_turns_the_path_off_before_a_step_uses_it(tmp_path):
+    folder = goldens.write_case("release", tmp_path)
+    run = run_engine(folder, unequal_prompts(5), probe=decode_with_a_refresh_that_writes_nothing)
+    assert "does not give the metadata" in paths.logged(run.log).off["steady decode"]
+    assert_match(run.probed, oracle.answer(oracle.sensenova(folder), unequal_prompts(40, 9)))

@@ -91,7 +91,7 @@ def _crowd():
     return crowd
 
 
-def _staggered(llm, requests, forced=None):
+def staggered(llm, requests, forced=None):
     """One more request joins at each step."""
     from vllm.sampling_params import RequestOutputKind
 
@@ -123,7 +123,7 @@ def _work(requests, oracle_codes, llm):
     ended = [torch.cat([codes, torch.full((1, 16), 0)]) for codes in oracle_codes]
     for codes in ended:
         codes[-1, 0] = omni.END
-    results = {"free": speak(greedy), "forced": _staggered(llm, greedy, ended)}
+    results = {"free": speak(greedy), "forced": staggered(llm, greedy, ended)}
     results["silent"] = speak("Hm", banned_codes=list(range(omni.CODEBOOK)))
     results["nothing"] = speak([])
     with pytest.raises(Exception, match="writes speech") as refusal:
@@ -133,7 +133,7 @@ def _work(requests, oracle_codes, llm):
     solo = results["solo"] = [speak(fields)[0] for fields in _crowd()]
     for name, forced in [("crowd", None), ("forced crowd", [each.codes for each in solo])]:
         before = _preemptions(llm)
-        results[name] = _staggered(llm, _crowd(), forced)
+        results[name] = staggered(llm, _crowd(), forced)
         results[f"{name} preemptions"] = _preemptions(llm) - before
     return results
 
@@ -246,7 +246,7 @@ def test_a_preempted_request_gets_its_drawn_frames_back(run):
 @pytest.mark.full
 def test_fp8_moves_the_logits_by_about_a_tenth(tmp_path):
     fields, spoken = _cases()["text"]
-    work = functools.partial(_staggered, requests=[fields], forced=[spoken.codes])
+    work = functools.partial(staggered, requests=[fields], forced=[spoken.codes])
     (speech,) = on_talker(omni.write_checkpoint(tmp_path), work, quantization="fp8")
     assert LIMIT < distance(speech.trace["other_logits"], spoken.other_logits) <= 0.2
 
@@ -257,7 +257,7 @@ def test_an_engine_that_vllm_sizes_by_itself(tmp_path):
     """As `vllm serve` starts it: with other warm-ups, and frame graphs for hundreds of requests."""
     sizes = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
     fields, spoken = _cases()["text"]
-    work = functools.partial(_staggered, requests=[fields], forced=[spoken.codes])
+    work = functools.partial(staggered, requests=[fields], forced=[spoken.codes])
     folder = omni.write_checkpoint(tmp_path)
     (speech,) = on_talker(folder, work, **dict.fromkeys(sizes), gpu_memory_utilization=0.3)
     assert distance(speech.trace["other_logits"], spoken.other_logits) <= LIMIT

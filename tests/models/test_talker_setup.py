@@ -1,6 +1,7 @@
 """The Talker's config, loading and prompts, without an engine."""
 
 import asyncio
+import copy
 import json
 import os
 import re
@@ -26,10 +27,13 @@ from tests.support import DEVICE, ROOT, hub, omni
 from tests.support.configs import engine_config, single_rank
 from tests.support.engine import engine_environment
 from vllm_loop_plugin import compat
+from vllm_loop_plugin.kernels.talker import reference
 from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.models.talker import backbone
 from vllm_loop_plugin.models.talker import engine_config as talker_engine_config
 from vllm_loop_plugin.models.talker.config import TalkerConfigParser
 from vllm_loop_plugin.models.talker.slots import Slots
+from vllm_loop_plugin.models.talker.state import TalkerState
 from vllm_loop_plugin.models.talker.worker import TalkerLoader, TalkerWorker
 from vllm_loop_plugin.serving.prompts import Prompter
 from vllm_loop_plugin.serving.request import SpeechRequest
@@ -239,6 +243,36 @@ def test_huge_hidden_states_give_finite_rows_in_fp16(folder, prompter, as_if_on_
     with single_rank(config):
         slots = Slots(get_model(vllm_config=config), 1, torch.device(DEVICE))
         assert slots.fill(0, utterance, [], None).abs().max() < 60_000
+
+
+@pytest.mark.parametrize("changed", [None, "its rotary table", "the layout of its experts"])
+def test_the_backbone_is_fused_only_if_it_agrees_with_vllms(changed, folder, as_if_on_a_gpu):
+    """With the kernels' references, which read vLLM's tensors in the same way."""
+    config = _config(folder, "float32")
+    with single_rank(config):
+        model = get_model(vllm_config=config).talker.model
+        # A CPU's kernels take their weights away, so ours are given the checkpoint's.
+        mlp = copy.deepcopy(omni.oracle().talker.model.layers[0].mlp).to(DEVICE)
+        gate_up, shared = mlp.experts.gate_up_proj, mlp.shared_expert
+        model.layers[0].mlp.gate.weight.data = mlp.gate.weight
+        shared_gate_up = torch.cat([shared.gate_proj.weight, shared.up_proj.weight])
+        others = shared_gate_up, shared.down_proj.weight, mlp.shared_expert_gate.weight, 6
+        if changed == "the layout of its experts":
+            gate_up = gate_up.roll(gate_up.shape[1] // 2, 1)
+        model._experts_of = lambda _: reference.Experts(gate_up, mlp.experts.down_proj, *others)
+
+        def turn(qkv, heads, positions, sections, table, norms):
+            table = table.flip(1) if changed == "its rotary table" else table
+            return reference.turn(qkv, heads, positions, sections, table, norms)
+
+        kernels = {"attention": SimpleNamespace(turn=turn), "experts": reference}
+        with mock.patch.multiple(backbone, linear=reference.linear, **kernels):
+            assert model._find_fault() == (changed and f"vLLM has changed {changed}")
+
+
+def test_speech_stops_if_vllm_keeps_its_own_sampler():
+    with pytest.raises(ValueError, match="did not ask the Talker for its sampler"):
+        TalkerState.before_step(SimpleNamespace(_has_sampler=False), [], [])
 
 
 def test_a_model_that_is_no_talker_says_so(folder):

@@ -12,7 +12,7 @@ from tests.support.configs import load_model
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.kernels.svdquant import reference
 from vllm_loop_plugin.quantization import awq
-from vllm_loop_plugin.quantization.backends import Situation, takes_over_awq
+from vllm_loop_plugin.quantization.backends import Situation
 from vllm_loop_plugin.quantization.linear import current_situation
 
 
@@ -36,8 +36,9 @@ def test_a_checkpoints_tensors_are_read_exactly():
 )
 def test_other_cards_and_settings_keep_vllms_kernels(change):
     hopper = Situation(capability=90)
-    assert takes_over_awq(hopper)
-    assert not takes_over_awq(replace(hopper, **change))
+    changed = replace(hopper, **change)
+    assert hopper.why_not_hopper("auto") is None
+    assert changed.why_not_hopper(changed.linear_backend)
 
 
 @pytest.mark.parametrize("reason", [None, "a back end by scheme", "direct reloading"])
@@ -50,7 +51,7 @@ def test_what_keeps_a_models_layers_on_vllms_kernels(reason, tmp_path, monkeypat
 
     monkeypatch.setattr(awq, "current_situation", on_hopper)
     monkeypatch.setattr(awq, "compile_kernels", lambda *args, **kwargs: None)
-    monkeypatch.setattr(compat, "reloads_directly", lambda: reason == "direct reloading")
+    monkeypatch.setattr(compat, "asks_for_direct_reload", lambda _: reason == "direct reloading")
     published.awq(tmp_path)
     method = load_model(tmp_path).language_model.model.layers[2].mlp.down_proj.quant_method
     assert isinstance(method, awq.AwqLinearMethod) == (reason is None)
@@ -63,7 +64,7 @@ def fail_to_compile(*args, **kwargs):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiles", [True, False])
 def test_a_fused_layer_at_each_kernels_token_count(compiles, tmp_path, monkeypatch):
-    monkeypatch.setattr(awq, "takes_over_awq", lambda _: True)
+    monkeypatch.setattr(Situation, "why_not_hopper", lambda *_: None)
     if not compiles:
         monkeypatch.setattr(awq, "compile_kernels", fail_to_compile)
     twin, mlp = published.awq(tmp_path), f"{published.LAYERS}.2.mlp"

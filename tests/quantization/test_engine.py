@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import SMOLLM, families, oracle
+from tests.support import SMOLLM, families, oracle, paths
 from tests.support import quantize as q
 from tests.support.engine import run_engine
 from tests.support.requests import FP32_LIMIT, Request, assert_match, unequal_prompts
@@ -17,7 +17,7 @@ def unequal_scales(dialect):
 
 
 NO_WINDOWS = {"use_sliding_window": False, "layer_types": None}  # vLLM 0.32 would ignore them
-# vLLM 0.35 runs Llama and Qwen2 through its Transformers backend, and Qwen3 natively.
+# vLLM 0.36 runs Llama and Qwen2 through its Transformers backend, and Qwen3 natively.
 CASES = {
     "modelopt": (
         "llama",
@@ -55,7 +55,7 @@ def test_checkpoint_matches_its_twin(case, args, tmp_path):
     requests = unequal_prompts(90, 11)
     run = run_engine(tmp_path, requests, quantization="loop_fp4", **args)
     assert_match(run.answers, oracle.answer(twin, requests))
-    assert run.log.count("loop_fp4 runs NVFP4 layers on") == 1
+    assert "NVFP4 linear kernels" in paths.considered(run.log)
 
 
 @pytest.mark.hub

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from tests.support import DEVICE, families
 from tests.support import quantize as q
 from tests.support.configs import load_model, single_rank
+from vllm_loop_plugin.kernels.experts import marlin
 from vllm_loop_plugin.quantization.config import LoopFp4Config
 
 BACKENDS = pytest.mark.parametrize(
@@ -83,6 +84,7 @@ def test_sizes_that_fit_no_tile(hidden, width, count, backend):
 
 @BACKENDS
 @pytest.mark.parametrize("dialect", ["modelopt", "compressed"])
+@pytest.mark.smoke
 def test_gate_and_up_keep_their_global_scales(dialect, backend):
     def quantizer(expert, name):
         ratio = (0.5, 1, 1.5, 2)[expert] if name == "up_proj" else 1
@@ -228,3 +230,16 @@ def test_experts_that_the_config_excludes_but_are_quantized(tmp_path):
     q.quantize_folder(tmp_path, {"_proj": q.nvfp4("modelopt")}, config)
     with pytest.raises(ValueError, match=r"experts.0.gate_proj.weight_scale, but the config"):
         load_model(tmp_path, quantization="loop_fp4")
+
+
+@pytest.mark.gpu
+@pytest.mark.smoke
+def test_a_back_end_that_reads_scales_another_way_stops_the_start(monkeypatch):
+    def halving(experts, dtype, pack=marlin.pack):
+        return pack(
+            experts._replace(down=experts.down._replace(factors=experts.down.factors / 2)), dtype
+        )
+
+    monkeypatch.setattr(marlin, "pack", halving)
+    with pytest.raises(ValueError, match="does not give the reference's result on Marlin"):
+        load(COMPRESSED_MXFP4, *draw(mxfp4), "marlin")

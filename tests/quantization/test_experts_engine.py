@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support import families, oracle
+from tests.support import families, oracle, paths
 from tests.support import quantize as q
 from tests.support.engine import run_engine
 from tests.support.requests import assert_match, unequal_prompts
@@ -47,7 +47,7 @@ def test_qwen3_moe(kind, args, tmp_path):
     twin = oracle.copy_out(twin, PLAN) if "hf_overrides" in args else twin
     run = run_engine(tmp_path, REQUESTS, quantization="loop_fp4", **args)
     assert_match(run.answers, oracle.answer(twin, REQUESTS))
-    assert f"loop_fp4 runs {kind.upper()} experts on" in run.log
+    assert f"{kind.upper()} expert kernels" in paths.considered(run.log)
 
 
 def gpt_oss_tensors(kind, stack):

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from tests.support import DEVICE, families, goldens, oracle
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model, single_rank
+from vllm_loop_plugin.kernels.fp4 import linear as fp4_kernels
 from vllm_loop_plugin.quantization import linear
 from vllm_loop_plugin.quantization.backends import Backend
 
@@ -224,6 +225,7 @@ def test_each_of_four_ranks_gets_its_part(dialect, tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["modelopt", "compressed", "mxfp4"])
+@pytest.mark.smoke
 def test_fp4_tensor_cores_get_the_layers_with_one_global_scale(kind, tmp_path, monkeypatch):
     """Pretends to be Blackwell. vLLM then picks its best kernel for the real card."""
     real = linear.current_situation
@@ -238,6 +240,16 @@ def test_fp4_tensor_cores_get_the_layers_with_one_global_scale(kind, tmp_path, m
     assert layer.mlp.gate_up_proj.quant_method.backend is Backend.NATIVE
     for_qkv = Backend.NATIVE if kind == "mxfp4" else Backend.HUMMING
     assert layer.self_attn.qkv_proj.quant_method.backend is for_qkv
+
+
+@pytest.mark.gpu
+@pytest.mark.smoke
+def test_a_humming_that_reads_scales_another_way_stops_the_start(tmp_path, monkeypatch):
+    stock = fp4_kernels._multiply_with_humming
+    monkeypatch.setattr(fp4_kernels, "_multiply_with_humming", lambda *args: stock(*args) / 2)
+    write(tmp_path, {"_proj": q.nvfp4("modelopt")}, q.modelopt_config())
+    with pytest.raises(ValueError, match="q_proj does not give the reference's result"):
+        load_model(tmp_path, **LOOP_FP4)
 
 
 def test_dummy_weights_give_finite_outputs(tmp_path):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests.models.test_drafts import MTP, assert_head
 from tests.quantization.test_nunchaku_layers import FOUR_BITS
-from tests.support import HAS_GPU, families, goldens, oracle
+from tests.support import HAS_GPU, families, goldens, oracle, paths
 from tests.support.engine import TWO_RANKS, run_engine
 from tests.support.nunchaku import quantize_folder, quantizer
 from tests.support.requests import (
@@ -44,7 +44,7 @@ def test_a_llama_whose_projections_differ_in_smoothing_and_branch(args, tmp_path
     twin = write("llama", tmp_path, rules, {"awq_layers": ("model.layers.1.mlp",)}, **sizes)
     run = run_engine(tmp_path, REQUESTS, **EXACT, **args)
     assert_match(run.answers, oracle.answer(twin, REQUESTS), LIMIT)
-    assert "nunchaku runs SVDQuant int4 as W4A16" in run.log
+    assert paths.considered(run.log) >= {"SVDQuant int4 kernels (W4A16)", "AWQ kernels (W4A16)"}
 
 
 @full
@@ -53,7 +53,7 @@ def test_four_bit_activations_add_noise_to_a_looped_model(tmp_path):
     rules = {"_proj": quantizer(Scheme.NVFP4, shares=TOGETHER)}
     twin = oracle.copy_out(write("qwen3", tmp_path, rules, {"precision": "nvfp4"}), plan)
     run = run_engine(tmp_path, REQUESTS, hf_overrides={"loop_settings": plan}, **FOUR_BITS)
-    assert "nunchaku runs SVDQuant nvfp4 as W4A4" in run.log
+    assert "SVDQuant nvfp4 kernels (W4A4)" in paths.considered(run.log)
     errors = distances(run.answers, oracle.answer(twin, REQUESTS)).values()
     assert BF16_LIMIT < min(errors) <= max(errors) < 0.3
 
@@ -64,7 +64,7 @@ def test_minicpm3_reads_kv_b_proj_back_without_rounding_the_identity(tmp_path):
     stored = {"precision": "nvfp4", "awq_layers": ("re:(?!.*kv_b_proj)",)}
     twin = write("minicpm3", tmp_path, rules, stored)
     run = run_engine(tmp_path, REQUESTS, **EXACT, **FOUR_BITS)
-    assert "runs its latent cache" in run.log
+    assert paths.has_latent_cache(run.log)
     assert_match(run.answers, oracle.answer(twin, REQUESTS), LIMIT)
 
 

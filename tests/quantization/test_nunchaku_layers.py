@@ -11,7 +11,7 @@ from tests.support import DEVICE, HAS_GPU, families, oracle
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model, single_rank
 from tests.support.nunchaku import FORMATS, VECTORS, Vector, distance, quantize_folder, quantizer
-from vllm_loop_plugin.quantization.backends import Situation, runs_nunchaku_kernels
+from vllm_loop_plugin.quantization.backends import Situation, why_no_nunchaku_kernels
 from vllm_loop_plugin.quantization.nunchaku import linear
 from vllm_loop_plugin.quantization.nunchaku.config import NunchakuConfig
 from vllm_loop_plugin.quantization.nunchaku.format import NunchakuFormat, Scheme
@@ -290,13 +290,15 @@ def test_the_flag_on_a_dense_checkpoint_says_so(tmp_path):
 
 
 def test_the_choice_of_kernels():
-    assert all(runs_nunchaku_kernels(Situation(capability)) for capability in (80, 89, 90, 120))
+    assert not any(
+        why_no_nunchaku_kernels(Situation(capability)) for capability in (80, 89, 90, 120)
+    )
     others = [Situation(75), Situation(None), Situation(90, is_16_bit=False)]
-    assert not any(map(runs_nunchaku_kernels, [*others, Situation(90, kernels="reference")]))
+    assert all(map(why_no_nunchaku_kernels, [*others, Situation(90, kernels="reference")]))
 
 
 def test_the_reference_runs_where_kernels_cannot_be_compiled(monkeypatch, tmp_path):
-    monkeypatch.setattr(linear, "runs_nunchaku_kernels", lambda _: True)
+    monkeypatch.setattr(linear, "why_no_nunchaku_kernels", lambda _: None)
     monkeypatch.setattr(linear, "compile_kernels", Mock(side_effect=ImportError("no NVRTC")))
     dense = write(tmp_path)
     checked_layers(load_model(tmp_path), dense)

@@ -58,6 +58,13 @@ def engine_environment(args):
     return environment
 
 
+def inspect_classes_in_process():
+    """vLLM imports itself anew for each model class that it has not seen, to keep CUDA unused."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda function: function()
+
+
 def in_own_process(module, job, environment):
     """The module's program replaces a pickled job by its result. Returns that and the log."""
     with tempfile.TemporaryDirectory() as folder:
@@ -102,7 +109,7 @@ def _prompt(request):
     return {"prompt_token_ids": request.prompt}
 
 
-def _answer(llm, requests):
+def answer(llm, requests):
     from vllm import SamplingParams
     from vllm.lora.request import LoRARequest
 
@@ -161,8 +168,8 @@ def _main(job):
     is_local = args.get("distributed_executor_backend") == "uni"
     facts = llm.apply_model(_weights_and_caches)[0] if is_local else (None, None)
     if earlier:
-        _answer(llm, earlier)
-    answers = _answer(llm, requests)
+        answer(llm, earlier)
+    answers = answer(llm, requests)
     (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
     job.write_bytes(pickle.dumps((*answers, preemptions, *facts, probe and probe(llm))))
 

@@ -203,7 +203,7 @@ def say(text, turns, frames, voice="ethan", model=None, **options):
     def keep(name, pick):
         return lambda module, inputs, output: seen[name].append(pick(inputs, output))
 
-    thinker = model.thinker.model
+    thinker = model.thinker.get_decoder()
     hooks = [
         talker.codec_head.register_forward_hook(keep("first", lambda _, out: out[0, -1])),
         talker.model.layers[0].register_forward_hook(keep("states", lambda _, out: out[0])),
@@ -265,6 +265,6 @@ def fed_back(codes, text, model=None):
     model = model or oracle()
     talker, codes = model.talker, torch.as_tensor(codes)
     ids = [*encode(text)[1:], TTS_EOS, *[TTS_PAD] * len(codes)][: len(codes)]
-    rows = talker.text_projection(model.thinker.model.embed_tokens(codes.new_tensor(ids)))
+    rows = talker.text_projection(model.thinker.get_input_embeddings()(codes.new_tensor(ids)))
     tables = [talker.model.codec_embedding, *talker.code_predictor.model.codec_embedding]
     return rows + sum(table(column) for table, column in zip(tables, codes.T, strict=True))

@@ -1,7 +1,11 @@
 """Looks inside an engine for `run_engine(probe=...)`. The prompt is too long for a CUDA graph."""
 
+import contextlib
+from unittest import mock
+
 import torch
 
+from tests.support.engine import answer
 from tests.support.requests import unequal_prompts
 
 PROMPT = unequal_prompts(600)[0].prompt[::-1]
@@ -89,3 +93,30 @@ def cache_bytes_per_token(llm):
     ]
     paged = ((count, spec) for count, spec in specs if hasattr(spec, "head_size"))
     return sum(count * spec.page_size_bytes / spec.block_size for count, spec in paged)
+
+
+@contextlib.contextmanager
+def recording_kernels():
+    """Yields a set, which in the end has the name of each kernel that ran, in a graph or not."""
+    names = set()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        yield names
+        torch.cuda.synchronize()
+    names |= {event.name for event in profiler.events()}
+
+
+def after_sleep_and_reload(llm, requests):
+    """The answers after a level 2 sleep, and whether the sleep did discard the weights."""
+
+    def largest_parameter():
+        return max(_runner(llm).get_model().parameters(), key=torch.numel)
+
+    before = largest_parameter().clone()
+    # vLLM asserts that the card's free memory grew, but other tests share the card.
+    with mock.patch("torch.accelerator.get_memory_info", return_value=(1 << 30, 1 << 36)):
+        llm.sleep(level=2)
+    llm.wake_up(tags=["weights"])
+    was_discarded = not torch.equal(largest_parameter(), before)
+    llm.collective_rpc("reload_weights")
+    llm.wake_up(tags=["kv_cache"])
+    return answer(llm, requests)[0], was_discarded

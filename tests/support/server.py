@@ -38,6 +38,8 @@ class Server(NamedTuple):
 def _flags(args):
     for key, value in args.items():
         flag = key.replace("_", "-")
+        if value is None:  # vLLM's default
+            continue
         if isinstance(value, bool):
             yield f"--{flag}" if value else f"--no-{flag}"
         else:

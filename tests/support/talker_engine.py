@@ -31,9 +31,13 @@ if not HAS_GPU:
 
 def on_talker(folder, work, **engine_args):
     """Returns `work(llm)`. A failure raises the log."""
+    return on_talker_with_log(folder, work, **engine_args)[0]
+
+
+def on_talker_with_log(folder, work, **engine_args):
     args = TALKER_ENGINE | {"distributed_executor_backend": "uni"} | engine_args
     environment = engine_environment(args) | TALKER_ENVIRONMENT
-    return in_own_process(__name__, (str(folder), work, args), environment)[0]
+    return in_own_process(__name__, (str(folder), work, args), environment)
 
 
 def _main(job):

@@ -1,7 +1,6 @@
 """What all kernels share: registration with `torch.library`, and facts about the GPU."""
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -48,7 +47,19 @@ def pdl_options(device: torch.device) -> dict[str, Any]:
 
 
 @functools.cache
+def find_hopper_fault(gpu: int) -> str | None:
+    """Why our CUDA C++ for sm_90 cannot run on this NVIDIA GPU, if it cannot."""
+    from vllm_loop_plugin.kernels import nvrtc
+
+    if torch.cuda.get_device_capability(gpu) != (9, 0):
+        return "its kernels need a Hopper GPU"
+    try:
+        source = 'extern "C" __global__ void empty() {}'
+        nvrtc.Kernel(nvrtc.compile_cubin(source, {}, "sm_90"), "empty", threads=32)
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"NVRTC does not work here ({error})"
+    return None
+
+
 def runs_hopper_kernels(device: torch.device) -> bool:
-    """Whether our CUDA C++ can be compiled for this device."""
-    is_hopper = supports_pdl(device) and torch.cuda.get_device_capability(device) == (9, 0)
-    return is_hopper and importlib.util.find_spec("cuda.bindings") is not None
+    return supports_pdl(device) and find_hopper_fault(device.index or 0) is None

@@ -8,6 +8,7 @@ from torch import nn
 from vllm.config import CompilationConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
+from vllm_loop_plugin.contracts import BrokenContractError
 from vllm_loop_plugin.loop.plan import Plan
 
 _REPEAT = "repeat_"
@@ -28,8 +29,11 @@ def is_repeat(module_path: str) -> bool:
     return f".{_REPEAT}" in module_path
 
 
-def apply_plan(decoder: Any, plan: Plan, compilation_config: CompilationConfig) -> None:
-    """Make a stock decoder, whose forward runs `layers[start_layer:end_layer]`, follow a plan."""
+def apply_plan(decoder: Any, plan: Plan, compilation_config: CompilationConfig) -> list[list[str]]:
+    """Make a stock decoder, whose forward runs `layers[start_layer:end_layer]`, follow a plan.
+
+    Returns the names of each visit's caches.
+    """
     stored = list(decoder.layers)
     # vLLM allocates one cache for each cache holder in this table.
     registry = compilation_config.static_forward_context
@@ -50,6 +54,24 @@ def apply_plan(decoder: Any, plan: Plan, compilation_config: CompilationConfig) 
             if name in compilation_config.static_all_moe_layers:
                 compilation_config.static_all_moe_layers.remove(name)
     decoder.layers, decoder.end_layer = visits, len(visits)
+    names = {module: name for name, module in registry.items()}
+    return [[names[holder] for holder in _cache_holders(visit)] for visit in visits]
+
+
+def share_cache_scales(visits: Visits, plan: Plan) -> None:
+    """Gives repeats their stored layer's copies of the cache scales that vLLM keeps on the host.
+
+    A layerwise reload renews those only in the layer that the checkpoint names.
+    """
+    for layer, visit in zip(plan.visits, visits, strict=True):
+        stored = visits.get_submodule(str(layer))
+        for source, holder in zip(_cache_holders(stored), _cache_holders(visit), strict=True):
+            scales = (key for key in vars(source) if key.endswith(("_scale_float", "_scale_cpu")))
+            vars(holder).update({key: vars(source)[key] for key in scales})
+
+
+def _cache_holders(module: nn.Module) -> list[nn.Module]:
+    return [inner for inner in module.modules() if isinstance(inner, AttentionLayerBase)]
 
 
 def _revisit(
@@ -63,22 +85,37 @@ def _revisit(
     Sharing modules rather than parameters matters: quantization replaces parameters after
     loading, once per module.
     """
-    if not any(isinstance(inner, AttentionLayerBase) for inner in module.modules()):
+    if not _cache_holders(module):
         return module
     visit = _shallow_copy(module)
     for key, child in module.named_children():
         visit._modules[key] = _revisit(child, rename, names, registry)
     if isinstance(module, AttentionLayerBase):
-        name = names[module].replace(*rename)
-        for attribute in ("layer_name", "prefix"):
-            if getattr(module, attribute, None) == names[module]:
-                setattr(visit, attribute, name)
+        stored_name, name = names[module], names[module].replace(*rename)
+        if name in registry:
+            raise BrokenContractError(f"a repeat of {stored_name} has no cache name of its own")
+        for attribute in _attributes_naming(module, stored_name):
+            setattr(visit, attribute, name)
+        # The copies share their back end, so it must not know which layer it serves.
+        if hasattr(module, "impl") and _attributes_naming(module.impl, stored_name, module):
+            raise BrokenContractError(f"the attention back end of {stored_name} is tied to it")
         registry[name] = visit
     return visit
 
 
+def _attributes_naming(owner: object, name: str, module: nn.Module | None = None) -> list[str]:
+    """The attributes that hold a cache's name or, if it is given, the cache's layer."""
+    return [
+        key
+        for key, value in vars(owner).items()
+        if (isinstance(value, str) and value == name) or (module is not None and value is module)
+    ]
+
+
 def _shallow_copy(module: nn.Module) -> nn.Module:
     visit = copy.copy(module)
+    # A reload renews the stored layer's parameters in place, and these are the same objects.
+    vars(visit)["_skip_layerwise_reload"] = True
     for key, value in vars(module).items():
         if key in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(visit)[key] = copy.copy(value)

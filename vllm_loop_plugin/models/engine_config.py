@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from typing_extensions import override
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 from vllm_loop_plugin import compat
@@ -23,11 +24,13 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
     """vLLM finds a hook by the first architecture, so this one also runs the stock model's."""
 
     @staticmethod
+    @override
     def verify_and_update_model_config(model_config: "ModelConfig") -> None:
         if stock := compat.stock_config_hook(model_config.architectures[-1]):
             stock.verify_and_update_model_config(model_config)
 
     @staticmethod
+    @override
     def verify_and_update_config(vllm_config: "VllmConfig") -> None:
         model_config = vllm_config.model_config
         if stock := compat.stock_config_hook(model_config.architectures[-1]):

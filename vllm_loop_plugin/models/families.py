@@ -30,7 +30,7 @@ class Family:
 FAMILIES = {
     "llama": Family("LlamaForCausalLM"),
     "mistral": Family("MistralForCausalLM"),
-    # vLLM 0.35 has no Qwen2 of its own. It is Llama with a bias on q, k and v.
+    # vLLM 0.36 has no Qwen2 of its own. It is Llama with a bias on q, k and v.
     "qwen2": Family(
         "Qwen2ForCausalLM",
         built_on="LlamaForCausalLM",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.models.families import GPT_OSS_BASE
@@ -37,6 +38,7 @@ def _split_stack(name: str, stack: Tensor, count: int) -> Iterator[tuple[str, in
 
 
 class Fp4GptOssForCausalLM(GptOss):
+    @override
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         layers = {
             module.layer_name: module

@@ -10,18 +10,22 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.checkpoint.tokenizer_files import check_tokenizer, missing_vocabulary
+from vllm_loop_plugin.contracts import BrokenContractError
 from vllm_loop_plugin.models import loop_config
 from vllm_loop_plugin.models.drafts import select_mtp
 from vllm_loop_plugin.models.families import (
+    ARCHITECTURES,
     GPT_OSS,
     GPT_OSS_BASE,
     MINICPM3,
     MINICPM3_BASE,
+    MTP,
 )
 from vllm_loop_plugin.models.talker.config import TALKER
 from vllm_loop_plugin.quantization.config import LOOP_FP4, select_loop_fp4
 from vllm_loop_plugin.quantization.exclusions import quant_method
 from vllm_loop_plugin.quantization.registry import METHODS
+from vllm_loop_plugin.tuned_paths import first_reason, warn_of_path_off
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -40,11 +44,11 @@ def select_model(model_config: "ModelConfig") -> None:
     asked = set(config.architectures or ())
     is_ours = loop_config.asks_for_a_loop(config, overrides)
     is_sensenova = loop_config.is_sensenova(config)
-    is_served = current_platform.is_cuda() or current_platform.is_cpu()
-    select_loop_fp4(model_config, by_default=is_sensenova and is_served)
+    select_loop_fp4(model_config, by_default=is_sensenova and _is_platform_served())
     has_our_format = {model_config.quantization, quant_method(config)} & METHODS.keys()
-    is_our_minicpm3 = asked == {MINICPM3_BASE} and is_served and _replaces_minicpm3(model_config)
+    is_our_minicpm3 = asked == {MINICPM3_BASE} and _why_stock_minicpm3(model_config) is None
     if is_ours or has_our_format or is_our_minicpm3 or TALKER in asked:
+        compat.warn_if_vllm_is_untested()
         _check_tokenizer(model_config)
     if not is_ours:
         if asked == {GPT_OSS_BASE} and model_config.quantization == LOOP_FP4:
@@ -53,7 +57,6 @@ def select_model(model_config: "ModelConfig") -> None:
             config.architectures = [MINICPM3, MINICPM3_BASE]
         return
 
-    compat.warn_if_vllm_is_untested()
     if model_config.model_impl not in ("auto", "vllm"):
         raise ValueError(
             f"--model-impl is {model_config.model_impl!r}, which would run this model without "
@@ -77,6 +80,21 @@ def select_model(model_config: "ModelConfig") -> None:
     loop_config.complete_config(config, stored)
 
 
+def check_selection(model_config: "ModelConfig") -> None:
+    """Proves that `select_model` ran, and that vLLM took the class that it named.
+
+    If not, a looped model would run on its stock class, unlooped.
+    """
+    resolved = model_config.architecture
+    fault = f"vLLM resolved it to {resolved} without the plugin's choice of class"
+    if resolved == MINICPM3_BASE and model_config.runner != "draft":
+        warn_of_path_off("latent cache", _why_stock_minicpm3(model_config) or fault)
+    if loop_config.asks_for_a_loop(model_config.hf_config, overrides={}):
+        is_complete = len(model_config.architectures) == 2  # the stock class was added
+        if not is_complete or resolved not in (*ARCHITECTURES, MTP):
+            raise BrokenContractError(fault)
+
+
 def _check_tokenizer(model_config: "ModelConfig") -> None:
     folder = Path(model_config.tokenizer)
     is_draft = model_config.runner == "draft"  # it shares the target's, but not the flag to skip it
@@ -87,11 +105,19 @@ def _check_tokenizer(model_config: "ModelConfig") -> None:
         logger.warning_once("%s", warning)
 
 
-def _replaces_minicpm3(model_config: "ModelConfig") -> bool:
+def _is_platform_served() -> bool:
+    return current_platform.is_cuda() or current_platform.is_cpu()
+
+
+def _why_stock_minicpm3(model_config: "ModelConfig") -> str | None:
     """Nobody asked for ours, so in any doubt stock's model stays."""
-    is_plain = model_config.model_impl in ("auto", "vllm") and model_config.runner != "draft"
-    has_experts = getattr(model_config.hf_config, "num_experts", 0)
-    return is_plain and not has_experts and not envs.VLLM_MLA_DISABLE and compat.is_vllm_tested()
+    return first_reason(
+        (not _is_platform_served(), "this platform has no back end for it"),
+        (model_config.model_impl not in ("auto", "vllm"), "--model-impl names another model"),
+        (model_config.runner == "draft", "the model is a draft"),
+        (getattr(model_config.hf_config, "num_experts", 0), "the model has experts"),
+        (envs.VLLM_MLA_DISABLE, "VLLM_MLA_DISABLE is set"),
+    )
 
 
 def _refuse_gguf(model_config: "ModelConfig") -> None:

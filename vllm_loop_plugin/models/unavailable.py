@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from transformers import AutoConfig, PretrainedConfig
 
-from vllm_loop_plugin import compat
+from vllm_loop_plugin import compat, patches
 from vllm_loop_plugin.models.families import (
     ARCHITECTURES,
     SENSENOVA_MODEL_TYPE,
@@ -34,5 +34,4 @@ def refuse_our_models(message: str) -> None:
     with contextlib.suppress(ImportError):  # vLLM then says that it does not know the format
         parser = type("RefusingParser", (), {"parse": refuse_to_parse})
         compat.register_config_parser(TALKER_CONFIG_FORMAT, parser)
-    with contextlib.suppress(AttributeError):  # vLLM then says that it does not know the model
-        compat.after_model_resolution(refuse)
+    patches.after_model_resolution(refuse, even_if_failed=True)

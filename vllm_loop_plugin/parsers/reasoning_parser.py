@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from typing_extensions import override
 from vllm.entrypoints.generate.base.protocol import DeltaMessage
 from vllm.reasoning import ReasoningParser
 
@@ -20,17 +21,21 @@ class MiniCPM3ReasoningParser(ReasoningParser):
         super().__init__(*args, **kwargs)
         self._thought = ThoughtSplitter()
 
+    @override
     def is_reasoning_end(self, input_ids: Sequence[int]) -> bool:
         """A grammar waits for this. The thought is optional, so it could wait for ever."""
         return True
 
+    @override
     def extract_content_ids(self, input_ids: list[int]) -> list[int]:
         return input_ids
 
+    @override
     def extract_reasoning(self, model_output: str, request: Any) -> tuple[str | None, str | None]:
         thought, rest = ThoughtSplitter().feed(model_output, final=True)
         return thought or None, rest
 
+    @override
     def extract_reasoning_streaming(
         self,
         previous_text: str,

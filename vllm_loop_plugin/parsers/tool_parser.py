@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from typing_extensions import override
 from vllm.entrypoints.generate.base.protocol import (
     DeltaFunctionCall,
     DeltaMessage,
@@ -44,10 +45,12 @@ class MiniCPM3ToolParser(ToolParser):
         self._calls: CallSplitter | JsonCallSplitter | None = None
         self._indices = itertools.count()
 
+    @override
     def adjust_request(self, request: ChatCompletionRequest) -> ChatCompletionRequest:
         """Keeps vLLM's JSON grammar for forced calls, which it skips if a parser reads them."""
         return ToolParser(self.model_tokenizer).adjust_request(request)
 
+    @override
     def extract_tool_calls(
         self, model_output: str, request: ChatCompletionRequest
     ) -> ExtractedToolCallInformation:
@@ -61,6 +64,7 @@ class MiniCPM3ToolParser(ToolParser):
             content=(content or None) if calls else content,
         )
 
+    @override
     def extract_tool_calls_streaming(
         self,
         previous_text: str,

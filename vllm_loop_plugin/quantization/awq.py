@@ -3,19 +3,20 @@
 from typing import Any
 
 from torch import Tensor, nn
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
-from vllm.model_executor.layers.quantization.auto_awq import AutoAWQMarlinLinearMethod
 
-from vllm_loop_plugin import compat
+from vllm_loop_plugin import compat, patches
 from vllm_loop_plugin.compile_key import add_to_compile_key
+from vllm_loop_plugin.contracts import find_lost_override
 from vllm_loop_plugin.kernels.svdquant import layout
 from vllm_loop_plugin.kernels.svdquant.linear import compile_kernels, svdquant_linear
 from vllm_loop_plugin.kernels.svdquant.reference import INT4_GROUP, Weight, from_nibbles
-from vllm_loop_plugin.quantization.backends import takes_over_awq
 from vllm_loop_plugin.quantization.linear import current_situation
+from vllm_loop_plugin.tuned_paths import first_reason, tuned_paths
 
-logger = compat.get_logger(__name__)
+_PATH = "AWQ kernels"
 
 
 def _unpack(words: Tensor) -> Tensor:
@@ -40,9 +41,11 @@ class AwqLinearMethod(LinearMethodBase):
         self._stock, self._runs_kernels = stock, True
         self._vllm_config = get_current_vllm_config()
 
+    @override
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
         self._stock.create_weights(*args, **kwargs)
 
+    @override
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = read_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)
         dtype, self._outputs = weight.scales.dtype, len(weight.codes)
@@ -50,7 +53,7 @@ class AwqLinearMethod(LinearMethodBase):
         try:
             compile_kernels(shape, weight.codes.device, batch_invariant=False)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing
-            logger.warning_once("AWQ layers stay on vLLM's kernels: %s.", str(error))
+            tuned_paths(self._vllm_config).choose(_PATH, f"they do not compile ({error})")
             add_to_compile_key(self._vllm_config, "stock AWQ")
             self._runs_kernels = False
             self._stock.process_weights_after_loading(layer)
@@ -60,8 +63,9 @@ class AwqLinearMethod(LinearMethodBase):
         layer.qweight = nn.Parameter(packed.codes, requires_grad=False)
         layer.scales = nn.Parameter(packed.scales, requires_grad=False)
         del layer.qzeros
-        logger.info_once("AWQ layers run on the plugin's kernels.")
+        tuned_paths(self._vllm_config).choose(_PATH)
 
+    @override
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self._runs_kernels:
             return self._stock.apply(layer, x, bias)
@@ -71,14 +75,38 @@ class AwqLinearMethod(LinearMethodBase):
         return svdquant_linear(x, self._outputs, *arguments)
 
 
-def take_over_awq_layers(model: nn.Module) -> None:
-    """Before loading. Other layers, and all on other cards, keep their method."""
-    if compat.reloads_directly():  # into parameters that packing would replace
+def take_over_awq_layers(model: nn.Module, vllm_config: Any) -> None:
+    """Before loading. Ours replace vLLM's kernels only where they were measured faster."""
+    if "awq" not in str(vllm_config.model_config.quantization):
         return
     for layer in model.modules():
-        stock = getattr(layer, "quant_method", None)
-        if isinstance(layer, LinearBase) and isinstance(stock, AutoAWQMarlinLinearMethod):
-            config = stock.quant_config
-            fits = config.zero_point and config.group_size % INT4_GROUP == 0
-            if fits and takes_over_awq(current_situation("mixed_precision", layer.params_dtype)):
-                layer.quant_method = AwqLinearMethod(stock)
+        if isinstance(layer, LinearBase) and hasattr(layer, "qweight"):
+            if why_not := _why_not(layer, vllm_config):
+                tuned_paths(vllm_config).choose(_PATH, why_not)
+            else:
+                layer.quant_method = AwqLinearMethod(layer.quant_method)
+                patches.reload_layerwise(vllm_config)
+
+
+def _why_not(layer: Any, vllm_config: Any) -> str | None:
+    situation = current_situation("mixed_precision", layer.params_dtype)
+    if reason := situation.why_not_hopper(situation.linear_backend):
+        return reason
+    direct = compat.asks_for_direct_reload(vllm_config)
+    return find_lost_override(AwqLinearMethod) or first_reason(
+        (direct, f"{direct} needs the checkpoint's layout"),
+        (not _has_the_checkpoints_layout(layer), "they need zero points and groups of 64 or more"),
+    )
+
+
+def _has_the_checkpoints_layout(layer: Any) -> bool:
+    """Whether vLLM loads the tensors as `read_awq` takes them, whichever method it has chosen."""
+    config = getattr(layer.quant_method, "quant_config", None)
+    group = getattr(config, "group_size", -1)
+    if not getattr(config, "zero_point", False) or group % INT4_GROUP:
+        return False
+    k, n = layer.input_size_per_partition, layer.output_size_per_partition
+    shapes = {"qweight": (k, n // 8), "qzeros": (k // group, n // 8), "scales": (k // group, n)}
+    return all(
+        getattr(getattr(layer, name, None), "shape", None) == s for name, s in shapes.items()
+    )

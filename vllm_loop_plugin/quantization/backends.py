@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from vllm_loop_plugin.tuned_paths import first_reason
+
 
 class Backend(Enum):
-    HOPPER = "the plugin's kernels and Humming (W4A16)"
-    HUMMING = "Humming (W4A16)"
-    MARLIN = "Marlin (W4A16)"
-    NATIVE = "vLLM's kernel for FP4 tensor cores (W4A4)"
-    REFERENCE = "the PyTorch reference (W4A16), which is slow"
+    HOPPER = "the plugin's kernels"
+    HUMMING = "Humming"
+    MARLIN = "Marlin"
+    NATIVE = "W4A4 on FP4 tensor cores"
+    REFERENCE = "the slow PyTorch reference"
 
 
 @dataclass(frozen=True)
@@ -21,14 +23,32 @@ class Situation:
     linear_backend: str = "auto"
     batch_invariant: bool = False
 
+    def why_not_tuned(self, oldest_capability: int = 75) -> str | None:
+        return first_reason(
+            (self.kernels != "auto", "--additional-config asks for the reference kernels"),
+            (self.capability is None, "there is no NVIDIA GPU"),
+            ((self.capability or 0) < oldest_capability, "the GPU is too old"),
+            (not self.is_16_bit, "they need a 16-bit --dtype"),
+        )
+
     @property
     def is_tuned(self) -> bool:
-        return (self.capability or 0) >= 75 and self.is_16_bit and self.kernels == "auto"
+        return self.why_not_tuned() is None
+
+    def why_not_hopper(self, asked: str) -> str | None:
+        """Why our Hopper kernels do not run. `asked` is the back end that the user named."""
+        return self.why_not_tuned() or first_reason(
+            (self.capability != 90, "they need a Hopper GPU"),
+            (asked != "auto", f"a flag asks for {asked}"),
+            # A sum must not depend on the number of tokens, and so neither must the kernel.
+            (self.batch_invariant, "VLLM_BATCH_INVARIANT is set"),
+        )
+
+    def why_not_fp4_kernels(self, asked: str) -> str | None:
+        return self.why_not_hopper(asked) or (None if self.has_humming else "Humming is missing")
 
     def best_with_humming(self, asked: str) -> Backend:
-        # A sum must not depend on the number of tokens, and so neither must the kernel.
-        is_ours = self.capability == 90 and asked == "auto" and not self.batch_invariant
-        return Backend.HOPPER if is_ours else Backend.HUMMING
+        return Backend.HUMMING if self.why_not_hopper(asked) else Backend.HOPPER
 
 
 def choose_backend(situation: Situation, can_be_w4a4: bool) -> Backend:
@@ -61,17 +81,11 @@ def choose_expert_backend(situation: Situation, asked: str) -> Backend:
     )
 
 
-def runs_nunchaku_kernels(situation: Situation) -> bool:
-    """If not, the reference runs."""
+def why_no_nunchaku_kernels(situation: Situation) -> str | None:
+    """Without them, the reference runs."""
     if situation.linear_backend != "auto":
         raise ValueError(
             f"--linear-backend is {situation.linear_backend}, which cannot run Nunchaku's formats. "
             "Remove the flag."
         )
-    return situation.is_tuned and (situation.capability or 0) >= 80
-
-
-def takes_over_awq(situation: Situation) -> bool:
-    """vLLM has kernels for ordinary AWQ, so ours run only where they were measured faster."""
-    is_default = situation.linear_backend == "auto" and not situation.batch_invariant
-    return situation.is_tuned and situation.capability == 90 and is_default
+    return situation.why_not_tuned(oldest_capability=80)

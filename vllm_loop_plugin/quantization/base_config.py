@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from typing_extensions import override
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from vllm_loop_plugin.quantization.names import FUSED_LAYERS
@@ -16,13 +17,16 @@ class FourBitConfig(QuantizationConfig):
         super().__init__()
         self._on_disk = ModulesOnDisk()
 
+    @override
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16, torch.float32]
 
     @classmethod
+    @override
     def get_min_capability(cls) -> int:
         return 75
 
+    @override
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._on_disk.add_mapper(hf_to_vllm_mapper)
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
+from typing_extensions import override
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
@@ -52,25 +53,30 @@ class LoopFp4Config(FourBitConfig):
         if not isinstance(dialect, modelopt.ModelOpt):  # attention layers look for this
             self.kv_cache_scheme = dialect.config.get("kv_cache_scheme")
 
+    @override
     def get_name(self) -> Any:
         return LOOP_FP4
 
     @staticmethod
+    @override
     def get_config_filenames() -> list[str]:
         return []
 
     @classmethod
+    @override
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> Any:
         return LOOP_FP4 if user_quant == LOOP_FP4 else None
 
     @classmethod
+    @override
     def from_config(cls, config: dict[str, Any]) -> "LoopFp4Config":
         dialect = read_dialect(config)
         assert dialect is not None, "select_loop_fp4 has checked the config"
         return cls(dialect)
 
+    @override
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
@@ -78,11 +84,13 @@ class LoopFp4Config(FourBitConfig):
         self._ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         self._on_disk = ModulesOnDisk(StoredCheckpoint(model_name, revision).tensors)
 
+    @override
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         super().apply_vllm_mapper(hf_to_vllm_mapper)
         if self._stock is not None:
             self._stock.apply_vllm_mapper(hf_to_vllm_mapper)
 
+    @override
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts

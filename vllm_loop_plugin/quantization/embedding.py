@@ -4,19 +4,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_loop_plugin.kernels.int4_embedding import fused, reference
-from vllm_loop_plugin.settings import uses_gpu_kernels
+from vllm_loop_plugin.settings import why_no_gpu_kernels
+from vllm_loop_plugin.tuned_paths import tuned_paths
 
 
 class Int4EmbeddingMethod(QuantizeMethodBase):
     def __init__(self, group_size: int) -> None:
         self._group_size = group_size
-        self._is_fused = uses_gpu_kernels(get_current_vllm_config())
+        config = get_current_vllm_config()
+        self._is_fused = tuned_paths(config).choose("INT4 embedding", why_no_gpu_kernels(config))
 
+    @override
     def create_weights(
         self,
         layer: nn.Module,
@@ -37,10 +41,12 @@ class Int4EmbeddingMethod(QuantizeMethodBase):
             layer.register_parameter(name, nn.Parameter(table, requires_grad=False))
             set_weight_attrs(getattr(layer, name), {"output_dim": 0} | extra_weight_attrs)
 
+    @override
     def embedding(self, layer: Any, ids: Tensor) -> Tensor:
         look_up = fused.int4_embedding if self._is_fused else reference.int4_embedding
         return look_up(ids, layer.qweight, layer.qzeros, layer.scales, self._dtype)
 
+    @override
     def apply(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         raise ValueError(
             "tie_word_embeddings is true, but an INT4 embedding cannot be the output head. "

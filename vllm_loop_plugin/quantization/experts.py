@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
@@ -18,6 +19,12 @@ from vllm_loop_plugin.quantization.backends import Backend, choose_expert_backen
 from vllm_loop_plugin.quantization.expert_loading import ExpertLoader
 from vllm_loop_plugin.quantization.formats import Fp4Format, unsupported
 from vllm_loop_plugin.quantization.linear import current_situation
+from vllm_loop_plugin.quantization.startup import (
+    join_engine,
+    prove_backend,
+    report_backend,
+    sample_inputs,
+)
 
 logger = compat.get_logger(__name__)
 
@@ -58,14 +65,20 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
         self._is_dummy = config.load_config.load_format == "dummy"
         self._situation = current_situation(fp4.name, layer.params_dtype)
         self.backend = choose_expert_backend(self._situation, config.kernel_config.moe_backend)
+        self._why_not = self._situation.why_not_fp4_kernels(config.kernel_config.moe_backend)
+        self._paths = join_engine(self, config)
+        self._paths.wait_for(layer)
 
-    def create_weights(self, layer: Any, params_dtype: torch.dtype, **_: Any) -> None:
+    @override
+    def create_weights(self, layer: Any, *, params_dtype: torch.dtype, **_: Any) -> None:
         self._dtype, self._loader = params_dtype, ExpertLoader(layer, self.fp4, params_dtype)
 
+    @override
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
     @property
+    @override
     def topk_indices_dtype(self) -> torch.dtype:
         return torch.int32
 
@@ -73,20 +86,32 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
         sizes = (self._loader.hidden, self._loader.width, self.fp4.group)
         return Experts(gate_up, down, self._activation, *sizes)
 
+    @override
     def process_weights_after_loading(self, layer: Any) -> None:
-        experts = self._pack(self._describe(*self._loader.finish(layer, self._is_dummy)), layer)
+        plain = self._describe(*self._loader.finish(layer, self._is_dummy))
+        trials = [] if self.backend is Backend.REFERENCE else self._trials(layer, plain)
+        experts = self._pack(plain, layer)
         for stack, projection in (("w13", experts.gate_up), ("w2", experts.down)):
             for name, tensor in zip(self._names, projection, strict=True):
                 parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
                 layer.register_parameter(f"{stack}_{name}", parameter)
-        logger.info_once("loop_fp4 runs %s experts on %s.", self.fp4.name, self.backend.value)
+        # This also compiles every kernel, whatever sizes vLLM's warm-up has.
+        for x, routing, expected in trials:
+            prove_backend(self.backend, layer.layer_name, self._mix(layer, x, routing), expected)
+        report_backend(self._paths, f"{self.fp4.name} expert", self.backend, self._why_not)
+        self._paths.ready(layer)
 
-        # Every kernel is compiled now, whatever sizes vLLM's warm-up has.
-        device, top_k = experts.down.codes.device, layer.top_k
-        for tokens in (1, 64) if self.backend is not Backend.REFERENCE else ():
-            ids = torch.zeros(tokens, top_k, dtype=torch.int32, device=device)
-            x = torch.zeros(tokens, experts.hidden, dtype=self._dtype, device=device)
-            self.apply(layer, x, ids.float(), ids + torch.arange(top_k, device=device))
+    def _trials(self, layer: Any, plain: Experts) -> list[tuple[Tensor, Routing, Tensor]]:
+        """Inputs for few tokens and for many, each with the reference's result."""
+        device, local_ids = plain.down.codes.device, layer.expert_map
+        ids = torch.arange(layer.top_k, device=device)
+        if local_ids is not None:  # this rank's experts first
+            ids = (local_ids < 0).int().argsort(stable=True)[ids]
+        x = sample_inputs(64, plain.hidden, self._dtype, device)
+        ids = ids.int().repeat(len(x), 1)
+        weights = torch.full_like(ids, 1 / layer.top_k, dtype=torch.float32)
+        expected = reference.mix(x, plain, Routing(ids, weights, local_ids))
+        return [(x[:n], Routing(ids[:n], weights[:n], local_ids), expected[:n]) for n in (1, 64)]
 
     def _pack(self, experts: Experts, layer: Any) -> Experts:
         device, group = experts.down.codes.device, experts.group
@@ -106,28 +131,33 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
             raise ValueError(f"In {layer.layer_name}, {error}. Use --dtype bfloat16.") from None
         layer.register_buffer("locks", humming_layout.new_locks(device), persistent=False)
         if self.backend is Backend.HOPPER and (fault := find_fault(group, self._dtype, device)):
-            logger.warning_once("loop_fp4 cannot use its own kernels: %s.", fault)
-            self.backend = Backend.HUMMING
+            self.backend, self._why_not = Backend.HUMMING, fault
         return experts
 
+    @override
     def apply(
-        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: Any = None,
     ) -> Tensor:
         """vLLM runs any shared experts itself."""
         if len(x) == 0:
             return torch.empty_like(x)
         if layer.apply_router_weight_on_input:  # only with one expert for each token
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        ids, weights = topk_ids.int().contiguous(), topk_weights.float().contiguous()
+        return self._mix(layer, x.contiguous(), Routing(ids, weights, layer.expert_map))
+
+    def _mix(self, layer: Any, x: Tensor, routing: Routing) -> Tensor:
         gate_up, down = (
             Projection(*(getattr(layer, f"{stack}_{name}") for name in self._names))
             for stack in ("w13", "w2")
         )
-        ids, weights = topk_ids.int().contiguous(), topk_weights.float().contiguous()
-        problem = (
-            x.contiguous(),
-            self._describe(gate_up, down),
-            Routing(ids, weights, layer.expert_map),
-        )
+        problem = (x, self._describe(gate_up, down), routing)
         if self.backend is Backend.REFERENCE:
             return reference.mix(*problem)
         if self.backend is Backend.MARLIN:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase
@@ -19,9 +20,16 @@ from vllm_loop_plugin.kernels.fp4.linear import fp4_linear, prepare_humming, pre
 from vllm_loop_plugin.quantization.backends import Backend, Situation, choose_backend
 from vllm_loop_plugin.quantization.formats import Fp4Format
 from vllm_loop_plugin.quantization.loading import Fp4Loader
+from vllm_loop_plugin.quantization.startup import (
+    join_engine,
+    prove_backend,
+    report_backend,
+    sample_inputs,
+)
 from vllm_loop_plugin.settings import Settings
 
-logger = compat.get_logger(__name__)
+_PROOF_SIZE = 64  # tokens and outputs
+_LARGEST_NVFP4 = 448 * 6  # in units of the global scale
 
 
 def current_situation(scheme: str | None, dtype: torch.dtype) -> Situation:
@@ -50,7 +58,9 @@ class Fp4LinearMethod(LinearMethodBase):
         self._vllm_config = get_current_vllm_config()
         self._is_dummy = self._vllm_config.load_config.load_format == "dummy"
         self._factor_runs: Tensor | None = None
+        self._paths = join_engine(self, self._vllm_config)
 
+    @override
     def create_weights(
         self,
         layer: nn.Module,
@@ -63,11 +73,13 @@ class Fp4LinearMethod(LinearMethodBase):
     ) -> None:
         self._dtype, self._situation = params_dtype, current_situation(self.fp4.name, params_dtype)
         self._widths = output_partition_sizes
+        self._paths.wait_for(layer)
         choose_backend(self._situation, self.fp4.fp4_inputs)  # refuses before weights are read
         shape = (sum(output_partition_sizes), input_size_per_partition)
         stock_loader = extra_weight_attrs["weight_loader"]
         self._loader = Fp4Loader(layer, self.fp4, self._part_names, shape, input_size, stock_loader)
 
+    @override
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = self._loader.finish(layer, self._is_dummy)
         input_scales = [scale for scale in self._loader.input_scales if 0 < scale < math.inf]
@@ -77,16 +89,33 @@ class Fp4LinearMethod(LinearMethodBase):
             and len(weight.factors.unique()) == 1
         )
         self.backend = choose_backend(self._situation, can_be_w4a4)
-        if self.backend is Backend.NATIVE:
-            self._prepare_native(layer, weight, max(input_scales, default=1.0))
-        elif self.backend is not Backend.REFERENCE:
-            self._pack(layer, weight)
+        self._why_not = self._situation.why_not_fp4_kernels(self._situation.linear_backend)
+        if self.backend is not Backend.REFERENCE:
+            self._prepare_and_prove(layer, weight, max(input_scales, default=1.0))
         if self.backend is Backend.REFERENCE:
             self._keep(layer, weight.codes, weight.scales, weight.factors)
         if hasattr(layer, "org_vocab_size"):
             compat.let_lora_wrap(layer, self._dtype)
         add_to_compile_key(self._vllm_config, self.backend.name)
-        logger.info_once("loop_fp4 runs %s layers on %s.", self.fp4.name, self.backend.value)
+        report_backend(self._paths, f"{self.fp4.name} linear", self.backend, self._why_not)
+        self._paths.ready(layer)
+
+    def _prepare_and_prove(
+        self, layer: Any, weight: reference.Fp4Weight, input_scale: float
+    ) -> None:
+        """Our own kernels have a proof of their own, so this one has tokens enough for Humming."""
+        x = sample_inputs(_PROOF_SIZE, weight.shape[1], self._dtype, weight.codes.device)
+        if self.backend is Backend.NATIVE:  # inputs beyond their calibrated range would be clipped
+            x *= min(1.0, input_scale * _LARGEST_NVFP4 / 8)
+        first_rows = (t[:_PROOF_SIZE] for t in (weight.codes, weight.scales, weight.factors))
+        expected = reference.linear(x, reference.Fp4Weight(*first_rows))
+        if self.backend is Backend.NATIVE:
+            self._prepare_native(layer, weight, input_scale)
+        else:
+            self._pack(layer, weight)
+        if self.backend is not Backend.REFERENCE:
+            got = self.apply(layer, x)[:, :_PROOF_SIZE]
+            prove_backend(self.backend, self._part_names[0], got, expected)
 
     def _keep(self, layer: nn.Module, codes: Tensor, scales: Tensor, factors: Tensor) -> None:
         # Under the checkpoint's names, by which vLLM offloads them and finds a layer's device.
@@ -96,8 +125,7 @@ class Fp4LinearMethod(LinearMethodBase):
         try:
             packed = humming_layout.pack(weight, self._dtype, len(self._widths))
         except humming_layout.ScalesOutOfRangeError as error:
-            logger.warning("%s runs on the slow reference: %s.", self._part_names[0], error)
-            self.backend = Backend.REFERENCE
+            self.backend, self._why_not = Backend.REFERENCE, f"in {self._part_names[0]}, {error}"
             return
         if self._factor_runs is not None and not self._factor_runs.equal(packed.factor_runs):
             raise ValueError(
@@ -112,8 +140,7 @@ class Fp4LinearMethod(LinearMethodBase):
         if self.backend is Backend.HOPPER and (
             fault := prepare_own_kernels(shape, packed.codes.device, self.spreads)
         ):
-            logger.warning_once("loop_fp4 cannot use its own kernels: %s.", fault)
-            self.backend = Backend.HUMMING
+            self.backend, self._why_not = Backend.HUMMING, fault
         prepare_humming(packed, shape, self._situation.batch_invariant)
 
     def _prepare_native(self, layer: Any, weight: reference.Fp4Weight, input_scale: float) -> None:
@@ -135,6 +162,7 @@ class Fp4LinearMethod(LinearMethodBase):
             self._native = schemes.CompressedTensorsW4A4Mxfp4()
         self._native.process_weights_after_loading(layer)
 
+    @override
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.backend is Backend.NATIVE:
             return self._native.apply_weights(layer, x, bias)

@@ -19,9 +19,9 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3Omni
 from vllm.platforms import current_platform
 
 from vllm_loop_plugin.models.talker.config import SpeechConfig
+from vllm_loop_plugin.models.talker.fusing import why_no_fused_code2wav
 from vllm_loop_plugin.models.talker.weights import code2wav_name, read_part
 from vllm_loop_plugin.serving.fused_decoder import FusedDecoder
-from vllm_loop_plugin.settings import uses_gpu_kernels
 
 # In frames. Each takes no longer to make than the last to play, at twice real time or faster.
 CHUNKS = (4, 8, 16, 32, 64)
@@ -134,7 +134,7 @@ class Vocoder:
                     f"({' '.join(str(error).split())[:300]}). Download them again."
                 ) from None
         uses_graphs = is_cuda and not model_config.enforce_eager
-        uses_kernels = uses_gpu_kernels(vllm_config) and model_config.dtype.itemsize == 2
+        uses_kernels = why_no_fused_code2wav(vllm_config) is None
         return cls(code2wav.eval(), uses_graphs, uses_kernels)
 
     @torch.no_grad()

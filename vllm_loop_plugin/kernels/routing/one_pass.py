@@ -14,13 +14,16 @@ FEWEST_TOKENS = 2048  # below this, fetching the router into every SM does not p
 _WIDEST = 4096  # whose router fits an SM
 
 
+def fits(num_streams: int, hidden: int, dtype: torch.dtype) -> bool:
+    return (num_streams, hidden % 256, dtype) == (2, 0, torch.bfloat16) and hidden <= _WIDEST
+
+
 def takes(inputs: Sequence[Tensor | None], streams: Tensor) -> bool:
     """`inputs` are the tensors that `route` is given, and `streams` is its output."""
     tokens, num_streams, hidden = streams.shape
     return (
         tokens >= FEWEST_TOKENS
-        and (num_streams, hidden % 256, streams.dtype) == (2, 0, torch.bfloat16)
-        and hidden <= _WIDEST
+        and fits(num_streams, hidden, streams.dtype)
         and all(x is not None and x.data_ptr() % 16 == 0 for x in inputs)
         and runs_hopper_kernels(streams.device)
     )

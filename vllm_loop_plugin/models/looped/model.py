@@ -4,11 +4,16 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from typing_extensions import override
 from vllm.config import VllmConfig
 
-from vllm_loop_plugin.loop.visits import apply_plan
+from vllm_loop_plugin.compile_key import require_config_hook
+from vllm_loop_plugin.contracts import require_overrides
+from vllm_loop_plugin.loop.proof import check_visits_on_first_pass
+from vllm_loop_plugin.loop.visits import apply_plan, share_cache_scales
 from vllm_loop_plugin.models.audit import TensorAudit
 from vllm_loop_plugin.models.loop_config import plan_of
+from vllm_loop_plugin.tuned_paths import tuned_paths
 
 if TYPE_CHECKING:
     _StockModel = Any
@@ -23,9 +28,12 @@ class LoopedModel(_StockModel):
     unused_modules: tuple[str, ...] = ()
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        require_config_hook(vllm_config)
+        self._paths = tuned_paths(vllm_config)
+        self._paths.wait_for(self)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        language_model: Any = getattr(self, "language_model", self)
-        decoder = language_model.model
+        require_overrides(type(self))
+        decoder = self._decoder()
         if any("forward" in vars(layer) for layer in decoder.layers):
             raise ValueError(
                 "Weight offloading without unified addressing would make all visits of a layer "
@@ -33,8 +41,8 @@ class LoopedModel(_StockModel):
                 "VLLM_WEIGHT_OFFLOADING_DISABLE_UVA."
             )
         self.adapt_stored_layers(decoder, vllm_config)
-        plan = plan_of(vllm_config.model_config.hf_config)
-        apply_plan(decoder, plan, vllm_config.compilation_config)
+        plan = self._plan = plan_of(vllm_config.model_config.hf_config)
+        check_visits_on_first_pass(self, apply_plan(decoder, plan, vllm_config.compilation_config))
 
         path = next(name for name, module in self.named_modules() if module is decoder)
         skipped = (f"layers.{i}" for i in range(plan.num_stored) if i not in plan.visits)
@@ -43,8 +51,19 @@ class LoopedModel(_StockModel):
         self._audit = TensorAudit(self, vllm_config, mapper, f"{path}.", unused)
         self._audit.check_files(vllm_config)
 
+    def _decoder(self) -> Any:
+        language_model: Any = getattr(self, "language_model", self)
+        return language_model.model
+
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
         """Change `decoder.layers` before they are repeated."""
 
+    @override
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         return self._audit.load(super().load_weights, weights)
+
+    def process_weights_after_loading(self) -> None:
+        if stock_hook := getattr(super(), "process_weights_after_loading", None):
+            stock_hook()
+        share_cache_scales(self._decoder().layers, self._plan)
+        self._paths.log()

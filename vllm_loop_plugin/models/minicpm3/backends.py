@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 from vllm.model_executor.layers.attention import mla_attention as mla
 from vllm.v1.attention.backend import MultipleOf
 
+from vllm_loop_plugin.contracts import find_lost_override
 from vllm_loop_plugin.models.minicpm3.choice import Latent
 
 if TYPE_CHECKING:
@@ -29,9 +31,11 @@ def gather_context(cache: Tensor, block_table: Tensor, chunk: Any) -> Tensor:
 
 
 class _AnyWidthImpl(_Stock):
+    @override
     def do_kv_cache_update(self, *_: Any, **__: Any) -> None:
         """`LatentAttention` writes the cache itself."""
 
+    @override
     def _compute_prefill_context(
         self, q: Tensor, cache: Tensor, metadata: Any, k_scale: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -55,6 +59,7 @@ class _AnyWidthImpl(_Stock):
 
 
 class _TorchImpl(_AnyWidthImpl):
+    @override
     def forward_mqa(
         self, queries: Tensor, cache: Tensor, metadata: Any, layer: Any
     ) -> tuple[Tensor, None]:
@@ -76,12 +81,14 @@ class _AnyWidthBuilder(_Stock):
         self.metadata_cls: Any = lambda head_dim, **fields: stock(**fields)
 
     @staticmethod
+    @override
     def determine_prefill_query_data_type(
         vllm_config: Any, model_dtype: torch.dtype
     ) -> torch.dtype:
         return model_dtype  # vLLM would ask its selector, which has no prefill for these sizes
 
     @staticmethod
+    @override
     def determine_chunked_prefill_workspace_size(vllm_config: Any) -> int:
         return mla.align_mla_chunked_context_workspace_size(vllm_config, CONTEXT_ROWS)
 
@@ -98,6 +105,7 @@ class _WiderValues(_Stock):
         super().__init__(*args, **kwargs)
         self.requires_v_padding = False
 
+    @override
     def _flash_attn_varlen_diff_headdims(
         self, q: Tensor, k: Tensor, v: Tensor, **options: Any
     ) -> Any:
@@ -115,7 +123,7 @@ def _mixed(mixin: type, stock: type) -> type:
 
 
 @functools.cache
-def backend_classes(latent: Latent) -> dict[str, type]:
+def backend_classes(latent: Latent) -> dict[str, Any]:
     """`MLAAttention`'s arguments. Each stock module imports only on its own platform."""
     stock: Any
     if latent is Latent.CPU_MLA:
@@ -134,10 +142,65 @@ def backend_classes(latent: Latent) -> dict[str, type]:
     builder = _mixed(own_builder, stock.get_builder_cls())
 
     class MiniCPM3Backend(stock):
-        get_impl_cls = staticmethod(lambda: impl)
-        get_builder_cls = staticmethod(lambda: builder)
-        get_supported_head_sizes = staticmethod(list[int])  # any
-        get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(16)])
-        supports_block_size = staticmethod(lambda size: (size or 0) % 16 == 0)
+        @staticmethod
+        @override
+        def get_impl_cls() -> type:
+            return impl
+
+        @staticmethod
+        @override
+        def get_builder_cls() -> type:
+            return builder
+
+        @staticmethod
+        @override
+        def get_supported_head_sizes(*_: Any) -> list[int]:
+            return []  # any
+
+        @staticmethod
+        @override
+        def get_supported_kernel_block_sizes(*_: Any, **__: Any) -> list[MultipleOf]:
+            return [MultipleOf(16)]
+
+        @classmethod
+        @override
+        def supports_block_size(cls, block_size: int | None) -> bool:
+            return (block_size or 0) % 16 == 0
 
     return {"attn_backend": MiniCPM3Backend, "prefill_backend_cls": prefill}
+
+
+@functools.cache
+def find_backend_fault(latent: Latent) -> str | None:
+    """Why the classes above cannot be trusted on this vLLM, if they cannot."""
+    try:
+        backend, prefill = backend_classes(latent).values()
+        classes = (backend, backend.get_impl_cls(), backend.get_builder_cls(), prefill)
+        if fault := find_lost_override(*classes):
+            return fault
+        return None if _gathers_each_row_once() else "vLLM now splits a cached context differently"
+    except (AttributeError, ImportError, IndexError, KeyError, TypeError) as error:
+        return f"vLLM has changed its MLA back end ({error!r})"
+
+
+def _gathers_each_row_once() -> bool:
+    """Has vLLM split three contexts into chunks, and gathers them from a cache of numbered rows."""
+    lengths, block, rows_at_once = [40, 0, 70], 16, 64
+    with torch.device("cpu"):
+        blocks = torch.arange(15).flip(0).view(3, 5)
+        cache = torch.arange(blocks.numel() * block).view(-1, block, 1)
+        context = mla.build_mla_chunked_context_metadata(
+            context_lens_cpu=torch.tensor(lengths, dtype=torch.int32),
+            prefill_query_start_loc_cpu=torch.arange(len(lengths) + 1, dtype=torch.int32),
+            chunked_prefill_workspace=torch.empty(rows_at_once, 1),
+            chunked_prefill_workspace_size=rows_at_once,
+            block_size=block,
+            align_chunk_to_block=True,
+            device=cache.device,
+            dcp_world_size=1,
+            dcp_local_block_size=1,
+            dcp_virtual_block_size=1,
+        )
+    got = torch.cat([gather_context(cache, blocks, chunk) for chunk in context.chunks])
+    expected = [cache[own].flatten(0, 1)[:n] for own, n in zip(blocks, lengths, strict=True)]
+    return torch.equal(got, torch.cat(expected))

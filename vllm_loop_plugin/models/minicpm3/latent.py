@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
+from vllm_loop_plugin.contracts import BrokenContractError
 from vllm_loop_plugin.kernels.latent import fused, reference
 from vllm_loop_plugin.models.minicpm3.backends import CONTEXT_ROWS
 from vllm_loop_plugin.models.minicpm3.recovery import recover_weight
@@ -20,6 +22,14 @@ class _Dense(nn.Module):
         self.weight, self.quant_method = weight, None
 
 
+def _check_arguments(q: Tensor, positions: Tensor, options: dict[str, Any]) -> None:
+    remedy = "VLLM_MLA_DISABLE=1 runs it without the latent cache."
+    if positions.dtype != torch.int64 or positions.shape != q.shape[:1]:
+        raise BrokenContractError("MLAAttention no longer passes `k_pe` on untouched", remedy)
+    if given := [name for name, value in options.items() if value is not None]:
+        raise BrokenContractError(f"MLAAttention passes `{given[0]}`, which we ignore", remedy)
+
+
 class LatentAttention(MLAAttention):
     """Called with queries and cache rows as projected, and with positions in place of `k_pe`."""
 
@@ -30,6 +40,7 @@ class LatentAttention(MLAAttention):
             fused if uses_gpu_kernels(get_current_vllm_config()) else reference
         ).prepare
 
+    @override
     def process_weights_after_loading(self, *args: Any, **kwargs: Any) -> None:
         linear: Any = self.kv_b_proj
         if not isinstance(linear.quant_method, UnquantizedLinearMethod):
@@ -59,17 +70,20 @@ class LatentAttention(MLAAttention):
         for keys in (self.W_UK_T, None):
             self._prepare(q[:1], rows[:1], positions[:1], nowhere, layer, keys)
 
+    @override
     def forward_impl(
         self,
         q: Tensor,
-        rows: Tensor,
-        positions: Tensor,
-        cache: Tensor,
-        metadata: Any,
+        k_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
         output: Tensor,
-        **_: Any,
+        **options: Any,
     ) -> Tensor:
+        rows, positions, cache, metadata = k_c_normed, k_pe, kv_cache, attn_metadata
         if metadata is None:  # vLLM is measuring memory or capturing the graphs around us
+            _check_arguments(q, positions, options)
             self._warm_up(q, rows, positions)
             if hasattr(self.impl, "reserve_workspace"):  # newer than 0.32
                 self.impl.reserve_workspace()

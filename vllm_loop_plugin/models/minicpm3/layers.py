@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.models.minicpm3 import MiniCPM3DecoderLayer
 
 from vllm_loop_plugin.kernels.dense import few_tokens
 from vllm_loop_plugin.kernels.dense.fused import normed_linear, scaled_linear
-from vllm_loop_plugin.kernels.ops import runs_hopper_kernels
 from vllm_loop_plugin.models.minicpm3.attention import MiniCPM3Attention, fuses_inputs
 from vllm_loop_plugin.models.minicpm3.choice import Latent
-from vllm_loop_plugin.settings import uses_gpu_kernels
+from vllm_loop_plugin.settings import why_no_hopper_kernels
+from vllm_loop_plugin.tuned_paths import first_reason, tuned_paths
 
 
 class Layer(MiniCPM3DecoderLayer):
@@ -22,11 +23,13 @@ class Layer(MiniCPM3DecoderLayer):
         super().__init__(config, *args, prefix=prefix)
         self.update_scale = config.scale_depth / config.num_hidden_layers**0.5
 
+    @override
     def _init_attn_block(self) -> None:
         self.input_layernorm = RMSNorm(self.hidden_size, self.config.rms_norm_eps)
         configs = (self.config, self.cache_config, self.quant_config)
         self.self_attn = MiniCPM3Attention(*configs, self.latent, f"{self.prefix}.self_attn")
 
+    @override
     def forward(
         self, positions: Tensor, hidden_states: Tensor, residual: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -45,6 +48,7 @@ def _normed(
 class FusedLayer(Layer):
     """With a few tokens, each norm, sum, scale and activation is part of a product's launch."""
 
+    @override
     def forward(
         self, positions: Tensor, hidden_states: Tensor, residual: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -63,21 +67,20 @@ class FusedLayer(Layer):
 
 def layer_class(config: Any, quant_config: Any, latent: Latent | None) -> type[Layer]:
     engine, hidden, width = get_current_vllm_config(), config.hidden_size, config.intermediate_size
-    is_fusable = (
-        fuses_inputs(config, quant_config, latent)
-        and uses_gpu_kernels(engine)
-        and runs_hopper_kernels(torch.device("cuda", torch.cuda.current_device()))
-        and engine.parallel_config.tensor_parallel_size == 1
-        and (engine.model_config.dtype, config.hidden_act) == (torch.bfloat16, "silu")
-        and not getattr(config, "num_experts", 0)
-        and few_tokens.fits(width, hidden, gated=True)
-        and all(
-            few_tokens.fits(hidden, inputs)
-            for inputs in (
-                width,
-                config.q_lora_rank,
-                config.num_attention_heads * config.v_head_dim,
-            )
-        )
+    attended = config.num_attention_heads * config.v_head_dim
+    fits = few_tokens.fits(width, hidden, gated=True) and all(
+        few_tokens.fits(hidden, inputs) for inputs in (width, config.q_lora_rank or 0, attended)
     )
-    return FusedLayer if is_fusable else Layer
+    why_not = why_no_hopper_kernels(engine) or first_reason(
+        (latent is None, "they need the latent cache"),
+        (quant_config is not None, "the weights are quantized"),
+        (engine.parallel_config.tensor_parallel_size > 1, "the model is split over ranks"),
+        (engine.model_config.dtype != torch.bfloat16, "they need BF16"),
+        (
+            not (fits and fuses_inputs(config, quant_config, latent))
+            or config.hidden_act != "silu"
+            or getattr(config, "num_experts", 0),
+            "the model's layers differ from MiniCPM3-4B's",
+        ),
+    )
+    return FusedLayer if tuned_paths(engine).choose("fused layers", why_not) else Layer

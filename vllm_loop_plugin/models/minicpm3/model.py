@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any, ClassVar
 
 from torch import Tensor
+from typing_extensions import override
 from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_pp_group
@@ -13,14 +14,15 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, m
 from vllm.platforms import current_platform
 from vllm.sequence import IntermediateTensors
 
-from vllm_loop_plugin import compat
 from vllm_loop_plugin.compile_key import add_to_compile_key
+from vllm_loop_plugin.contracts import find_lost_override, require_overrides
 from vllm_loop_plugin.models.audit import TensorAudit, Weights
 from vllm_loop_plugin.models.minicpm3.attention import FUSED_INPUTS, fuses_inputs
+from vllm_loop_plugin.models.minicpm3.backends import find_backend_fault
 from vllm_loop_plugin.models.minicpm3.choice import Latent, choose_attention, refuse_unsupported
-from vllm_loop_plugin.models.minicpm3.layers import layer_class
-
-logger = compat.get_logger(__name__)
+from vllm_loop_plugin.models.minicpm3.latent import LatentAttention
+from vllm_loop_plugin.models.minicpm3.layers import Layer, layer_class
+from vllm_loop_plugin.tuned_paths import tuned_paths
 
 
 def _choose(vllm_config: VllmConfig) -> Latent | None:
@@ -36,14 +38,17 @@ def _choose(vllm_config: VllmConfig) -> Latent | None:
         choice = choose_attention(vllm_config, None)
     else:
         choice = "this platform has no back end for it"
+    if isinstance(choice, Latent):
+        choice = find_lost_override(LatentAttention) or find_backend_fault(choice) or choice
     if isinstance(choice, str):
-        logger.info_once("MiniCPM3 runs without its latent cache: %s.", choice)
+        tuned_paths(vllm_config).choose("latent cache", choice)
         return None
-    logger.info_once("MiniCPM3 runs its latent cache on %s.", choice.value)
+    tuned_paths(vllm_config).choose(f"latent cache ({choice.value})")
     return choice
 
 
 class _Decoder(stock.MiniCPM3Model):
+    @override
     def _init_layers(self, prefix: str, config: Any, cache_config: Any, quant_config: Any) -> None:
         latent = _choose(get_current_vllm_config())
         kind = layer_class(config, quant_config, latent)
@@ -54,6 +59,7 @@ class _Decoder(stock.MiniCPM3Model):
             config.num_hidden_layers, make, f"{prefix}.layers"
         )
 
+    @override
     def forward(
         self,
         input_ids: Tensor | None,
@@ -77,6 +83,7 @@ class _Decoder(stock.MiniCPM3Model):
         output = self.norm(state[0] + state[1])
         return (output, for_draft) if for_draft else output
 
+    @override
     def load_weights(self, weights: Weights) -> set[str]:
         stacked = {
             f".{part}.": (f".{fused}.", shard)
@@ -96,17 +103,29 @@ class MiniCPM3(stock.MiniCPM3ForCausalLM):
         FUSED_INPUTS: ["q_a_proj", "kv_a_proj_with_mqa"],
     }
 
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        remedy = "Unless the model is looped, VLLM_MLA_DISABLE=1 runs vLLM's own MiniCPM3."
+        require_overrides(type(self), _Decoder, Layer, other_remedy=remedy)
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+    @override
     def _init_model(self, *, vllm_config: VllmConfig, prefix: str = "") -> _Decoder:
         return _Decoder(vllm_config=vllm_config, prefix=prefix)
 
 
 class LatentMiniCPM3ForCausalLM(MiniCPM3):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        self._paths = tuned_paths(vllm_config)
+        self._paths.wait_for(self)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         own = range(self.model.start_layer, self.model.end_layer)
         other_stages = (f"model.layers.{i}." for i in range(len(self.model.layers)) if i not in own)
         self._audit = TensorAudit(self, vllm_config, None, "model.", other_stages)
         self._audit.check_files(vllm_config)
 
+    @override
     def load_weights(self, weights: Weights) -> set[str]:
         return self._audit.load(super().load_weights, weights)
+
+    def process_weights_after_loading(self) -> None:
+        self._paths.log()

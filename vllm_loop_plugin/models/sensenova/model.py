@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
@@ -12,13 +13,17 @@ from vllm_loop_plugin import compat
 from vllm_loop_plugin.checkpoint.sensenova import RouterSettings, embedding_group_size
 from vllm_loop_plugin.models.families import SENSENOVA_BASE
 from vllm_loop_plugin.models.looped.model import LoopedModel
-from vllm_loop_plugin.models.sensenova.routed_layer import RoutedLayer
+from vllm_loop_plugin.models.sensenova.routed_layer import RoutedLayer, choose_routing_paths
+from vllm_loop_plugin.models.sensenova.steady import (
+    STEADY_DECODE,
+    offer_steady_decode,
+    why_no_steady_decode,
+)
 from vllm_loop_plugin.models.substitution import substituting
 from vllm_loop_plugin.quantization.awq import AwqLinearMethod, take_over_awq_layers
 from vllm_loop_plugin.quantization.embedding import Int4EmbeddingMethod
 from vllm_loop_plugin.quantization.linear import Fp4LinearMethod
 from vllm_loop_plugin.quantization.nunchaku.linear import NunchakuLinearMethod
-from vllm_loop_plugin.settings import uses_gpu_kernels
 
 Qwen3_5: Any = compat.native_model_class(SENSENOVA_BASE)
 
@@ -36,12 +41,6 @@ def _spread_4_bit_layers(decoder: Any) -> None:
             method.spreads = True
 
 
-def _steady_decode_state() -> type:
-    from vllm_loop_plugin.models.sensenova.state import SteadyDecodeState
-
-    return SteadyDecodeState
-
-
 class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
     unused_modules = ("loop_gate",)
 
@@ -51,14 +50,15 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         with substituting(packed if group_size else {}):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._lora_dtype = vllm_config.model_config.dtype if vllm_config.lora_config else None
-        if uses_gpu_kernels(vllm_config) and compat.can_refresh_deltanet_metadata():
-            self.get_model_state_cls = _steady_decode_state  # else vLLM picks one by the platform
+        if self._paths.choose(STEADY_DECODE, why_no_steady_decode(vllm_config)):
+            offer_steady_decode(self, self._paths)
 
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
-        take_over_awq_layers(decoder)
+        take_over_awq_layers(decoder, vllm_config)
         routing = RouterSettings.of(vllm_config.model_config.hf_config)
         if routing is not None:
             _spread_4_bit_layers(decoder)
+            choose_routing_paths(routing, vllm_config)
         for index, layer in enumerate(decoder.layers):
             # Trained in FP32. vLLM would round it, and its CPU kernels need it rounded.
             if layer.layer_type == "linear_attention" and current_platform.is_cuda():
@@ -71,7 +71,9 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         if self._lora_dtype is not None:
             for table in (self.language_model.model.embed_tokens, self.language_model.lm_head):
                 compat.let_lora_wrap(table, self._lora_dtype)
+        super().process_weights_after_loading()
 
+    @override
     def forward(
         self,
         input_ids: Tensor,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import PPMissingLayer, WeightsMapper
@@ -39,6 +40,7 @@ class SenseNovaLoopMTP(Qwen3_5MTP):
         renamer = WeightsMapper(orig_to_new_prefix={"mtp.": "model."})
         self._audit = TensorAudit(self, vllm_config, renamer, "model.", _UNUSED)
 
+    @override
     def load_weights(self, weights: Weights) -> set[str]:
         own = ((name, tensor) for name, tensor in weights if name.startswith("mtp."))
         return self._audit.load(super().load_weights, own)

@@ -9,8 +9,10 @@ from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 
 from vllm_loop_plugin.checkpoint.sensenova import RouterSettings
-from vllm_loop_plugin.kernels.routing import fused, reference
-from vllm_loop_plugin.settings import uses_gpu_kernels
+from vllm_loop_plugin.contracts import BrokenContractError
+from vllm_loop_plugin.kernels.routing import fused, one_pass, reference
+from vllm_loop_plugin.settings import uses_gpu_kernels, why_no_gpu_kernels, why_no_hopper_kernels
+from vllm_loop_plugin.tuned_paths import first_reason, tuned_paths
 
 
 class Streams(NamedTuple):
@@ -18,6 +20,17 @@ class Streams(NamedTuple):
 
     values: Tensor  # [tokens, streams, hidden]
     logits: Tensor  # [tokens, rows], from the router of the sublayer that just ran
+
+
+def choose_routing_paths(settings: RouterSettings, vllm_config: VllmConfig) -> None:
+    paths, model = tuned_paths(vllm_config), vllm_config.model_config
+    if paths.choose("fused routers", why_no_gpu_kernels(vllm_config)):
+        fits = one_pass.fits(settings.streams, model.get_hidden_size(), model.dtype)
+        why_not = why_no_hopper_kernels(vllm_config) or first_reason(
+            (not fits, "its kernel needs two BF16 streams of at most 4096 values"),
+            (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set"),
+        )
+        paths.choose("one-pass routing of long prompts", why_not)
 
 
 class Router(nn.Module):
@@ -76,6 +89,19 @@ class RoutedLayer(nn.Module):
         # vLLM may leave the sum over ranks to the next norm, which a router now replaces.
         down_proj = stock.mlp.down_proj
         self.outputs_are_partial = down_proj.tp_size > 1 and not down_proj.reduce_results
+        self._check_against(stock)
+
+    def _check_against(self, stock: Any) -> None:
+        """This layer replaces the stock one's `forward`, so it must know of all that is in it."""
+        parts = dict(stock.named_children()) | dict(stock.named_parameters(recurse=False))
+        if unknown := parts.keys() - self._modules.keys():
+            raise BrokenContractError(f"Qwen3.5's layer has {min(unknown)}, which routers skip")
+        is_linear = self.layer_type == "linear_attention"
+        output = self.linear_attn.out_proj if is_linear else self.self_attn.o_proj
+        if output.tp_size > 1 and output.reduce_results == self.outputs_are_partial:
+            raise BrokenContractError(
+                "Qwen3.5's attention and MLP sum over ranks in different ways"
+            )
 
     def forward(
         self, positions: Tensor, hidden_states: Tensor, residual: Streams | Tensor | None

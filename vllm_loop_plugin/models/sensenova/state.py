@@ -1,16 +1,25 @@
 """Less work on the host between decode steps, which in 4 bits outlasts the GPU's."""
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
+from vllm_loop_plugin.models.sensenova.steady import STEADY_DECODE
+from vllm_loop_plugin.tuned_paths import tuned_paths
+
 Groups = list[list[Any]]  # the attention groups of each cache group
+_REFRESHED = ("non_spec_state_indices_tensor", "spec_state_indices_tensor", "num_accepted_tokens")
 
 
 def _is_recurrent(group: Any) -> bool:
@@ -24,12 +33,42 @@ def _decode_layout(batch: InputBatch) -> tuple[int, bytes] | None:
     return batch.num_tokens_after_padding, batch.query_start_loc_np.tobytes()
 
 
-class SteadyDecodeState(MambaHybridModelState):
-    """While a CUDA graph's batch keeps its layout, DeltaNet's metadata is refreshed, not built."""
+def _values(metadata: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Every field, on the host. The layers of a cache group share one object."""
+    distinct = {id(fields): (name, fields) for name, fields in metadata.items()}.values()
+    return {
+        name: {k: v.tolist() if isinstance(v, Tensor) else v for k, v in vars(fields).items()}
+        for name, fields in distinct
+    }
 
+
+@contextlib.contextmanager
+def _spoiled(metadata: Iterable[Any], requests: int) -> Iterator[None]:
+    """Overwrites what a refresh must write. It seldom changes, so a lost write would not show."""
+    tensors = (getattr(fields, name) for fields in metadata for name in _REFRESHED)
+    saved = [(tensor, tensor.clone()) for tensor in tensors if tensor is not None]
+    for tensor, _ in saved:
+        tensor[:requests] = -1
+    try:
+        yield
+    finally:
+        for tensor, values in saved:
+            tensor.copy_(values)
+
+
+class SteadyDecodeState(MambaHybridModelState):
+    """While a CUDA graph's batch keeps its layout, DeltaNet's metadata is refreshed, not built.
+
+    The first refreshes are only compared with what vLLM builds for the same step. No step relies
+    on one until they have all agreed.
+    """
+
+    _refreshes_to_prove = 3
+    _is_off = False
     _layout: tuple[int, bytes] | None = None
     _metadata: dict[str, Any]
 
+    @override
     def prepare_attn(
         self,
         input_batch: InputBatch,
@@ -42,19 +81,49 @@ class SteadyDecodeState(MambaHybridModelState):
         **more: Any,
     ) -> dict[str, Any]:
         step = (input_batch, cudagraph_mode, block_tables, slot_mappings)
+        build = functools.partial(
+            super().prepare_attn, *step, attn_groups, kv_cache_config, for_capture, **more
+        )
         others = [[group for group in groups if not _is_recurrent(group)] for groups in attn_groups]
         if list(map(len, others)) == list(map(len, attn_groups)):  # a draft's layers
-            return super().prepare_attn(*step, attn_groups, kv_cache_config, for_capture, **more)
+            return build()
 
         is_replayed = cudagraph_mode == CUDAGraphMode.FULL and not for_capture
-        layout = _decode_layout(input_batch) if is_replayed else None
+        layout = _decode_layout(input_batch) if is_replayed and not self._is_off else None
         if layout is None or layout != self._layout:
-            built = super().prepare_attn(*step, attn_groups, kv_cache_config, for_capture, **more)
+            built = build()
             self._layout, self._metadata = layout, built if layout else {}
             return built
 
-        self._refresh(input_batch, block_tables, slot_mappings, attn_groups)
+        refresh = functools.partial(
+            self._refresh, input_batch, block_tables, slot_mappings, attn_groups
+        )
+        if self._refreshes_to_prove:
+            return self._prove(refresh, build, input_batch.num_reqs)
+        refresh()
         return self._metadata | DefaultModelState.prepare_attn(self, *step, others, kv_cache_config)
+
+    def _prove(
+        self, refresh: Callable[[], None], build: Callable[[], dict[str, Any]], requests: int
+    ) -> dict[str, Any]:
+        """Returns vLLM's own metadata, and turns the path off if a refresh gives any other."""
+        kept = {n: m for n, m in self._metadata.items() if isinstance(m, GDNAttentionMetadata)}
+        try:
+            with _spoiled(kept.values(), requests):
+                refresh()
+                refreshed = _values(kept)
+        except (AssertionError, AttributeError, TypeError) as error:
+            built, fault = build(), f"vLLM has changed how its metadata is refreshed ({error!r})"
+        else:
+            built = build()
+            is_same = bool(kept) and refreshed == _values({name: built[name] for name in kept})
+            fault = "" if is_same else "a refresh does not give the metadata that vLLM builds"
+        self._refreshes_to_prove -= 1
+        self._metadata = built
+        if fault:
+            self._is_off = True
+            tuned_paths(self.vllm_config).choose(STEADY_DECODE, fault)
+        return built
 
     def _refresh(
         self,

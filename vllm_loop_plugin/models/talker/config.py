@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
+from typing_extensions import override
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 from vllm_loop_plugin.checkpoint.json_files import read_json
@@ -63,6 +64,7 @@ def is_talker(model_config: Any) -> bool:
 
 
 class TalkerConfigParser(ConfigParserBase):
+    @override
     def parse(
         self,
         model: str | Path,

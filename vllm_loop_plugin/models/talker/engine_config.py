@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import torch
+from typing_extensions import override
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.platforms import current_platform
@@ -23,8 +25,8 @@ _ADMISSION = "vllm_loop_plugin.models.talker.utterance:OnlyUtterances"
 
 class TalkerEngineConfig(VerifyAndUpdateConfig):
     @staticmethod
+    @override
     def verify_and_update_config(vllm_config: "VllmConfig") -> None:
-        compat.warn_if_vllm_is_untested()
         Settings.parse(vllm_config.additional_config)
         _refuse_unsupported(vllm_config)
         _check_capture_layers(vllm_config)
@@ -46,16 +48,18 @@ class TalkerEngineConfig(VerifyAndUpdateConfig):
 
 
 def _prefer_our_kernels(vllm_config: "VllmConfig") -> None:
-    """Changes only what the user left open."""
+    """Changes only what the user left open, and only where the backbone can then be fused."""
     kernels, compilation = vllm_config.kernel_config, vllm_config.compilation_config
     if (
-        vllm_config.model_config.quantization
+        not current_platform.is_device_capability(90)
+        or vllm_config.model_config.dtype != torch.bfloat16
+        or vllm_config.model_config.quantization
         or vllm_config.parallel_config.world_size_across_dp > 1
     ):
         return
     if kernels.moe_backend == "auto":
         kernels.moe_backend = "triton"  # leaves the weights as our kernels read them
-    is_open = compilation.mode is None and compilation.cudagraph_mode is None
+    is_open = compat.is_unset(compilation.mode) and compat.is_unset(compilation.cudagraph_mode)
     if is_open and vllm_config.optimization_level > 0:
         # They do the fusing, which saves over a minute of compiling. Prompts are short enough
         # for whole graphs.

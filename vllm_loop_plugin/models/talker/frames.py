@@ -8,9 +8,11 @@ import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_loop_plugin.kernels.sampling import fused, reference
-from vllm_loop_plugin.models.talker.fusing import can_fuse
+from vllm_loop_plugin.models.talker.fusing import why_not_fusable
 from vllm_loop_plugin.models.talker.slots import Slots
 from vllm_loop_plugin.models.talker.utterance import codebook_offsets
+from vllm_loop_plugin.settings import why_no_gpu_kernels
+from vllm_loop_plugin.tuned_paths import tuned_paths
 
 # The first codes and then all offset codes in one tensor, and each codebook's logits
 _Outputs = tuple[torch.Tensor, list[torch.Tensor]]
@@ -22,11 +24,14 @@ def _graph_sizes(most: int) -> list[int]:
 
 
 class FrameStep:
-    def __init__(self, model: Any, slots: Slots, uses_kernels: bool) -> None:
+    def __init__(self, model: Any, slots: Slots, vllm_config: Any) -> None:
         self._head, self._predictor = model.first_logits, model.talker.code_predictor
         self._slots = slots
-        self._draw = fused.draw if uses_kernels else reference.draw
-        self._can_fuse = uses_kernels and can_fuse(self._predictor.modules())
+        paths = tuned_paths(vllm_config)
+        is_sampling_fused = paths.choose("fused sampling", why_no_gpu_kernels(vllm_config))
+        self._draw = fused.draw if is_sampling_fused else reference.draw
+        why_not = why_not_fusable(self._predictor.modules(), vllm_config)
+        self._can_fuse = paths.choose("fused code predictor", why_not)
         most, like = slots.spare, slots.next_rows
         self._sizes = _graph_sizes(most)
         self._offsets = torch.tensor(codebook_offsets(len(slots.codebooks)), device=like.device)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
@@ -16,12 +17,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.models.interfaces import SupportsMRoPE, SupportsQuant
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
+from vllm_loop_plugin.compile_key import require_config_hook
 from vllm_loop_plugin.models.audit import TensorAudit
 from vllm_loop_plugin.models.talker.backbone import Backbone
 from vllm_loop_plugin.models.talker.config import SpeechConfig
 from vllm_loop_plugin.models.talker.predictor import CodePredictor
 from vllm_loop_plugin.models.talker.weights import TEXT_EMBEDDING, talker_name
 from vllm_loop_plugin.quantization.names import FUSED_LAYERS
+from vllm_loop_plugin.tuned_paths import tuned_paths
 
 _RENAMES = WeightsMapper(
     orig_to_new_prefix={
@@ -72,6 +75,8 @@ class Qwen3OmniTalkerForSpeech(nn.Module, SupportsMRoPE, SupportsQuant):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
+        require_config_hook(vllm_config)
+        tuned_paths(vllm_config).wait_for(self)  # `TalkerState` makes the choices
         config = self.config = vllm_config.model_config.hf_config
         self.talker = Talker(vllm_config, "talker")
         self.logits_processor = LogitsProcessor(config.vocab_size)
@@ -88,6 +93,7 @@ class Qwen3OmniTalkerForSpeech(nn.Module, SupportsMRoPE, SupportsQuant):
 
         return TalkerState
 
+    @override
     def get_mrope_input_positions(
         self, input_tokens: list[int], mm_features: list[Any]
     ) -> tuple[torch.Tensor, int]:

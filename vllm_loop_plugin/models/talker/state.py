@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import override
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import graph_capture
 from vllm.utils.torch_utils import async_tensor_h2d
@@ -17,12 +18,14 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
+from vllm_loop_plugin.contracts import BrokenContractError, require_overrides
 from vllm_loop_plugin.models.talker.config import MAX_FRAMES
 from vllm_loop_plugin.models.talker.frames import FrameStep
+from vllm_loop_plugin.models.talker.fusing import why_no_fused_code2wav
 from vllm_loop_plugin.models.talker.slots import Slots
 from vllm_loop_plugin.models.talker.traces import Traces
 from vllm_loop_plugin.models.talker.utterance import Utterance
-from vllm_loop_plugin.settings import uses_gpu_kernels
+from vllm_loop_plugin.tuned_paths import TunedPaths, tuned_paths
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,14 @@ class TalkerState(DefaultModelState):
     def __init__(
         self, vllm_config: VllmConfig, model: Any, encoder_cache: Any, device: torch.device
     ) -> None:
+        require_overrides(TalkerState)
         super().__init__(vllm_config, model, encoder_cache, device)
         self.traces = Traces()
         self._slots = Slots(model, self.max_num_reqs, device)
-        uses_kernels = uses_gpu_kernels(vllm_config)
-        self._step = FrameStep(model, self._slots, uses_kernels)
-        if uses_kernels:
-            model.talker.model.fuse_if_possible()
+        model.talker.model.fuse_if_possible()
+        self._step = FrameStep(model, self._slots, vllm_config)
+        self._choose_graphs(tuned_paths(vllm_config))
+        self._has_sampler = False
         self._rows = self._slots.next_rows.new_zeros(self.max_num_tokens, self.inputs_embeds_size)
         self._prompt_rows = np.zeros(self.max_num_reqs, np.int32)
         self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int32, device=device)
@@ -67,14 +71,24 @@ class TalkerState(DefaultModelState):
         self._trace_of: dict[str, str] = {}
         self._has_own_positions: set[str] = set()
 
+    def _choose_graphs(self, paths: TunedPaths) -> None:
+        """The last choice of a start. Code2Wav makes the same one in the front end's process."""
+        has_graphs = self.vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+        paths.choose("one CUDA graph per frame", None if has_graphs else "CUDA graphs are off")
+        paths.choose("fused Code2Wav", why_no_fused_code2wav(self.vllm_config))
+        paths.log()
+
     def before_step(self, preempted: Iterable[str], finished: Iterable[str]) -> None:
         """Keeps a preempted request's codes: it comes back with only the first of each frame."""
+        if not self._has_sampler:  # vLLM's own would give one code in 16, which sounds as noise
+            raise BrokenContractError("vLLM did not ask the Talker for its sampler")
         for request in preempted:
             if request in self._slot_of:
                 self._parked[request] = self._slots.draws.codes[self._slot_of[request]].clone()
         for request in finished:
             self._parked.pop(request, None)
 
+    @override
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         request, tokens = new_req_data.req_id, new_req_data.prefill_token_ids
         prompt_rows = self._prompt_rows[req_index] = new_req_data.prompt_len
@@ -90,12 +104,14 @@ class TalkerState(DefaultModelState):
         positions = _Positions(utterance.positions) if utterance.positions else self.model
         self.rope_state.init_prefill_positions(req_index, positions, tokens, mm_features=[])
 
+    @override
     def remove_request(self, req_id: str) -> None:
         super().remove_request(req_id)
         for table in (self._slot_of, self._to_prefill, self._trace_of):
             table.pop(req_id, None)
         self._has_own_positions.discard(req_id)
 
+    @override
     def prepare_inputs(self, input_batch: InputBatch, req_states: Any) -> dict[str, Any]:
         batch, rows = input_batch, self._rows
         slots = batch.idx_mapping[: batch.num_reqs]
@@ -118,12 +134,14 @@ class TalkerState(DefaultModelState):
             inputs = {"positions": positions.copy_(batch.positions)}
         return inputs | self._embedded(batch.num_tokens_after_padding)
 
+    @override
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
         return super().prepare_dummy_inputs(num_reqs, num_tokens) | self._embedded(num_tokens)
 
     def _embedded(self, num_tokens: int) -> dict[str, Any]:
         return {"input_ids": None, "inputs_embeds": self._rows[:num_tokens]}
 
+    @override
     def prepare_attn(
         self, input_batch: InputBatch, cudagraph_mode: CUDAGraphMode, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
@@ -134,15 +152,18 @@ class TalkerState(DefaultModelState):
             input_batch = replace(input_batch, max_query_len=input_batch.num_tokens_after_padding)
         return super().prepare_attn(input_batch, cudagraph_mode, *args, **kwargs)
 
+    @override
     def capture_inner_cudagraphs(self, *_: Any) -> None:
         with graph_capture(self.device) as context:  # lets all-reduces be captured
             self._step.capture(context.stream)
 
+    @override
     def custom_sampler(self, sampler: Any) -> tuple[Any, None]:
+        self._has_sampler = True
         return _FrameSampler(sampler, self), None
 
     def compute_sample_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        """Leaves the head to the frame's graph, which saves the host a launch."""
+        """Leaves the head to the frame's graph, which saves the host a launch. 0.32 never asks."""
         self.model.sampled_hidden = hidden_states
         return self._unread_logits[: len(hidden_states)]
 

@@ -5,13 +5,16 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from typing_extensions import override
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
+from vllm_loop_plugin.contracts import BrokenContractError
 from vllm_loop_plugin.models.talker.config import SpeechConfig
 
 NOTHING = -1  # as an id: the last row of each table, which is zeros
 _KEY = "vllm_loop_plugin_utterance"
+_OFFSET_BITS = 16
 
 
 class Sampling(msgspec.Struct, frozen=True):
@@ -79,7 +82,7 @@ def codebook_offsets(codebooks: int) -> np.ndarray:
 
     When outputs wait for their reader, vLLM 0.32 joins them through dicts keyed by these ids.
     """
-    return np.arange(codebooks) << 16
+    return np.arange(codebooks) << _OFFSET_BITS
 
 
 def frames_of(completion: Any, speech: SpeechConfig) -> np.ndarray:
@@ -87,6 +90,8 @@ def frames_of(completion: Any, speech: SpeechConfig) -> np.ndarray:
     ids = completion.logprobs.token_ids[:] if completion.logprobs else []
     frames = np.array(ids, np.int64).reshape(-1, speech.num_codebooks)
     frames -= codebook_offsets(speech.num_codebooks)
+    if (frames >> _OFFSET_BITS).any():  # each code carries its codebook's number
+        raise BrokenContractError("vLLM returned a frame's codes in another order")
     return frames[frames[:, 0] != speech.codec_tokens["eos"]]
 
 
@@ -100,6 +105,7 @@ class OnlyUtterances(LogitsProcessor):
     """vLLM's one hook that sees each request in the front end, where an error is harmless."""
 
     @classmethod
+    @override
     def validate_params(cls, sampling_params: SamplingParams) -> None:
         if _packed(sampling_params) is None:
             raise ValueError(
@@ -107,5 +113,6 @@ class OnlyUtterances(LogitsProcessor):
                 "VLLM_PLUGINS=vllm_loop_plugin), or vllm_loop_plugin.speak."
             )
 
+    @override
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
         return logits

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.quantization.base_config import FourBitConfig
@@ -22,10 +23,12 @@ class NunchakuConfig(FourBitConfig):
         super().__init__()
         self._format = stored
 
+    @override
     def get_name(self) -> Any:
         return NUNCHAKU
 
     @staticmethod
+    @override
     def get_config_filenames() -> list[str]:
         """Asked only if config.json has no `quantization_config`."""
         raise ValueError(
@@ -34,14 +37,17 @@ class NunchakuConfig(FourBitConfig):
         )
 
     @classmethod
+    @override
     def from_config(cls, config: dict[str, Any]) -> "NunchakuConfig":
         return cls(NunchakuFormat.parse(config))
 
+    @override
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
         self._on_disk = ModulesOnDisk(StoredCheckpoint(model_name, revision).tensors)
 
+    @override
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod

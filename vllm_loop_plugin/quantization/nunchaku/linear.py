@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase
 
@@ -12,11 +13,12 @@ from vllm_loop_plugin import compat
 from vllm_loop_plugin.compile_key import add_to_compile_key
 from vllm_loop_plugin.kernels.svdquant import layout, reference
 from vllm_loop_plugin.kernels.svdquant.linear import compile_kernels, svdquant_linear
-from vllm_loop_plugin.quantization.backends import runs_nunchaku_kernels
+from vllm_loop_plugin.quantization.backends import Backend, why_no_nunchaku_kernels
 from vllm_loop_plugin.quantization.linear import current_situation
 from vllm_loop_plugin.quantization.nunchaku.format import Scheme
 from vllm_loop_plugin.quantization.nunchaku.loading import NunchakuLoader
 from vllm_loop_plugin.quantization.nunchaku.tensors import read_codes
+from vllm_loop_plugin.quantization.startup import join_engine
 from vllm_loop_plugin.settings import Settings
 
 logger = compat.get_logger(__name__)
@@ -55,7 +57,9 @@ class NunchakuLinearMethod(LinearMethodBase):
         self._is_shifted = self._rounds and scheme is Scheme.UNSIGNED_INT4
         self._adds_shift = not self._rounds and scheme is Scheme.UNSIGNED_INT4
         self._layout: list[tuple[int, int]] = []  # outputs and rank of each product
+        self._paths = join_engine(self, self._vllm_config)
 
+    @override
     def create_weights(
         self,
         layer: nn.Module,
@@ -67,8 +71,10 @@ class NunchakuLinearMethod(LinearMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         self._dtype, self._inputs = params_dtype, input_size_per_partition
+        self._paths.wait_for(layer)
         situation = current_situation(None, params_dtype)
-        self.runs_kernels = runs_nunchaku_kernels(situation)
+        self._why_not = why_no_nunchaku_kernels(situation)
+        self.runs_kernels = self._why_not is None
         self._is_invariant = situation.batch_invariant
         self._loader = NunchakuLoader(
             layer,
@@ -80,6 +86,7 @@ class NunchakuLinearMethod(LinearMethodBase):
             extra_weight_attrs["weight_loader"],
         )
 
+    @override
     def process_weights_after_loading(self, layer: Any) -> None:
         weights = self._loader.finish(layer, self._vllm_config.load_config.load_format == "dummy")
         before, self._layout = self._layout, [(len(each.codes), each.rank) for each in weights]
@@ -95,13 +102,13 @@ class NunchakuLinearMethod(LinearMethodBase):
         for part, weight in enumerate(weights):
             self._keep(layer, part, weight)
         add_to_compile_key(self._vllm_config, f"{self.runs_kernels} {self._layout}")
-        where = (
-            "the plugin's kernels" if self.runs_kernels else "the PyTorch reference, which is slow"
+        self._paths.choose(
+            f"{self.scheme.value} kernels (W4A{4 if self._rounds else 16})",
+            self._why_not and f"{self._why_not}. The layers run on {Backend.REFERENCE.value}",
         )
-        bits = 4 if self._rounds else 16
-        logger.info_once("nunchaku runs %s as W4A%d on %s.", self.scheme.value, bits, where)
         if len(weights) > 1:
-            logger.info_once("Fused projections differ in their smoothing, so each runs apart.")
+            self._paths.choose("one product for fused projections", "their smoothing differs")
+        self._paths.ready(layer)
 
     def _keep_shift(self, layer: Any, weights: list[reference.Weight]) -> None:
         """To 16-bit activations the shift only adds a constant, which the bias mostly cancels.
@@ -123,8 +130,7 @@ class NunchakuLinearMethod(LinearMethodBase):
                 shape = shape._replace(spreads=self.spreads)
                 compile_kernels(shape, weight.codes.device, self._is_invariant)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing, or older than the card
-            logger.warning_once("nunchaku cannot use its kernels: %s.", str(error))
-            self.runs_kernels = False
+            self.runs_kernels, self._why_not = False, f"they do not compile ({error})"
 
     def _keep(self, layer: Any, part: int, weight: reference.Weight) -> None:
         if self.runs_kernels:
@@ -138,6 +144,7 @@ class NunchakuLinearMethod(LinearMethodBase):
             parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
             layer.register_parameter(_attribute(field, part), parameter)
 
+    @override
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._adds_shift:  # with tensor parallelism, only one rank is given the bias
             bias = layer.shift if bias is None else layer.shift_and_bias

@@ -1,0 +1,131 @@
+"""What each of our models and methods becomes on a Hopper GPU, with vLLM's default flags."""
+
+import pytest
+import torch
+from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
+
+from tests.contracts import hopper
+from tests.contracts.models import VISITS, build, loaded, worker
+from vllm_loop_plugin.models.families import FAMILIES
+
+COMPILED = CompilationMode.VLLM_COMPILE, CUDAGraphMode.FULL_AND_PIECEWISE
+BREAKABLE = CompilationMode.NONE, CUDAGraphMode.FULL_AND_PIECEWISE  # as vLLM runs Qwen3.5
+REFERENCE = {"additional_config": {"vllm_loop_plugin": {"kernels": "reference"}}}
+
+
+def modes(config):
+    return config.compilation_config.mode, config.compilation_config.cudagraph_mode
+
+
+def decoder_of(model):
+    return getattr(model, "language_model", model).model
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "quantization", "compilation"),
+    [
+        ("sensenova", "SenseNovaLoopForConditionalGeneration", None, BREAKABLE),
+        ("sensenova-nvfp4", "SenseNovaLoopForConditionalGeneration", "loop_fp4", BREAKABLE),
+        ("sensenova-awq", "Qwen3_5LoopForConditionalGeneration", "auto_awq", BREAKABLE),
+        ("looped-llama", "LoopedLlamaForCausalLM", None, COMPILED),
+        ("looped-qwen3_5", "LoopedQwen3_5ForConditionalGeneration", None, BREAKABLE),
+        ("minicpm3", "LatentMiniCPM3ForCausalLM", None, COMPILED),
+        ("talker", "Qwen3OmniTalkerForSpeech", None, (CompilationMode.NONE, CUDAGraphMode.FULL)),
+        ("mxfp4-experts", "Qwen3MoeForCausalLM", "loop_fp4", COMPILED),
+        ("svdquant", "Qwen3ForCausalLM", "nunchaku", COMPILED),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.islower() else "",
+)
+def test_the_config(name, architecture, quantization, compilation, config_of):
+    config = config_of(name)
+    model = config.model_config
+    assert (model.architecture, model.quantization) == (architecture, quantization)
+    assert modes(config) == compilation
+
+
+def test_the_talker_keeps_an_explicit_choice_of_graphs(config_of):
+    config = config_of("talker", compilation_config={"cudagraph_mode": "NONE"})
+    assert modes(config) == (CompilationMode.VLLM_COMPILE, CUDAGraphMode.NONE)
+
+
+def test_off_hopper_the_talker_gets_vllms_defaults(config_of):
+    with hopper.as_capability(8, 9):
+        config = config_of("talker")
+    assert (modes(config), config.kernel_config.moe_backend) == (COMPILED, "auto")
+
+
+def test_minicpm3_caches_288_values_a_token_and_layer(config_of):
+    config = config_of("minicpm3")
+    build(config)
+    layers = config.compilation_config.static_forward_context.values()
+    specs = [layer.get_kv_cache_config(config).spec for layer in layers]
+    assert [spec.page_size_bytes / spec.block_size / 2 for spec in specs] == [288, 288]
+
+
+def test_sensenovas_awq_layers_run_on_our_kernels(config_of):
+    layers = decoder_of(build(config_of("sensenova-awq"))).modules()
+    packed = (m for m in layers if isinstance(m, LinearBase) and hasattr(m, "qweight"))
+    assert {type(layer.quant_method).__name__ for layer in packed} == {"AwqLinearMethod"}
+
+
+def test_sensenova_gets_the_steady_decode_state(config_of):
+    config = config_of("sensenova")
+    assert resolve_model_state_cls(config, build(config)).__name__ == "SteadyDecodeState"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vllms_decoder_runs_each_visit_once_in_order_with_its_own_cache(family, config_of):
+    config = config_of(f"looped-{family}")
+    decoder, ran = decoder_of(build(config)), []
+    x = torch.zeros(2, config.model_config.get_hidden_size())
+    for visit in decoder.layers:
+        visit.forward = lambda *_, visit=visit, **__: ran.append(visit) or (x, x)
+    decoder.norm.forward = lambda x, residual=None: (x, x)
+    with worker(config):
+        decoder.forward(None, torch.arange(2), None, x)
+
+    stored = [decoder.layers.get_submodule(str(layer)) for layer in VISITS]
+    assert ran == list(decoder.layers)
+    assert [visit.mlp for visit in ran] == [layer.mlp for layer in stored]
+    holders = [m for visit in ran for m in visit.modules() if isinstance(m, AttentionLayerBase)]
+    names = [getattr(holder, "layer_name", None) or holder.prefix for holder in holders]
+    registry = config.compilation_config.static_forward_context
+    assert [registry[name] for name in names] == holders
+    assert len(set(names)) == len(VISITS)
+
+
+def snapshot(model):
+    """Without the cache scales as loaded: attention reads only its copies of them."""
+    parameters = (
+        pair for pair in model.named_parameters() if ".attn." not in pair[0] or pair[1].dim() > 1
+    )
+    return {name: (parameter.data_ptr(), parameter.clone()) for name, parameter in parameters}
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("sensenova", {}),
+        ("sensenova-awq", {}),
+        ("minicpm3", {}),
+        ("svdquant", {}),
+        # Humming packs on the GPU. The reference replaces the same parameters.
+        ("sensenova-nvfp4", REFERENCE),
+        ("nvfp4-llama", REFERENCE),
+        ("mxfp4-experts", REFERENCE),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_reload_restores_every_parameter_in_place(name, flags, config_of, vllm_log):
+    config = config_of(name, **flags)
+    with loaded(config) as model:
+        before = snapshot(model)
+        for parameter in model.parameters():  # as after a level 2 sleep
+            parameter.untyped_storage().fill_(0)
+        reload_weights(config, model, None, None, is_checkpoint_format=True)
+    torch.testing.assert_close(snapshot(model), before, rtol=0, atol=0)
+    assert "Attention: Failed to load" not in vllm_log.text

@@ -1,0 +1,175 @@
+"""One engine for each feature on a Hopper GPU, with vLLM's default kernels and graphs.
+
+Each must match its oracle, log its tuned paths as on, and launch their kernels.
+"""
+
+import functools
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import vllm_loop_plugin
+from tests.models import test_drafts, test_talker
+from tests.quantization import test_experts_engine, test_nunchaku_engine
+from tests.support import (
+    HAS_GPU,
+    families,
+    goldens,
+    nunchaku,
+    omni,
+    oracle,
+    paths,
+    probes,
+    published,
+)
+from tests.support import quantize as q
+from tests.support.engine import answer, run_engine
+from tests.support.requests import (
+    BF16_LIMIT,
+    assert_match,
+    assert_within,
+    distance,
+    distances,
+    unequal_prompts,
+)
+from tests.support.talker_engine import on_talker_with_log
+from vllm_loop_plugin.quantization.nunchaku.format import Scheme
+
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.gpu,
+    pytest.mark.smoke,
+    pytest.mark.skipif(HAS_GPU and torch.cuda.get_device_capability() != (9, 0), reason="Hopper"),
+]
+
+REQUESTS = unequal_prompts(200, 11)
+SENSENOVA = {"fused routers", "one-pass routing of long prompts", "steady decode"}
+ROUTERS = {"route_few", "merge_and_project", "merge_and_average"}
+CAN_SLEEP = {"enable_sleep_mode": True}
+
+
+class Seen(NamedTuple):
+    kernels: set[str]
+    answers: list
+    refreshes: int  # of DeltaNet's metadata, once it is trusted
+    reloaded: tuple | None
+
+
+def watch(llm, requests=REQUESTS):
+    """Answers again, and then once more after a reload if the engine can sleep."""
+    state = llm.collective_rpc(lambda worker: worker.model_runner.model_state)[0]
+    refreshes = []
+    if getattr(state, "_refreshes_to_prove", None) == 0:
+        refresh = state._refresh
+        state._refresh = lambda *args: refreshes.append(refresh(*args))
+    with probes.recording_kernels() as kernels:
+        again = answer(llm, requests)[0]
+    can_sleep = llm.model_config.enable_sleep_mode
+    reloaded = probes.after_sleep_and_reload(llm, requests) if can_sleep else None
+    return Seen(kernels, again, len(refreshes), reloaded)
+
+
+def assert_tuned(run, on, kernels):
+    assert paths.logged(run.log) == (on, {})
+    assert kernels - run.probed.kernels == set()
+    assert (run.probed.refreshes > 0) == ("steady decode" in on)
+
+
+def assert_a_reload_changes_nothing(run):
+    answers, was_discarded = run.probed.reloaded
+    assert was_discarded
+    noise = max(distances(run.probed.answers, run.answers).values())  # of a kernel's order of sums
+    assert_match(answers, run.answers, limit=2 * noise)
+
+
+def test_sensenova(tmp_path):
+    """The probe's prompts are together long enough for one-pass routing."""
+    goldens.write_case("release", tmp_path)
+    crowd = unequal_prompts(1000, 990, 980, 970, decode_only=True)
+    probe = functools.partial(watch, requests=crowd)
+    run = run_engine(
+        tmp_path, goldens.requests("release"), probe=probe, max_num_batched_tokens=4096
+    )
+    assert_within(goldens.errors("release", *run.answers), BF16_LIMIT)
+    assert_tuned(run, SENSENOVA, {"route_few", "route_one_pass", "merge_and_average"})
+
+
+@pytest.mark.parametrize(
+    ("layout", "on", "kernels"),
+    [
+        ("nvfp4_w4a16", {"NVFP4 linear kernels"}, {"fp4_few_tokens"}),
+        ("awq", {"AWQ kernels", "INT4 embedding"}, {"fp4_few_tokens", "many_tokens", "look_up"}),
+    ],
+    ids=["nvfp4", "awq"],
+)
+def test_sensenova_in_4_bits(layout, on, kernels, tmp_path):
+    twin = oracle.sensenova(tmp_path, published.WRITERS[layout](tmp_path))
+    run = run_engine(tmp_path, REQUESTS, probe=watch, **CAN_SLEEP)
+    assert_match(run.answers, oracle.answer(twin, REQUESTS))
+    assert_tuned(run, SENSENOVA | on, ROUTERS | kernels)
+    assert_a_reload_changes_nothing(run)
+
+
+def test_sensenova_with_mtp(tmp_path):
+    twin = oracle.sensenova(goldens.write_case("release", tmp_path))
+    requests, draft = test_drafts.REQUESTS, test_drafts.speculation("mtp", 2)
+    probe = functools.partial(watch, requests=requests[:2])
+    run = run_engine(tmp_path, requests, probe=probe, speculative_config=draft)
+    test_drafts.assert_the_target_is_unchanged(run, twin, tmp_path)
+    assert_tuned(run, SENSENOVA, {"route_few"})
+
+
+def test_a_looped_moe_in_nvfp4(tmp_path):
+    plan, model = test_experts_engine.PLAN, families.write_model("qwen3_moe", tmp_path)
+    rules = {"up_proj": q.nvfp4("modelopt", 6.4e-4), "_proj": q.nvfp4("modelopt")}
+    dense = q.quantize_folder(tmp_path, rules, q.modelopt_config(ignore=["lm_head", "*.mlp.gate"]))
+    twin = oracle.copy_out(test_experts_engine.twin_of(model, dense, tmp_path / "twin"), plan)
+    flags = CAN_SLEEP | {"quantization": "loop_fp4", "hf_overrides": {"loop_settings": plan}}
+    run = run_engine(tmp_path, REQUESTS, probe=watch, **flags)
+    assert_match(run.answers, oracle.answer(twin, REQUESTS))
+    on = {"NVFP4 linear kernels", "NVFP4 expert kernels"}
+    assert_tuned(run, on, {"fp4_few_tokens", "fp4_experts"})
+    assert_a_reload_changes_nothing(run)
+
+
+def test_svdquant(tmp_path):
+    rules = {"_proj": nunchaku.quantizer(Scheme.INT4, shares=test_nunchaku_engine.TOGETHER)}
+    twin = test_nunchaku_engine.write("llama", tmp_path, rules, {})
+    run = run_engine(tmp_path, REQUESTS, probe=watch, **CAN_SLEEP)
+    assert_match(run.answers, oracle.answer(twin, REQUESTS))
+    assert_tuned(run, {"SVDQuant int4 kernels (W4A16)"}, {"fp4_few_tokens", "many_tokens"})
+    assert_a_reload_changes_nothing(run)
+
+
+def test_minicpm3(tmp_path):
+    model = families.write_model("minicpm3", tmp_path, num_hidden_layers=2)
+    run = run_engine(tmp_path, REQUESTS, probe=watch, long_prefill_token_threshold=100)
+    assert_match(run.answers, oracle.answer(model, REQUESTS))
+    assert_tuned(run, {"latent cache (FlashAttention 3)", "fused layers"}, {"dense_few_tokens"})
+
+
+def speak(fields, codes, llm):
+    (speech,) = test_talker.staggered(llm, [fields], [codes])
+    with probes.recording_kernels() as kernels:
+        vllm_loop_plugin.speak(llm, fields)
+    return speech, kernels
+
+
+def test_the_talker(tmp_path):
+    fields = {"input": "Hello there.", "max_frames": 18}
+    spoken = omni.say(fields["input"], omni.turn(omni.USER, "Read this aloud."), 18)
+    work = functools.partial(speak, fields, spoken.codes)
+    (speech, kernels), log = on_talker_with_log(omni.write_checkpoint(tmp_path), work)
+
+    errors = {
+        name: distance(speech.trace[name][: len(expected)], expected)
+        for name, expected in spoken._asdict().items()
+        if name.endswith("_logits")
+    }
+    assert_within(
+        errors | {"audio": distance(torch.tensor(speech.audio), spoken.audio)}, BF16_LIMIT
+    )
+    parts = ("backbone", "sampling", "code predictor", "Code2Wav")
+    assert paths.logged(log) == ({"one CUDA graph per frame", *(f"fused {p}" for p in parts)}, {})
+    assert {"talker_linear", "turn", "expand", "attend", "draw", "convolve"} - kernels == set()

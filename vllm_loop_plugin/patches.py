@@ -1,0 +1,80 @@
+"""Every function of vLLM that the plugin replaces. None changes a model that is not ours."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Makes the function call `wrapper(stock, ...)`, in place of any earlier wrapper of ours."""
+    stock = getattr(owner, name)
+    stock = getattr(stock, "unpatched", stock)
+
+    @functools.wraps(stock)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    patched.unpatched = stock  # type: ignore[attr-defined]
+    setattr(owner, name, patched)
+
+
+def before_model_resolution(step: Callable[["ModelConfig"], None]) -> None:
+    """Runs `step` once per `ModelConfig`, after `--hf-overrides` and before the class is chosen.
+
+    vLLM's own hooks are found by the resolved architecture, which is too late to choose one, or by
+    model type, and see neither `--model-impl` nor the overrides. Through them a request to loop an
+    unknown family would be dropped without a word.
+    """
+    from vllm.config import ModelConfig
+
+    def run_step(stock: Any, config: "ModelConfig", *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(config, "model_arch_config"):
+            step(config)
+        return stock(config, *args, **kwargs)
+
+    _wrap(ModelConfig, "get_model_arch_config", run_step)
+
+
+def after_model_resolution(check: Callable[["ModelConfig"], None], even_if_failed: bool) -> None:
+    """Runs `check` on each new `ModelConfig`. It wraps the one method that vLLM cannot rename."""
+    from vllm.config import ModelConfig
+
+    def run_check(stock: Any, config: "ModelConfig", *args: Any, **kwargs: Any) -> None:
+        try:
+            stock(config, *args, **kwargs)
+        except Exception:
+            if even_if_failed and hasattr(config, "hf_config"):
+                check(config)
+            raise
+        check(config)
+
+    _wrap(ModelConfig, "__init__", run_check)
+
+
+# The engines whose layers we repack, by the id of the object that all their configs share.
+_repacked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def reload_layerwise(vllm_config: "VllmConfig") -> None:
+    """Makes `reload_weights` rebuild this engine's layers one by one. Call it before loading.
+
+    By default vLLM writes a checkpoint straight over the old parameters, whose memory must then
+    still fit the checkpoint's layout. It lists the methods that repack too much for that, such as
+    Humming, and has no way for a plugin to join the list.
+    """
+    try:
+        from vllm.model_executor.model_loader.reload import direct
+    except ImportError:  # 0.32 always reloads layerwise
+        return
+
+    def refusal(stock: Any, config: "VllmConfig") -> str | None:
+        is_ours = id(config.compilation_config) in _repacked
+        return "the 4-bit layers of vllm-loop-plugin" if is_ours else stock(config)
+
+    _repacked[id(vllm_config.compilation_config)] = vllm_config.compilation_config
+    if hasattr(direct, "direct_reload_refusal"):  # if not, a reload fails with vLLM's own message
+        _wrap(direct, "direct_reload_refusal", refusal)

@@ -1,0 +1,53 @@
+"""What each of our 4-bit methods does as an engine starts: report its path, and prove it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_loop_plugin import compat, patches
+from vllm_loop_plugin.contracts import BrokenContractError, agrees, require_overrides
+from vllm_loop_plugin.quantization.backends import Backend
+from vllm_loop_plugin.tuned_paths import TunedPaths, tuned_paths
+
+# A wrong layout or scale misses by far more than rounding does.
+_TOLERANCES = dict.fromkeys(Backend, 0.1) | {Backend.NATIVE: 0.4}
+
+
+def join_engine(method: object, vllm_config: Any) -> TunedPaths:
+    """For a method that repacks its weights, as it is made."""
+    require_overrides(type(method))
+    if setting := compat.asks_for_direct_reload(vllm_config):
+        raise ValueError(
+            f"{setting} writes new weights over the old ones, but "
+            f"{vllm_config.model_config.quantization} repacks them. Remove the setting: "
+            "`reload_weights` then rebuilds one layer at a time."
+        )
+    patches.reload_layerwise(vllm_config)
+    return tuned_paths(vllm_config)
+
+
+def report_backend(paths: TunedPaths, layers: str, backend: Backend, why_not: str | None) -> None:
+    """`why_not` is what keeps these layers from our own kernels."""
+    if backend is Backend.HOPPER:
+        paths.choose(f"{layers} kernels")
+    elif backend is Backend.NATIVE:
+        paths.choose(f"{layers} layers ({backend.value})")
+    else:
+        paths.choose(f"{layers} kernels", f"{why_not}. The layers run on {backend.value}")
+
+
+def sample_inputs(tokens: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Random, and drawn without touching the engine's seed."""
+    generator = torch.Generator(device).manual_seed(0)
+    return torch.randn(tokens, width, generator=generator, dtype=dtype, device=device)
+
+
+def prove_backend(backend: Backend, name: str, got: Tensor, expected: Tensor) -> None:
+    """Humming, Marlin and vLLM's W4A4 read our scales by conventions that they may change."""
+    if expected.isfinite().all() and not agrees(got, expected, _TOLERANCES[backend]):
+        raise BrokenContractError(
+            f"{name} does not give the reference's result on {backend.value}",
+            'For a slow start, pass --additional-config \'{"vllm_loop_plugin": {"kernels": '
+            '"reference"}}\'.',
+        )
