@@ -42,7 +42,7 @@ test-contracts: $(CUDA_VENV)/.installed
 
 test-gpu: $(VENV)/.installed
 	@test $(BUILD) = cuda || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none."; exit 1; }
-	$(BIN)/pytest -n auto --maxprocesses 15 --dist loadgroup -m smoke
+	$(BIN)/pytest -n auto --maxprocesses 14 --dist loadgroup -m smoke
 
 $(VENV)/.installed: pyproject.toml scripts/install.sh requirements/$(BUILD).txt
 	@echo "Installing vLLM and the plugin into $(VENV) (about 6 GB)..."

@@ -3,8 +3,7 @@
 # Rewrites requirements/*.txt with the newest release of everything that is not held below.
 set -euo pipefail
 lock() {
-  rm -f "requirements/$1.txt"
-  uv pip compile -q --system-certs --universal --python-version 3.11 --no-annotate \
+  uv pip compile -q --upgrade --system-certs --universal --python-version 3.11 --no-annotate \
     --custom-compile-command "make lock" --extra speech --extra test \
     -o "requirements/$1.txt" pyproject.toml requirements/tools.in "${@:2}"
 }

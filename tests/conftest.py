@@ -9,10 +9,15 @@ import torch
 from hypothesis import settings
 
 from tests.support import HAS_GPU, SMOLLM
+from tests.support.processes import inspect_classes_in_process
 
 if not HAS_GPU:  # read when Triton is imported
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ["USE_HUB_KERNELS"] = "0"  # transformers is the oracle only with its own PyTorch code
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads would spin while they wait for a busy core
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 collect_ignore = ["contracts"]  # they run in another environment, and only when named
 
@@ -87,6 +92,4 @@ def vllm_log(monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def model_classes_are_inspected_in_this_process():
-    from tests.support.engine import inspect_classes_in_process
-
     inspect_classes_in_process()

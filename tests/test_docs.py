@@ -18,7 +18,8 @@ from tests.support.server import serve
 from vllm_loop_plugin import register
 from vllm_loop_plugin.cli import app
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *(ROOT / name for name in ("CONTRIBUTING.md", "CHANGELOG.md"))]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 
 
 def commands(program, pages=PAGES):

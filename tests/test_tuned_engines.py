@@ -53,7 +53,7 @@ class Seen(NamedTuple):
     kernels: set[str]
     answers: list
     refreshes: int  # of DeltaNet's metadata, once it is trusted
-    reloaded: tuple | None
+    reloaded: list | None
 
 
 def watch(llm, requests=REQUESTS):
@@ -77,10 +77,8 @@ def assert_tuned(run, on, kernels):
 
 
 def assert_a_reload_changes_nothing(run):
-    answers, was_discarded = run.probed.reloaded
-    assert was_discarded
     noise = max(distances(run.probed.answers, run.answers).values())  # of a kernel's order of sums
-    assert_match(answers, run.answers, limit=2 * noise)
+    assert_match(run.probed.reloaded, run.answers, limit=2 * noise)
 
 
 def test_sensenova(tmp_path):

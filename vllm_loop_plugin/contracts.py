@@ -19,10 +19,12 @@ _ANY_NUMBER = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 class BrokenContractError(ValueError):
     def __init__(self, fault: str, other_remedy: str = "") -> None:
-        major, minor = NEWEST_TESTED_VLLM
+        tested = "{}.{}".format(*NEWEST_TESTED_VLLM)
+        is_tested = vllm.__version__.startswith(f"{tested}.")
+        remedy = "report it" if is_tested else f"install vLLM {tested}"
         super().__init__(
             f"vllm-loop-plugin cannot run this model on vLLM {vllm.__version__}: {fault}. "
-            f"Upgrade the plugin, or install vLLM {major}.{minor}. {other_remedy}".rstrip()
+            f"Upgrade the plugin, or {remedy}. {other_remedy}".rstrip()
         )
 
 

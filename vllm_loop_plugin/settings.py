@@ -9,6 +9,9 @@ from vllm.platforms import current_platform
 from vllm_loop_plugin.checkpoint.fields import Fields
 
 KEY = "vllm_loop_plugin"
+# Why a tuned path is off
+ASKED_FOR_THE_REFERENCE = "--additional-config asks for the reference kernels"
+NO_GPU = "there is no NVIDIA GPU"
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,8 @@ class Settings:
 
 def why_no_gpu_kernels(vllm_config: Any) -> str | None:
     if Settings.parse(vllm_config.additional_config).kernels != "auto":
-        return "--additional-config asks for the reference kernels"
-    return None if current_platform.is_cuda() else "there is no NVIDIA GPU"
+        return ASKED_FOR_THE_REFERENCE
+    return None if current_platform.is_cuda() else NO_GPU
 
 
 def uses_gpu_kernels(vllm_config: Any) -> bool:

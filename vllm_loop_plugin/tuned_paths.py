@@ -28,17 +28,17 @@ class TunedPaths:
     """
 
     def __init__(self) -> None:
-        self.on: list[str] = []
-        self.off: dict[str, str] = {}  # each path's reason
+        self._on: list[str] = []
+        self._off: set[tuple[str, str]] = set()  # layers may be off for different reasons
         self._loading: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._is_logged = False
 
     def choose(self, path: str, why_not: str | None = None) -> bool:
         """Notes a path as on, unless there is a reason why not. Returns whether it is on."""
-        if why_not is None and path not in self.on:
-            self.on.append(path)
-        elif why_not is not None and path not in self.off:
-            self.off[path] = why_not
+        if why_not is None and path not in self._on:
+            self._on.append(path)
+        elif why_not is not None and (path, why_not) not in self._off:
+            self._off.add((path, why_not))
             warn_of_path_off(path, why_not)
         return why_not is None
 
@@ -56,7 +56,7 @@ class TunedPaths:
         """Once for each start, on the first rank."""
         is_first = not torch.distributed.is_initialized() or _is_first_rank()
         if is_first and not self._is_logged:
-            logger.info("Tuned paths on: %s.", ", ".join(self.on) or "none")
+            logger.info("Tuned paths on: %s.", ", ".join(self._on) or "none")
         self._is_logged = True
 
 

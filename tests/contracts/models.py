@@ -11,6 +11,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.contracts.hopper import TensorsOnTheHost
+from tests.quantization.test_experts_engine import write_gpt_oss
 from tests.support import families, goldens, nunchaku, omni, published
 from tests.support import quantize as q
 from tests.support.configs import single_rank
@@ -40,10 +41,10 @@ def _experts(folder):
     q.quantize_folder(folder, {"experts": q.mxfp4}, config)
 
 
-def _svdquant(folder):
+def _nunchaku(scheme, stored_format, folder):
     families.write_model("qwen3", folder, num_hidden_layers=2)
-    rules = {"_proj": nunchaku.quantizer(Scheme.INT4, shares=("smoothing", "down"))}
-    nunchaku.quantize_folder(folder, rules, {"rank": 16})
+    rules = {"_proj": nunchaku.quantizer(scheme, shares=("smoothing", "down"))}
+    nunchaku.quantize_folder(folder, rules, stored_format)
 
 
 # name -> what writes the checkpoint, and the flags that the docs give for it
@@ -58,7 +59,9 @@ CHECKPOINTS = {
     "nvfp4-qwen3": (functools.partial(_nvfp4, "qwen3"), LOOP_FP4),
     "nvfp4-llama": (functools.partial(_nvfp4, "llama"), LOOP_FP4),  # on the Transformers backend
     "mxfp4-experts": (_experts, LOOP_FP4),
-    "svdquant": (_svdquant, {}),
+    "gpt-oss": (functools.partial(write_gpt_oss, "mxfp4"), LOOP_FP4),
+    "svdquant": (functools.partial(_nunchaku, Scheme.INT4, {"rank": 16}), {}),
+    "nunchaku-awq": (functools.partial(_nunchaku, Scheme.AWQ, {"awq_layers": ("re:.*",)}), {}),
     "stock-qwen3": (functools.partial(families.write_model, "qwen3", num_hidden_layers=1), {}),
 }
 

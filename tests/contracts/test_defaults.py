@@ -30,12 +30,14 @@ def decoder_of(model):
     [
         ("sensenova", "SenseNovaLoopForConditionalGeneration", None, BREAKABLE),
         ("sensenova-nvfp4", "SenseNovaLoopForConditionalGeneration", "loop_fp4", BREAKABLE),
+        ("sensenova-mixed", "SenseNovaLoopForConditionalGeneration", "loop_fp4", BREAKABLE),
         ("sensenova-awq", "Qwen3_5LoopForConditionalGeneration", "auto_awq", BREAKABLE),
         ("looped-llama", "LoopedLlamaForCausalLM", None, COMPILED),
         ("looped-qwen3_5", "LoopedQwen3_5ForConditionalGeneration", None, BREAKABLE),
         ("minicpm3", "LatentMiniCPM3ForCausalLM", None, COMPILED),
         ("talker", "Qwen3OmniTalkerForSpeech", None, (CompilationMode.NONE, CUDAGraphMode.FULL)),
         ("mxfp4-experts", "Qwen3MoeForCausalLM", "loop_fp4", COMPILED),
+        ("gpt-oss", "Fp4GptOssForCausalLM", "loop_fp4", COMPILED),
         ("svdquant", "Qwen3ForCausalLM", "nunchaku", COMPILED),
     ],
     ids=lambda value: value if isinstance(value, str) and value.islower() else "",
@@ -45,6 +47,14 @@ def test_the_config(name, architecture, quantization, compilation, config_of):
     model = config.model_config
     assert (model.architecture, model.quantization) == (architecture, quantization)
     assert modes(config) == compilation
+
+
+def test_mtp_gets_our_head_and_keeps_whole_graphs(config_of):
+    config = config_of(
+        "sensenova", speculative_config={"method": "mtp", "num_speculative_tokens": 2}
+    )
+    assert config.speculative_config.draft_model_config.architecture == "SenseNovaLoopMTP"
+    assert modes(config) == BREAKABLE
 
 
 def test_the_talker_keeps_an_explicit_choice_of_graphs(config_of):

@@ -173,9 +173,12 @@ def test_no_private_name_is_read_without_a_contract():
     for node in source.syntax_nodes():
         if isinstance(node, ast.Attribute):
             (read if isinstance(node.ctx, ast.Load) else defined).add(node.attr)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            read.add(getattr(node.args[1], "value", "computed"))
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             defined.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             defined.add(node.id)
-    private = {name for name in read - defined if name[0] == "_" and name[1] != "_"}
-    assert private - {*" ".join(ATTRIBUTES.values()).split(), *LOOKED_FOR} == set() != private
+    private = {name for name in read - defined if re.match("_[^_]", str(name))}
+    assert "_mamba_ctx" in private
+    assert private - {*" ".join(ATTRIBUTES.values()).split(), *LOOKED_FOR} == set()

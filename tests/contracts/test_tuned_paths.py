@@ -57,7 +57,9 @@ def without_nvrtc(monkeypatch):
         ("nvfp4-qwen3", {"NVFP4 linear kernels"}),
         ("nvfp4-llama", {"NVFP4 linear kernels"}),
         ("mxfp4-experts", {"MXFP4 expert kernels"}),
+        ("gpt-oss", {"MXFP4 expert kernels"}),
         ("svdquant", {"SVDQuant int4 kernels (W4A16)"}),
+        ("nunchaku-awq", {"AWQ kernels (W4A16)"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -73,9 +75,11 @@ def test_a_model_that_is_not_ours_gets_no_line_and_keeps_its_reloading(config_of
     assert warnings.text == ""
 
 
-def test_a_newer_vllm_keeps_every_path(start, monkeypatch):
+@pytest.mark.parametrize(("name", "path"), [("minicpm3", LATENT), ("sensenova", "steady decode")])
+def test_a_newer_vllm_keeps_every_path(name, path, start, monkeypatch):
     monkeypatch.setattr("vllm.__version__", "0.99.0")
-    assert start("looped-minicpm3") == ({LATENT, "fused layers"}, {})
+    on, off = start(name)
+    assert (path in on, off) == (True, {})
 
 
 def assert_off(logged, reasons):
@@ -117,6 +121,8 @@ def test_another_gpu_is_named(start):
 
 
 def test_stock_minicpm3_is_never_chosen_in_silence(config_of, warnings, monkeypatch):
+    config_of("minicpm3", model_impl="transformers")
+    assert "latent cache, because --model-impl" in warnings.text
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     assert config_of("minicpm3").model_config.architecture == "MiniCPM3ForCausalLM"
     assert "latent cache, because VLLM_MLA_DISABLE is set" in warnings.text

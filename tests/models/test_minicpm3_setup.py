@@ -22,7 +22,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_stock_stays_where_it_is_asked_for_or_untested(folder, monkeypatch):
+def test_stock_runs_only_where_it_is_asked_for(folder, monkeypatch):
     def architecture():
         return engine_config(folder).model_config.architecture
 
@@ -31,7 +31,7 @@ def test_stock_stays_where_it_is_asked_for_or_untested(folder, monkeypatch):
         patch.setenv("VLLM_MLA_DISABLE", "1")
         assert architecture() == "MiniCPM3ForCausalLM"
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
-    assert architecture() == "MiniCPM3ForCausalLM"
+    assert architecture() == "LatentMiniCPM3ForCausalLM"
 
 
 def choose(folder, capability, backend, cache):

@@ -270,6 +270,14 @@ def test_a_vllm_that_breaks_registration_refuses_only_our_models(vllm_version, l
         hf_config(llama, **LOOPED)
 
 
+def test_minicpm3_says_so_on_a_vllm_that_breaks_registration(vllm_version, tmp_path, warnings):
+    families.write_model("minicpm3", tmp_path, num_hidden_layers=1)
+    hf_config(tmp_path)  # vLLM loads its plugins once
+    vllm_version("0.31.2")
+    hf_config(tmp_path)
+    assert "Tuned path off: latent cache, because vllm-loop-plugin needs vLLM" in warnings.text
+
+
 def test_a_newer_vllm_warns_only_for_our_models(vllm_version, llama, warnings):
     vllm_version("0.99.0")
     config = engine_config(llama)

@@ -66,6 +66,22 @@ def gpt_oss_tensors(kind, stack):
     return stored, values.unflatten(0, (len(stack), -1)).transpose(1, 2)
 
 
+def write_gpt_oss(kind, folder):
+    """Returns the model before quantizing, and its twin's tensors."""
+    model = families.write_model("gpt_oss", folder)
+    dense = oracle.read_tensors(folder)
+    stored = dict(dense)
+    for name in (name for name in dense if name.endswith(("gate_up_proj", "down_proj"))):
+        tensors, dense[name] = gpt_oss_tensors(kind, stored.pop(name))
+        stored |= {name + suffix: tensor for suffix, tensor in tensors.items()}
+    q.replace_tensors(folder, stored)
+    dense_layers = ["*.self_attn", "*.mlp.router", "lm_head"]
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": dense_layers}
+    config = config if kind == "mxfp4" else q.modelopt_config(ignore=dense_layers)
+    q.update_config(folder, quantization_config=config)
+    return model, dense
+
+
 @pytest.mark.parametrize(
     ("kind", "args"),
     [
@@ -75,17 +91,6 @@ def gpt_oss_tensors(kind, stack):
     ],
 )
 def test_gpt_oss(kind, args, tmp_path):
-    model = families.write_model("gpt_oss", tmp_path)
-    dense = oracle.read_tensors(tmp_path)
-    stored = dict(dense)
-    for name in (name for name in dense if name.endswith(("gate_up_proj", "down_proj"))):
-        tensors, dense[name] = gpt_oss_tensors(kind, stored.pop(name))
-        stored |= {name + suffix: tensor for suffix, tensor in tensors.items()}
-    q.replace_tensors(tmp_path, stored)
-    dense_layers = ["*.self_attn", "*.mlp.router", "lm_head"]
-    config = {"quant_method": "mxfp4", "modules_to_not_convert": dense_layers}
-    config = config if kind == "mxfp4" else q.modelopt_config(ignore=dense_layers)
-    q.update_config(tmp_path, quantization_config=config)
-
+    model, dense = write_gpt_oss(kind, tmp_path)
     run = run_engine(tmp_path, REQUESTS, quantization="loop_fp4", **args)
     assert_match(run.answers, oracle.answer(twin_of(model, dense, tmp_path / "twin"), REQUESTS))

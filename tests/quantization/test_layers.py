@@ -225,7 +225,6 @@ def test_each_of_four_ranks_gets_its_part(dialect, tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["modelopt", "compressed", "mxfp4"])
-@pytest.mark.smoke
 def test_fp4_tensor_cores_get_the_layers_with_one_global_scale(kind, tmp_path, monkeypatch):
     """Pretends to be Blackwell. vLLM then picks its best kernel for the real card."""
     real = linear.current_situation

@@ -2,16 +2,12 @@
 
 import importlib.util
 import os
-import pickle
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from tests.support import HAS_GPU, ROOT
+from tests.support import HAS_GPU
+from tests.support.processes import in_own_process
 from tests.support.requests import LogProbs, sample_image
 
 SMALL_ENGINE = {
@@ -58,32 +54,6 @@ def engine_environment(args):
     return environment
 
 
-def inspect_classes_in_process():
-    """vLLM imports itself anew for each model class that it has not seen, to keep CUDA unused."""
-    from vllm.model_executor.models import registry
-
-    registry._run_in_subprocess = lambda function: function()
-
-
-def in_own_process(module, job, environment):
-    """The module's program replaces a pickled job by its result. Returns that and the log."""
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "job")
-        file.write_bytes(pickle.dumps(job))
-        process = subprocess.run(
-            [sys.executable, "-m", module, file],
-            cwd=ROOT,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=1200,
-        )
-        if process.returncode:
-            raise RuntimeError(process.stdout[-8000:])
-        return pickle.loads(file.read_bytes()), process.stdout
-
-
 def run_engine(model, requests, *, earlier=(), probe=None, environment=None, **engine_args):
     """Answer the requests as one batch, after any `earlier` ones. A failure raises the log.
 
@@ -93,7 +63,11 @@ def run_engine(model, requests, *, earlier=(), probe=None, environment=None, **e
     if args.get("tensor_parallel_size", 1) == args.get("pipeline_parallel_size", 1) == 1:
         args.setdefault("distributed_executor_backend", "uni")
     job = (str(model), earlier, requests, probe, args)
-    result, log = in_own_process(__name__, job, engine_environment(args) | (environment or {}))
+    is_single = args.get("distributed_executor_backend") == "uni"
+    may_fork = not HAS_GPU and not environment and args["enforce_eager"] and is_single
+    result, log = in_own_process(
+        _run, job, engine_environment(args) | (environment or {}), may_fork
+    )
     return Run(*result, log)
 
 
@@ -160,10 +134,9 @@ def _weights_and_caches(model):
     return packed + sum(storage.nbytes() for storage in storages.values()), caches
 
 
-def _main(job):
+def _run(model, earlier, requests, probe, args):
     from vllm import LLM
 
-    model, earlier, requests, probe, args = pickle.loads(job.read_bytes())
     llm = LLM(model, max_logprobs=-1, disable_log_stats=False, **args)
     is_local = args.get("distributed_executor_backend") == "uni"
     facts = llm.apply_model(_weights_and_caches)[0] if is_local else (None, None)
@@ -171,8 +144,4 @@ def _main(job):
         answer(llm, earlier)
     answers = answer(llm, requests)
     (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
-    job.write_bytes(pickle.dumps((*answers, preemptions, *facts, probe and probe(llm))))
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    return *answers, preemptions, *facts, probe and probe(llm)

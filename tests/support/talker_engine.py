@@ -4,12 +4,10 @@ On a CPU, vLLM's V2 runner needs Triton's CPU back end. Triton's interpreter sta
 """
 
 import os
-import pickle
-import sys
-from pathlib import Path
 
 from tests.support import HAS_GPU, ROOT
-from tests.support.engine import SMALL_ENGINE, engine_environment, in_own_process
+from tests.support.engine import SMALL_ENGINE, engine_environment
+from tests.support.processes import in_own_process
 
 TALKER_ENGINE = SMALL_ENGINE | {
     "config_format": "qwen3_omni_talker",
@@ -37,15 +35,10 @@ def on_talker(folder, work, **engine_args):
 def on_talker_with_log(folder, work, **engine_args):
     args = TALKER_ENGINE | {"distributed_executor_backend": "uni"} | engine_args
     environment = engine_environment(args) | TALKER_ENVIRONMENT
-    return in_own_process(__name__, (str(folder), work, args), environment)
+    return in_own_process(_run, (str(folder), work, args), environment)
 
 
-def _main(job):
+def _run(folder, work, args):
     from vllm import LLM
 
-    folder, work, args = pickle.loads(job.read_bytes())
-    job.write_bytes(pickle.dumps(work(LLM(folder, disable_log_stats=False, **args))))
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    return work(LLM(folder, disable_log_stats=False, **args))

@@ -10,9 +10,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.config import CompilationConfig, CompilationMode
 from vllm.forward_context import get_forward_context
 
+from vllm_loop_plugin import compat
 from vllm_loop_plugin.contracts import BrokenContractError
+
+logger = compat.get_logger(__name__)
 
 
 class _RecordedLookups(dict[str, Any]):
@@ -38,16 +42,20 @@ def check_visits(used: list[str], caches: list[list[str]]) -> None:
         )
 
 
-def check_visits_on_first_pass(model: nn.Module, caches: list[list[str]]) -> None:
+def check_visits_on_first_pass(
+    model: nn.Module, caches: list[list[str]], compilation: CompilationConfig
+) -> None:
+    if compilation.mode == CompilationMode.STOCK_TORCH_COMPILE:  # it would compile the hooks too
+        logger.warning("The loop plan is not verified, since the whole model is compiled.")
+        return
+
     def record(*_: object) -> None:
-        if not torch.compiler.is_compiling():
-            context = get_forward_context()  # vLLM makes a new one for each step
-            context.no_compile_layers = _RecordedLookups(context.no_compile_layers)
+        context = get_forward_context()  # vLLM makes a new one for each step
+        context.no_compile_layers = _RecordedLookups(context.no_compile_layers)
 
     def check(*_: object) -> None:
-        if not torch.compiler.is_compiling():
-            check_visits(get_forward_context().no_compile_layers.names, caches)
-            for hook in hooks:
-                hook.remove()
+        check_visits(get_forward_context().no_compile_layers.names, caches)
+        for hook in hooks:
+            hook.remove()
 
     hooks = model.register_forward_pre_hook(record), model.register_forward_hook(check)

@@ -87,7 +87,7 @@ def check_selection(model_config: "ModelConfig") -> None:
     """
     resolved = model_config.architecture
     fault = f"vLLM resolved it to {resolved} without the plugin's choice of class"
-    if resolved == MINICPM3_BASE and model_config.runner != "draft":
+    if model_config.architectures == [MINICPM3_BASE] and model_config.runner != "draft":
         warn_of_path_off("latent cache", _why_stock_minicpm3(model_config) or fault)
     if loop_config.asks_for_a_loop(model_config.hf_config, overrides={}):
         is_complete = len(model_config.architectures) == 2  # the stock class was added

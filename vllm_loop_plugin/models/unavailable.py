@@ -8,10 +8,12 @@ from transformers import AutoConfig, PretrainedConfig
 from vllm_loop_plugin import compat, patches
 from vllm_loop_plugin.models.families import (
     ARCHITECTURES,
+    MINICPM3_BASE,
     SENSENOVA_MODEL_TYPE,
     TALKER_CONFIG_FORMAT,
     family_of,
 )
+from vllm_loop_plugin.tuned_paths import warn_of_path_off
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -23,6 +25,8 @@ def refuse_our_models(message: str) -> None:
         is_looped = family_of(config.model_type) and getattr(config, "loop_settings", None)
         if is_looped or not ARCHITECTURES.isdisjoint(config.architectures or ()):
             raise ValueError(message)
+        if MINICPM3_BASE in (config.architectures or ()):
+            warn_of_path_off("latent cache", message.rstrip("."))
 
     def refuse_to_parse(*_: object, **__: object) -> None:
         raise ValueError(message)

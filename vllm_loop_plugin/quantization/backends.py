@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from vllm_loop_plugin.settings import ASKED_FOR_THE_REFERENCE, NO_GPU
 from vllm_loop_plugin.tuned_paths import first_reason
 
 
@@ -25,8 +26,8 @@ class Situation:
 
     def why_not_tuned(self, oldest_capability: int = 75) -> str | None:
         return first_reason(
-            (self.kernels != "auto", "--additional-config asks for the reference kernels"),
-            (self.capability is None, "there is no NVIDIA GPU"),
+            (self.kernels != "auto", ASKED_FOR_THE_REFERENCE),
+            (self.capability is None, NO_GPU),
             ((self.capability or 0) < oldest_capability, "the GPU is too old"),
             (not self.is_16_bit, "they need a 16-bit --dtype"),
         )
@@ -45,7 +46,8 @@ class Situation:
         )
 
     def why_not_fp4_kernels(self, asked: str) -> str | None:
-        return self.why_not_hopper(asked) or (None if self.has_humming else "Humming is missing")
+        lacks_humming = None if self.has_humming else "humming-kernels is not installed"
+        return self.why_not_tuned() or lacks_humming or self.why_not_hopper(asked)
 
     def best_with_humming(self, asked: str) -> Backend:
         return Backend.HUMMING if self.why_not_hopper(asked) else Backend.HOPPER

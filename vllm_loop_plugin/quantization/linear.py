@@ -103,18 +103,19 @@ class Fp4LinearMethod(LinearMethodBase):
     def _prepare_and_prove(
         self, layer: Any, weight: reference.Fp4Weight, input_scale: float
     ) -> None:
-        """Our own kernels have a proof of their own, so this one has tokens enough for Humming."""
+        """Compares some outputs of each shard, at more tokens than our few-token kernel takes."""
         x = sample_inputs(_PROOF_SIZE, weight.shape[1], self._dtype, weight.codes.device)
         if self.backend is Backend.NATIVE:  # inputs beyond their calibrated range would be clipped
             x *= min(1.0, input_scale * _LARGEST_NVFP4 / 8)
-        first_rows = (t[:_PROOF_SIZE] for t in (weight.codes, weight.scales, weight.factors))
-        expected = reference.linear(x, reference.Fp4Weight(*first_rows))
+        step = -(-weight.shape[0] // _PROOF_SIZE)
+        rows = (t[::step].contiguous() for t in (weight.codes, weight.scales, weight.factors))
+        expected = reference.linear(x, reference.Fp4Weight(*rows))
         if self.backend is Backend.NATIVE:
             self._prepare_native(layer, weight, input_scale)
         else:
             self._pack(layer, weight)
         if self.backend is not Backend.REFERENCE:
-            got = self.apply(layer, x)[:, :_PROOF_SIZE]
+            got = self.apply(layer, x)[:, ::step]
             prove_backend(self.backend, self._part_names[0], got, expected)
 
     def _keep(self, layer: nn.Module, codes: Tensor, scales: Tensor, factors: Tensor) -> None:

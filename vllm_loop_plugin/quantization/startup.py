@@ -46,8 +46,9 @@ def sample_inputs(tokens: int, width: int, dtype: torch.dtype, device: torch.dev
 def prove_backend(backend: Backend, name: str, got: Tensor, expected: Tensor) -> None:
     """Humming, Marlin and vLLM's W4A4 read our scales by conventions that they may change."""
     if expected.isfinite().all() and not agrees(got, expected, _TOLERANCES[backend]):
+        kernels = "Humming or " * (backend is Backend.HOPPER) + backend.value
         raise BrokenContractError(
-            f"{name} does not give the reference's result on {backend.value}",
-            'For a slow start, pass --additional-config \'{"vllm_loop_plugin": {"kernels": '
-            '"reference"}}\'.',
+            f"{name} does not give the reference's result on {kernels}",
+            "To run on the slow reference, pass --additional-config "
+            '\'{"vllm_loop_plugin": {"kernels": "reference"}}\'.',
         )

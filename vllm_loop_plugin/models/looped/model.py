@@ -42,7 +42,8 @@ class LoopedModel(_StockModel):
             )
         self.adapt_stored_layers(decoder, vllm_config)
         plan = self._plan = plan_of(vllm_config.model_config.hf_config)
-        check_visits_on_first_pass(self, apply_plan(decoder, plan, vllm_config.compilation_config))
+        compilation = vllm_config.compilation_config
+        check_visits_on_first_pass(self, apply_plan(decoder, plan, compilation), compilation)
 
         path = next(name for name, module in self.named_modules() if module is decoder)
         skipped = (f"layers.{i}" for i in range(plan.num_stored) if i not in plan.visits)

@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-from vllm_loop_plugin.models.sensenova.steady import STEADY_DECODE
+from vllm_loop_plugin.models.sensenova.steady import NO_WHOLE_GRAPHS, STEADY_DECODE
 from vllm_loop_plugin.tuned_paths import tuned_paths
 
 Groups = list[list[Any]]  # the attention groups of each cache group
@@ -91,6 +91,9 @@ class SteadyDecodeState(MambaHybridModelState):
         is_replayed = cudagraph_mode == CUDAGraphMode.FULL and not for_capture
         layout = _decode_layout(input_batch) if is_replayed and not self._is_off else None
         if layout is None or layout != self._layout:
+            # vLLM may give up whole graphs after the model is built, if a back end has none.
+            if not self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+                self._turn_off(NO_WHOLE_GRAPHS)
             built = build()
             self._layout, self._metadata = layout, built if layout else {}
             return built
@@ -121,9 +124,12 @@ class SteadyDecodeState(MambaHybridModelState):
         self._refreshes_to_prove -= 1
         self._metadata = built
         if fault:
-            self._is_off = True
-            tuned_paths(self.vllm_config).choose(STEADY_DECODE, fault)
+            self._turn_off(fault)
         return built
+
+    def _turn_off(self, reason: str) -> None:
+        self._is_off = True
+        tuned_paths(self.vllm_config).choose(STEADY_DECODE, reason)
 
     def _refresh(
         self,

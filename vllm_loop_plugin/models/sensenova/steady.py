@@ -10,6 +10,7 @@ from vllm_loop_plugin.settings import why_no_gpu_kernels
 from vllm_loop_plugin.tuned_paths import TunedPaths, first_reason
 
 STEADY_DECODE = "steady decode"
+NO_WHOLE_GRAPHS = "decoding does not run in whole CUDA graphs"
 
 
 def why_no_steady_decode(vllm_config: VllmConfig) -> str | None:
@@ -25,7 +26,7 @@ def why_no_steady_decode(vllm_config: VllmConfig) -> str | None:
     return find_lost_override(SteadyDecodeState) or first_reason(
         (compat.why_not_v2_runner(vllm_config), "it needs vLLM's V2 model runner"),
         ("update_block_table" not in vars(Builder), "this vLLM cannot refresh DeltaNet's metadata"),
-        (not graphs.has_full_cudagraphs(), "decoding does not run in whole CUDA graphs"),
+        (not graphs.has_full_cudagraphs(), NO_WHOLE_GRAPHS),
     )
 
 

@@ -89,9 +89,11 @@ class Backbone(Qwen3MoeModel):
         backends = {getattr(getattr(m, "unquantized_backend", None), "name", "") for m in methods}
         if backends != {"TRITON"}:  # the others reorder the weights
             return "it needs unquantized experts on --moe-backend triton"
+        is_hooked = any("forward" in vars(layer) for layer in self.layers)
+        is_offloaded = is_hooked or config.offload_config.prefetch.offload_group_size
         return first_reason(
             (config.parallel_config.data_parallel_size > 1, "the engine is data-parallel"),
-            (config.offload_config.prefetch.offload_group_size, "offloading hooks each `forward`"),
+            (is_offloaded, "offloading fetches each layer's weights in its `forward`"),
             (compilation.mode != CompilationMode.NONE, "the model is compiled by torch.compile"),
             (compilation.cudagraph_mode.has_piecewise_cudagraphs(), "CUDA graphs are piecewise"),
             (not all(map(self._fits, self.layers)), "its kernels need the published sizes"),

@@ -22,6 +22,7 @@ from vllm_loop_plugin.kernels.talker.linear import MOST_ROWS, linear
 from vllm_loop_plugin.models.talker.config import SpeechConfig
 from vllm_loop_plugin.models.talker.fusing import head_norms_of, norm_of
 from vllm_loop_plugin.settings import uses_gpu_kernels
+from vllm_loop_plugin.tuned_paths import tuned_paths
 
 
 class FrameAttention(nn.Module):
@@ -35,7 +36,11 @@ class FrameAttention(nn.Module):
             hidden, width, heads, config.num_key_value_heads, prefix=f"{prefix}.qkv_proj", **options
         )
         self.o_proj = RowParallelLinear(heads * width, hidden, prefix=f"{prefix}.o_proj", **options)
-        has_kernel = uses_gpu_kernels(get_current_vllm_config()) and width.bit_count() == 1
+        engine = get_current_vllm_config()
+        has_kernel = uses_gpu_kernels(engine)
+        if has_kernel and width.bit_count() != 1:
+            why_not = "its heads' width is no power of two"
+            has_kernel = tuned_paths(engine).choose("the code predictor's attention", why_not)
         self._attend = attention.attend if has_kernel else reference.attend
         self.q_norm = RMSNorm(width, config.rms_norm_eps)
         self.k_norm = RMSNorm(width, config.rms_norm_eps)
