@@ -1,4 +1,4 @@
-"""Every function of vLLM that the plugin replaces. None changes a model that is not ours."""
+"""Every function of vLLM or Humming that the plugin replaces. Other models are not changed."""
 
 import functools
 import weakref
@@ -78,3 +78,20 @@ def reload_layerwise(vllm_config: "VllmConfig") -> None:
     _repacked[id(vllm_config.compilation_config)] = vllm_config.compilation_config
     if hasattr(direct, "direct_reload_refusal"):  # if not, a reload fails with vLLM's own message
         _wrap(direct, "direct_reload_refusal", refusal)
+
+
+def compile_humming_kernels_once() -> None:
+    """Humming compiles a layer's kernels in threads, one for each range of token counts.
+
+    Ranges often share a kernel, and two threads that build the same one can crash the start.
+    """
+    from humming.jit.runtime import KernelRuntime
+
+    def compile_distinct(stock: Any, specs: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        keys = [repr((kind, sorted(options.items()))) for kind, options in specs]
+        distinct = dict(zip(keys, specs, strict=True))
+        kernels = dict(zip(distinct, stock(distinct.values(), *args, **kwargs), strict=True))
+        return [kernels[key] for key in keys]
+
+    if hasattr(KernelRuntime, "compile_many"):
+        _wrap(KernelRuntime, "compile_many", compile_distinct)

@@ -139,3 +139,20 @@ def test_a_reload_restores_every_parameter_in_place(name, flags, config_of, vllm
         reload_weights(config, model, None, None, is_checkpoint_format=True)
     torch.testing.assert_close(snapshot(model), before, rtol=0, atol=0)
     assert "Attention: Failed to load" not in vllm_log.text
+
+
+def test_no_two_threads_build_the_same_humming_kernel():
+    from humming.jit.runtime import KernelRuntime
+
+    from vllm_loop_plugin.patches import compile_humming_kernels_once
+
+    built = []
+
+    def build(**options):
+        built.append(options["tile"])
+        return options["tile"]
+
+    compile_humming_kernels_once()
+    tiles = [8, 16, 8, 32, 16]
+    assert KernelRuntime.compile_many([(build, {"tile": tile}) for tile in tiles], -1) == tiles
+    assert sorted(built) == [8, 16, 32]

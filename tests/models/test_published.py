@@ -1,5 +1,6 @@
 """Each published layout of SenseNova-Loop, unedited and with no flag, against its dense twin."""
 
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -20,6 +21,8 @@ W8A16 = {
     },
     "kv_cache_dtype": "bfloat16",
 }
+# vLLM reads an FP8 cache with FlashAttention 4, even if the CuTe DSL that it needs is missing.
+ATTENTION = {} if find_spec("cutlass") else {"attention_config": {"flash_attn_version": 3}}
 
 
 @engine
@@ -73,7 +76,7 @@ def test_fp8_inputs_add_only_their_rounding(layout, noise, tmp_path):
         run = run_engine(tmp_path, REQUESTS, quantization="fp8")
     else:
         tensors = published.WRITERS[layout](tmp_path)
-        run = run_engine(tmp_path, REQUESTS)
+        run = run_engine(tmp_path, REQUESTS, **ATTENTION)
     exact = oracle.sensenova(tmp_path, tensors)
     twins = (exact, oracle.with_fp8_noise(exact, **noise))
     assert_no_noisier(run.answers, *(oracle.answer(twin, REQUESTS, tmp_path) for twin in twins))

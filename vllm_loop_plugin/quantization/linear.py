@@ -12,7 +12,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.platforms import current_platform
 
-from vllm_loop_plugin import compat
+from vllm_loop_plugin import compat, patches
 from vllm_loop_plugin.compile_key import add_to_compile_key
 from vllm_loop_plugin.kernels.fp4 import humming_layout, reference
 from vllm_loop_plugin.kernels.fp4.cuda_source import Shape
@@ -142,6 +142,7 @@ class Fp4LinearMethod(LinearMethodBase):
             fault := prepare_own_kernels(shape, packed.codes.device, self.spreads)
         ):
             self.backend, self._why_not = Backend.HUMMING, fault
+        patches.compile_humming_kernels_once()
         prepare_humming(packed, shape, self._situation.batch_invariant)
 
     def _prepare_native(self, layer: Any, weight: reference.Fp4Weight, input_scale: float) -> None:
