@@ -4,7 +4,7 @@
 set -euo pipefail
 lock() {
   uv pip compile -q --upgrade --system-certs --universal --python-version 3.11 --no-annotate \
-    --custom-compile-command "make lock" --extra speech --extra test \
+    --custom-compile-command "make lock" --all-extras \
     -o "requirements/$1.txt" pyproject.toml requirements/tools.in "${@:2}"
 }
 lock cuda
