@@ -12,6 +12,7 @@ REPLIES = [
     ("", START + END),
     ("", " "),
     (f"{THINK}a", " "),
+    (THINK, START),
 ]
 
 

@@ -52,6 +52,31 @@ def test_the_reasoning_parser_returns_the_thought(both):
     assert both.reply(REPLY, include_reasoning=False) == called(*CALLS, content="One moment.")
 
 
+@pytest.mark.parametrize(
+    ("after", "calls", "content"),
+    [
+        ("", [], ""),
+        (BLOCK, CALLS, ""),
+        (f"{BLOCK}\nOne moment.{BLOCK}", CALLS * 2, "One moment."),
+        (BLOCK[:-1], [], BLOCK[:-1]),
+        (block("f(1)"), [], block("f(1)")),
+    ],
+    ids=["nothing", "calls", "calls and text", "a cut block", "a bad block"],
+)
+def test_a_thought_that_is_never_closed_loses_nothing(chat, both, after, calls, content):
+    text, finish = f"{THINK}\nTwo steps. {after}", "tool_calls" if calls else "stop"
+    assert both.reply(text) == Reply(content, calls, "Two steps.", finish)
+    assert both.reply(text, include_reasoning=False) == Reply(content, calls, "", finish)
+    alone = chat.reply(text)
+    assert (alone.calls, alone.finish) == (calls, finish)
+    assert alone.content.split() == f"Two steps. {content}".split()
+    assert chat.reply(text, tools=None) == Reply(f"Two steps. {after}")
+
+
+def test_a_call_in_a_closed_thought_is_not_made(chat):
+    assert chat.reply(f"{THINK}Maybe {BLOCK}?{THOUGHT}No.") == Reply("No.")
+
+
 def test_the_reasoning_parser_alone():
     chat = Chat(None, "minicpm3")
     text, expected = f"{THINK} Easy. {THOUGHT}\n4 <", Reply("4 <", reasoning="Easy.")
@@ -207,7 +232,12 @@ def test_a_forced_call_has_a_grammar_from_the_first_token(both, choice, forced):
 
 
 @pytest.mark.parametrize(
-    ("choice", "text"), [("auto", block("f(a=1)")), ({"type": "function", "name": "f"}, '{"a":1}')]
+    ("choice", "text"),
+    [
+        ("auto", block("f(a=1)")),
+        ("auto", THINK + block("f(a=1)")),
+        ({"type": "function", "name": "f"}, '{"a":1}'),
+    ],
 )
 def test_the_responses_api(chat, choice, text):
     tools = [{"type": "function", "name": "f", "parameters": {"type": "object"}}]
@@ -262,5 +292,8 @@ def test_any_text_is_the_same_streamed_and_whole(request, server, choice, head):
         assert chat.streamed(cut(data, text), tool_choice=choice) == whole
         if not whole.calls and not text.lstrip().startswith(THINK):
             assert whole.content == text
+        if head == THINK and THOUGHT not in text and not whole.calls:
+            kept = whole.reasoning + whole.content
+            assert "".join(kept.split()) == "".join(text.removeprefix(THINK).split())
 
     check()

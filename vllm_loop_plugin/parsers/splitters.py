@@ -13,9 +13,9 @@ THOUGHT_START, THOUGHT_END = "<|thought_start|>", "<|thought_end|>"
 CALLS_START, CALLS_END = "<|tool_call_start|>", "<|tool_call_end|>"
 
 
-def _hold_back(text: str, marker: str, final: bool) -> tuple[str, str]:
-    """What is settled, and the tail that may yet become `marker`."""
-    cut = len(text) - (0 if final else partial_tag_overlap(text, marker))
+def _hold_back(text: str, markers: list[str], final: bool) -> tuple[str, str]:
+    """What is settled, and the tail that may yet become one of `markers`."""
+    cut = len(text) - (0 if final else max(partial_tag_overlap(text, each) for each in markers))
     return text[:cut], text[cut:]
 
 
@@ -26,10 +26,18 @@ def _drain(pieces: list[str]) -> str:
 
 
 class ThoughtSplitter:
-    """Splits off the thought that opens a reply, without the white space around it."""
+    """Splits off the thought that opens a reply, without the white space around it.
 
-    def __init__(self) -> None:
+    The model may never close its thought. The thought then ends at the first block of calls. If
+    the caller cannot return a thought (`drops_thought`), all of an unclosed one goes to the rest.
+    """
+
+    def __init__(self, drops_thought: bool = False) -> None:
         self._state = self._before
+        # Text that belongs to the thought if an end marker follows, and to the rest if none does.
+        self._undecided: list[str] = []
+        self._is_undecided = drops_thought
+        self._drops_thought = drops_thought
         self._tail = ""
         self._space: list[str] = []
         self._has_thought = False
@@ -54,9 +62,27 @@ class ThoughtSplitter:
         return "", _drain(self._space) + text
 
     def _inside(self, text: str, final: bool) -> tuple[str, str]:
-        text, ended, rest = text.partition(THOUGHT_END)
-        if not ended:
-            text, self._tail = _hold_back(text, THOUGHT_END, final)
+        text, closed, rest = text.partition(THOUGHT_END)
+        if not closed:
+            text, self._tail = _hold_back(text, [THOUGHT_END, CALLS_START], final)
+        if self._is_undecided:
+            self._undecided.append(text)
+            text = ""
+        elif CALLS_START in text:
+            text, _, block = text.partition(CALLS_START)
+            self._undecided.append(CALLS_START + block)
+            self._is_undecided = True
+        if closed:
+            text += _drain(self._undecided)
+        elif final:
+            rest = _drain(self._undecided)
+        if closed or final:
+            self._state = self._after
+            _, rest = self._after(rest, final)
+        return "" if self._drops_thought else self._trimmed(text), rest
+
+    def _trimmed(self, text: str) -> str:
+        """The thought's next piece. White space waits until more of the thought follows it."""
         if not self._has_thought:
             text = text.lstrip()
         thought = text.rstrip()
@@ -65,10 +91,7 @@ class ThoughtSplitter:
             self._has_thought = True
             thought = _drain(self._space) + thought
         self._space.append(space)
-        if ended:
-            self._state = self._after
-            _, rest = self._after(rest, final)
-        return thought, rest
+        return thought
 
     def _after(self, text: str, final: bool) -> tuple[str, str]:
         if text := text.lstrip():
@@ -106,7 +129,7 @@ class CallSplitter:
                     self._has_calls = True
                 else:
                     content.append(self._text(block))
-        text, self._tail = _hold_back(text[start:], self._marker, final)
+        text, self._tail = _hold_back(text[start:], [self._marker], final)
         content.append(self._take(text))
         if final:
             content.append(self._text(_drain(self._block) + _drain(self._unscanned), final))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from typing_extensions import override
@@ -41,9 +42,13 @@ class MiniCPM3ToolParser(ToolParser):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._thought = ThoughtSplitter()
         self._calls: CallSplitter | JsonCallSplitter | None = None
         self._indices = itertools.count()
+
+    @cached_property
+    def _thought(self) -> ThoughtSplitter:
+        """Made at first use, since vLLM sets `skip_reasoning_parsing` after `__init__`."""
+        return ThoughtSplitter(drops_thought=self.skip_reasoning_parsing)
 
     @override
     def adjust_request(self, request: ChatCompletionRequest) -> ChatCompletionRequest:
@@ -55,7 +60,7 @@ class MiniCPM3ToolParser(ToolParser):
         self, model_output: str, request: ChatCompletionRequest
     ) -> ExtractedToolCallInformation:
         if self.skip_reasoning_parsing:  # else the reasoning parser has taken the thought
-            _, model_output = ThoughtSplitter().feed(model_output, final=True)
+            _, model_output = ThoughtSplitter(drops_thought=True).feed(model_output, final=True)
         splitter = _call_splitter(request)
         content, calls = splitter.feed(model_output, final=True) if splitter else (model_output, [])
         return ExtractedToolCallInformation(
@@ -93,4 +98,4 @@ class MiniCPM3ToolParser(ToolParser):
             )
             for call in calls
         ]
-        return delta_message("" if self.skip_reasoning_parsing else thought, content, tool_calls)
+        return delta_message(thought, content, tool_calls)
