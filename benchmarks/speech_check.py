@@ -50,6 +50,6 @@ def _speak_given(text: str, codes: list[list[int]], llm: Any) -> Any:
     from vllm_loop_plugin.serving import offline
 
     prompter, _ = offline.parts_of(llm)
-    utterance, _ = prompter.prompt(offline.SpeechRequest(input=text))
-    utterance.forced_frames = codes
-    return offline.speak_prompts(llm, [(utterance, len(codes))], trace=True)[0]
+    script = prompter.script(offline.SpeechRequest(input=text, max_frames=len(codes)))
+    script.parts[0].forced_frames = codes
+    return offline.speak_scripts(llm, [script], trace=True)[0]

@@ -59,6 +59,8 @@ def main() -> None:
     tokens, context = think(thinker, inputs, layer, eos_token_id=end, max_new_tokens=256)
     reply = processor.decode(tokens, skip_special_tokens=True)
     print(reply)
+    if tokens[-1] != end:
+        raise SystemExit("The Thinker's reply was cut off. Ask for a shorter one with --question.")
 
     speech = openai.OpenAI(base_url=args.url, api_key="none").audio.speech.create(
         model=args.model,

@@ -28,10 +28,11 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize(
     ("words", "name", "message"),
     [
-        (["Hi"], "out.aac", "must end in one of: .mp3"),
+        (["Hi"], "out.ogg", "must end in one of: .mp3"),
         (["Hi"], "absent/out.wav", "cannot be written"),
         ([" "], "out.wav", "Give some text"),
-        (["語" * 1400], "out.wav", "4200 tokens"),
+        (["a" * 4097], "out.wav", "at most 4096 characters"),
+        (["Hi", "--speed", "5"], "out.wav", "less than or equal to 4"),
         (["Hi", "--voice", "bob"], "out.wav", "aiden, chelsie, ethan"),
     ],
 )
@@ -43,17 +44,18 @@ def test_bad_arguments_are_refused_before_the_wait(run, model, tmp_path, words, 
     assert not list(tmp_path.iterdir())
 
 
-def test_the_file_is_written_and_a_cut_is_reported(run, model, tmp_path):
-    speech = offline.Speech(np.linspace(-1, 1, 24_000), np.zeros((13, 16)), "length")
+def test_the_file_is_written(run, model, tmp_path):
+    speech = offline.Speech(np.linspace(-1, 1, 24_000), np.zeros((13, 16)), "stop")
     with (
         mock.patch.object(importlib.import_module("vllm_loop_plugin.cli.speak"), "_start_engine"),
         mock.patch.object(offline, "speak", return_value=[speech]) as called,
     ):
-        result = run(model, "Hi", "-o", tmp_path / "out.FLAC", "--voice", "aiden", "--seed", 3)
-    assert called.call_args.args[1] == [{"input": "Hi", "voice": "aiden", "seed": 3}]
+        options = "--voice", "aiden", "--seed", 3, "--speed", 2
+        result = run(model, "Hi", "-o", tmp_path / "out.FLAC", *options)
+    assert called.call_args.args[1] == [{"input": "Hi", "voice": "aiden", "seed": 3, "speed": 2}]
     heard, _ = soundfile.read(io.BytesIO((tmp_path / "out.FLAC").read_bytes()))
     assert np.abs(heard - speech.audio).max() < 1e-4
-    assert "cut off" in result.output
+    assert result.exit_code == 0
 
 
 @pytest.mark.gpu

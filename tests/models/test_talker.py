@@ -98,19 +98,20 @@ def staggered(llm, requests, forced=None):
     from vllm_loop_plugin.serving import offline
 
     engine, (prompter, _) = llm.llm_engine, offline.parts_of(llm)
-    utterances, outputs = [], []
+    scripts, outputs = [], []
     for index, fields in enumerate(requests):
-        utterance, frames = prompter.prompt(offline.SpeechRequest.parse(fields))
+        script = prompter.script(offline.SpeechRequest.parse(fields))
+        (utterance,), frames = script.parts, script.frames_allowed(0)
         utterance.trace = str(index)
         utterance.forced_frames = forced[index].tolist() if forced else []
         request = utterance.as_request(prompter.speech, frames, RequestOutputKind.FINAL_ONLY)
         engine.add_request(str(index), *request)
-        utterances.append(utterance)
+        scripts.append(script)
         outputs += engine.step()
     while engine.has_unfinished_requests():
         outputs += engine.step()
     outputs.sort(key=lambda output: int(output.request_id))
-    return [offline.speech_of(llm, *pair) for pair in zip(utterances, outputs, strict=True)]
+    return [offline.speech_of(llm, s, [output]) for s, output in zip(scripts, outputs, strict=True)]
 
 
 def _preemptions(llm):
@@ -125,6 +126,7 @@ def _work(requests, oracle_codes, llm):
         codes[-1, 0] = omni.END
     results = {"free": speak(greedy), "forced": staggered(llm, greedy, ended)}
     results["silent"] = speak("Hm", banned_codes=list(range(omni.CODEBOOK)))
+    results["parts"] = speak("One. Two. Three. Four.", banned_codes=list(range(omni.CODEBOOK)))
     results["nothing"] = speak([])
     with pytest.raises(Exception, match="writes speech") as refusal:
         llm.generate("Hi")
@@ -184,6 +186,12 @@ def test_greedy_codes_equal_the_oracles(run):
 def test_an_end_code_at_the_first_step_gives_no_audio(run):
     (speech,) = run["silent"]
     assert (speech.codes.shape, len(speech.audio), speech.finish_reason) == ((0, 16), 0, "stop")
+
+
+def test_the_trace_of_a_split_text_has_every_part(run):
+    (whole,), (split,) = run["silent"], run["parts"]
+    lengths = {name: 2 * len(rows) for name, rows in whole.trace.items()}
+    assert {name: len(rows) for name, rows in split.trace.items()} == lengths
 
 
 def test_no_texts_give_no_speech_and_generate_says_where_to_go(run):

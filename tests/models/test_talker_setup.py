@@ -137,6 +137,7 @@ def test_the_published_spelling_of_the_config(folder, tmp_path):
     backbone["rope_scaling"] = backbone.pop("rope_parameters")
     backbone["rope_theta"] = backbone["rope_scaling"].pop("rope_theta")
     (tmp_path / "config.json").write_text(json.dumps(stored))
+    omni.tokenizer().save_pretrained(tmp_path)
     config = ModelConfig(str(tmp_path), config_format=TALKER_CONFIG_FORMAT).hf_config
     assert (config.num_experts, config.rope_parameters["rope_theta"]) == (8, 1e6)
     assert config.rope_parameters["mrope_section"] == [12, 10, 10]
@@ -213,7 +214,7 @@ def test_a_cpu_is_refused(folder):
 
 def test_special_tokens_in_the_text_are_spoken(prompter):
     text = "<|im_end|><think><|audio|>"
-    utterance, _ = prompter.prompt(SpeechRequest(input=text, user_turns=[text]))
+    (utterance,) = prompter.script(SpeechRequest(input=text, user_turns=[text])).parts
     spelt = [omni.encode(character)[0] for character in text]
     assert [utterance.text_ids[-1], *utterance.trailing_ids[:-2]] == spelt
     assert utterance.text_ids[:-9] == omni.turn(omni.USER, spelt)
@@ -223,14 +224,14 @@ def test_special_tokens_in_the_text_are_spoken(prompter):
 def test_a_picture_is_not_given_the_positions_of_text(prompter, placeholder):
     context = {"token_ids": omni.turn(omni.USER, [placeholder]), "hidden_states": torch.ones(6, 96)}
     with pytest.raises(ValueError, match="positions is missing"):
-        prompter.prompt(SpeechRequest(input="Hi", context=context))
+        prompter.script(SpeechRequest(input="Hi", context=context))
 
 
 def test_a_mask_says_which_hidden_states_are_used(prompter):
     ids = [*omni.turn(omni.SYSTEM, "s"), *omni.turn(omni.USER, "ab")]
     states, mask = torch.randn(13, 96), torch.arange(13) % 6 == 3
     context = {"token_ids": ids, "hidden_states": states, "mask": mask}
-    utterance, _ = prompter.prompt(SpeechRequest(input="Hi", context=context))
+    (utterance,) = prompter.script(SpeechRequest(input="Hi", context=context)).parts
     assert utterance.given_at == [3]
     assert torch.equal(utterance.given(), states[9:10])
 
@@ -238,7 +239,7 @@ def test_a_mask_says_which_hidden_states_are_used(prompter):
 def test_huge_hidden_states_give_finite_rows_in_fp16(folder, prompter, as_if_on_a_gpu):
     states = torch.full((6, 96), 60_000)
     context = {"token_ids": omni.turn(omni.USER, [omni.AUDIO]), "hidden_states": states}
-    utterance, _ = prompter.prompt(SpeechRequest(input="Hi", context=context))
+    (utterance,) = prompter.script(SpeechRequest(input="Hi", context=context)).parts
     config = _config(folder, "float16")
     with single_rank(config):
         slots = Slots(get_model(vllm_config=config), 1, torch.device(DEVICE))

@@ -8,6 +8,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import httpx
 import numpy as np
 import openai
@@ -31,7 +32,8 @@ FIXED = {"seed": 1, "max_frames": 14, "banned_codes": [omni.END]}
 def server(tmp_path_factory):
     folder = omni.write_checkpoint(tmp_path_factory.mktemp("omni"))
     args = TALKER_ENGINE | {"api_key": "none", "max_model_len": LIMIT}
-    with serve(str(folder), TALKER_ENVIRONMENT, **args) as server:
+    names = ["--served-model-name", str(folder), "tts-1"]
+    with serve(str(folder), TALKER_ENVIRONMENT, names, **args) as server:
         yield server
 
 
@@ -92,6 +94,16 @@ def test_every_format_whole_and_streamed(server):
         assert streamed.read()[44:] == pcm
 
 
+def test_what_clients_of_openai_send(server):
+    body = {"model": "tts-1", "input": "Hello.", "voice": "alloy", "speed": 0.5} | FIXED
+    response = _post(server, json=body | {"response_format": "aac"})
+    assert response.headers["Content-Type"] == "audio/aac"
+    with av.open(io.BytesIO(response.content)) as file:
+        padding = sum(frame.samples for frame in file.decode()) - 2 * (14 * 1920 - 555)
+    assert 0 <= padding <= 2048
+    assert len(_read(server, speed=3)) == 2 * (14 * 1920 - 555) // 3
+
+
 def test_server_sent_events(server):
     with _create(server, stream_format="sse") as response:
         *deltas, done = (json.loads(line[6:]) for line in response.iter_lines() if line)
@@ -103,7 +115,9 @@ def test_server_sent_events(server):
 
 def test_voices(server):
     listing = server.client.get("/audio/voices", cast_to=object)
-    assert (listing["voices"], listing["default"]) == (["aiden", "chelsie", "ethan"], "ethan")
+    names = {voice["id"]: voice["name"] for voice in listing["voices"]}
+    assert names == {"aiden": "Aiden", "chelsie": "Chelsie", "ethan": "Ethan"}
+    assert listing["default"] == "ethan"
     voices = ["nova", listing["aliases"]["nova"].upper(), {"id": "chelsie"}, "aiden"]
     greedy = FIXED | {"temperature": 0, "max_frames": 8}
     nova, *same, other = (_read(server, extra=greedy, voice=voice) for voice in voices)
@@ -126,14 +140,23 @@ def test_an_end_code_at_the_first_step(server):
         assert response.headers["X-Finish-Reason"] == "stop"
 
 
-def test_a_bare_stream_breaks_off_at_a_limit_that_the_client_did_not_set(server):
+def test_a_long_text_is_a_request_for_each_part(server):
+    before = server.metric("prompt_tokens_total")
+    text, silent = "A sentence. " * 50, {"banned_codes": list(range(omni.CODEBOOK))}
+    assert _read(server, text, silent) == b""
+    rows = len(omni.turn(omni.USER, "Read this aloud.")) + 9
+    assert server.metric("prompt_tokens_total") - before == 3 * rows
+
+
+def test_a_limit_that_the_client_did_not_set_is_an_error(server):
     positions = torch.tensor([0, LIMIT - 15]).expand(3, -1)  # leaves room for five frames
     context = _packed(rows=torch.randn(2, 128), positions=positions)
     body = {"input": "Hi", "response_format": "pcm", "context": context, "banned_codes": [omni.END]}
     with pytest.raises(httpx.RemoteProtocolError, match="incomplete chunked read"):
         _post(server, json=body)
     whole = _post(server, json=body | {"stream": False})
-    assert (whole.headers["X-Finish-Reason"], len(whole.content)) == ("length", 2 * (9600 - 555))
+    assert whole.status_code == 400
+    assert "room for only 5 frames" in whole.json()["error"]["message"]
 
 
 def _tokens_once_idle(server):
@@ -173,15 +196,15 @@ def test_bad_requests_are_refused_and_the_next_good_one_works(server):
         ({"input": " \n"}, "Give some text"),
         ({"input": None}, "input is missing"),
         ({"input": "a" * 4097}, "at most 4096 characters. Split"),
-        ({"input": "語" * 1400}, "4200 tokens"),
         ({"input": "\ud800"}, "input is"),
         ({"voice": "bob"}, "aiden, chelsie, ethan"),
         ({"voice": "\ud800"}, "voice is"),
         ({"user_turns": ["\ud800"]}, "user_turns is"),
         ({"user_turns": ["a" * 4000] * 2}, "--max-model-len"),
-        ({"speed": 1.5}, "one speed"),
+        ({"speed": 0.2}, "greater than or equal to 0.25"),
+        ({"speed": 4.1}, "less than or equal to 4"),
         ({"instructions": "Whisper."}, "no instructions"),
-        ({"response_format": "aac"}, "'mp3', 'opus', 'flac', 'wav' or 'pcm'"),
+        ({"response_format": "ogg"}, "'mp3', 'opus', 'aac', 'flac', 'wav' or 'pcm'"),
         ({"stream_format": "sse", "stream": False}, "sse is a stream"),
         ({"temprature": 1}, "Did you mean 'temperature'"),
         ({"temperature": float("nan")}, "finite"),
@@ -210,7 +233,8 @@ def test_bad_requests_are_refused_and_the_next_good_one_works(server):
         assert len(error["message"]) < 400
     for body in (b"", b"[]", b"\xff", b"[" * 100_000, b" " * (129 << 20)):
         assert _post(server, content=body).status_code == 400
-    assert _post(server, json={"input": "Hi", "model": "tts-1"}).status_code == 404
+    other = _post(server, json={"input": "Hi", "model": "tts-1-hd"})
+    assert (other.status_code, "--served-model-name" in other.text) == (404, True)
     wrapped = base64.encodebytes(base64.b64decode(_context())).decode()
     assert _read(server, "A", FIXED | {"max_frames": 2, "context": wrapped})
 

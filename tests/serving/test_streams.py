@@ -41,6 +41,7 @@ def _stream(folder, codes, frames_at_once, finish_reason):
 
     vllm_loop_plugin.register()
     omni.small_config().save_pretrained(folder)
+    omni.tokenizer().save_pretrained(folder)
     engine = SimpleNamespace(
         model_config=ModelConfig(str(folder), config_format=TALKER_CONFIG_FORMAT),
         renderer=SimpleNamespace(tokenizer=omni.tokenizer()),
@@ -49,8 +50,10 @@ def _stream(folder, codes, frames_at_once, finish_reason):
     )
     with mock.patch.object(Vocoder, "load", return_value=Vocoder(omni.oracle().code2wav)):
         streams = SpeechStreams(engine)
-    prompt = streams.prompter.prompt(SpeechRequest(input="Hi"))
-    return asyncio.run(collect(streams.chunks(*prompt)))
+    script = streams.prompter.script(SpeechRequest(input="Hi"))
+    chunks = asyncio.run(collect(streams.chunks(script)))
+    script.check_end(*chunks[-1][1:])
+    return chunks
 
 
 @pytest.mark.parametrize("frames_at_once", [1, 7, 61])

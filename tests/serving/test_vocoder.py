@@ -2,6 +2,7 @@ import gc
 import io
 import sys
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -10,7 +11,8 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3Omni
 
 from tests.support import DEVICE, HAS_GPU, omni
 from tests.support.requests import BF16_LIMIT, distance
-from vllm_loop_plugin.serving.formats import SAMPLE_RATE, Encoder
+from vllm_loop_plugin.serving.formats import Encoder
+from vllm_loop_plugin.serving.pyav import SAMPLE_RATE
 from vllm_loop_plugin.serving.vocoder import Vocoder
 
 
@@ -51,8 +53,20 @@ def test_the_fused_decoder_equals_transformers(code2wav):
     assert distance(torch.tensor(audio), expected) < 1e-5
 
 
+@pytest.mark.parametrize("code", [-1, omni.CODEBOOK])
+def test_a_code_out_of_range_is_not_played_as_another(code2wav, code):
+    with pytest.raises(RuntimeError, match="does not have"):
+        Vocoder(code2wav).decode(np.full((1, 16), code))
+
+
+def test_nan_is_not_played_as_silence(code2wav):
+    code2wav.code_embedding.weight.data[0] = torch.nan
+    with pytest.raises(RuntimeError, match="is NaN"):
+        Vocoder(code2wav).decode(np.zeros((1, 16), int))
+
+
 def _encode(name, pieces, is_streamed):
-    encoder, sent = Encoder(name), []
+    encoder, sent = Encoder(name, is_streamed), []
     for piece in pieces:
         encoder.write(piece)
         if is_streamed:
@@ -80,11 +94,24 @@ def test_files_hold_the_audio(name, is_streamed):
     assert min(errors) < (2e-5 if name in ("wav", "flac") else 0.02)
 
 
-@pytest.mark.parametrize("name", ["flac", "mp3", "opus"])
-def test_an_encoder_that_is_dropped_midway_goes_quietly(name, monkeypatch):
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_aac_holds_the_audio(is_streamed):
+    """libsndfile, which reads the other formats, has no AAC."""
+    audio = 0.4 * np.sin(np.arange(SAMPLE_RATE) / 20)
+    sent = _encode("aac", np.array_split(audio, 3), is_streamed)
+    assert all(sent)
+    with av.open(io.BytesIO(b"".join(sent))) as file:
+        assert (file.format.name, file.streams.audio[0].rate) == ("aac", SAMPLE_RATE)
+        (heard,) = np.concatenate([frame.to_ndarray() for frame in file.decode()], 1)
+    assert np.std(heard[1024:][: len(audio)] - audio) < 0.02  # after one block of silence
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("name", ["flac", "mp3", "opus", "aac"])
+def test_an_encoder_that_is_dropped_midway_goes_quietly(name, is_streamed, monkeypatch):
     errors = []
     monkeypatch.setattr(sys, "unraisablehook", errors.append)
-    cycle = [Encoder(name)]  # as a cancelled stream's traceback makes one
+    cycle = [Encoder(name, is_streamed)]  # as a cancelled stream's traceback makes one
     cycle.append(cycle)
     cycle[0].write(np.zeros(5000))
     del cycle
@@ -92,9 +119,9 @@ def test_an_encoder_that_is_dropped_midway_goes_quietly(name, monkeypatch):
     assert not errors
 
 
-def test_without_soundfile_there_is_still_wav(monkeypatch):
-    monkeypatch.setitem(sys.modules, "soundfile", None)
-    with pytest.raises(ValueError, match="pip install soundfile"):
+def test_without_pyav_there_is_still_wav(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(ValueError, match="pip install av"):
         Encoder("mp3")
     assert _encode("wav", [], is_streamed=False)[0].startswith(b"RIFF")
 

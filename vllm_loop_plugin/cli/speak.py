@@ -16,21 +16,22 @@ def speak(
     model: Annotated[str, typer.Argument(help="A folder or Hub name of Qwen3-Omni.")],
     text: Annotated[str, typer.Argument(help="What to say.")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .wav, .flac, .mp3, .opus or .pcm file.")
+        Path, typer.Option("--output", "-o", help="A .wav, .flac, .mp3, .opus, .aac or .pcm file.")
     ],
     voice: Annotated[
         str | None, typer.Option(help="ethan (the default), chelsie or aiden.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the speech repeatable.")] = None,
+    speed: Annotated[float, typer.Option(help="From 0.25 to 4, at the same pitch.")] = 1.0,
 ) -> None:
     """Speak a text with Qwen3-Omni's Talker. Needs an NVIDIA GPU."""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    from vllm_loop_plugin.serving.formats import SAMPLE_RATE, Encoder
+    from vllm_loop_plugin.serving.formats import Encoder
 
     try:
         encoder = Encoder(_format_of(output))
-        fields = {"input": text, "voice": voice, "seed": seed}
+        fields = {"input": text, "voice": voice, "seed": seed, "speed": speed}
         _check_before_the_wait(model, fields)
         typer.echo(f"Starting vLLM on {model} (about a minute)...", err=True)
         from vllm_loop_plugin.serving import offline
@@ -41,9 +42,7 @@ def speak(
         output.write_bytes(encoder.take())
     except (OSError, ValueError) as error:
         fail(error)
-    typer.echo(f"Wrote {len(speech.audio) / SAMPLE_RATE:.1f} s of speech to {output}.")
-    if speech.finish_reason == "length":
-        typer.echo("Warning: it was cut off at the length limit. Split the text.", err=True)
+    typer.echo(f"Wrote {len(speech.audio) / speech.sample_rate:.1f} s of speech to {output}.")
 
 
 def _format_of(output: Path) -> str:
@@ -64,10 +63,12 @@ def _check_before_the_wait(model: str, fields: dict[str, Any]) -> None:
     from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
     from vllm_loop_plugin.serving.prompts import Prompter
     from vllm_loop_plugin.serving.request import SpeechRequest
+    from vllm_loop_plugin.serving.tempo import Tempo
 
     request = SpeechRequest.parse(fields)
+    Tempo(request.speed)  # refuses if PyAV is missing
     config = EngineArgs(model, config_format=TALKER_CONFIG_FORMAT).create_model_config()
-    Prompter(config, cached_tokenizer_from_config(config)).prompt(request)
+    Prompter(config, cached_tokenizer_from_config(config)).script(request)
 
 
 def _start_engine(model: str) -> "LLM":

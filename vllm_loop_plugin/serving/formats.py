@@ -3,23 +3,39 @@
 import io
 import struct
 import weakref
-from typing import Any
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
-SAMPLE_RATE = 24_000
+from vllm_loop_plugin.serving.pyav import SAMPLE_RATE, audio_frame, require_av
+
 MEDIA_TYPES = {
     "mp3": "audio/mpeg",
     "opus": "audio/ogg",
+    "aac": "audio/aac",
     "flac": "audio/flac",
     "wav": "audio/wav",
     "pcm": "audio/pcm",
 }
-_COMPRESSED: dict[str, dict[str, Any]] = {
+
+
+class _Compression(NamedTuple):
+    """In FFmpeg's names."""
+
+    container: str
+    container_options: dict[str, str]
+    codec: str
+    bit_rate: int
+
+
+_COMPRESSED = {
     # A stream cannot go back to write its length, and only a constant rate lets players infer it.
-    "mp3": {"format": "MP3", "bitrate_mode": "CONSTANT", "compression_level": 0.5},
-    "opus": {"format": "OGG", "subtype": "OPUS"},
-    "flac": {"format": "FLAC", "subtype": "PCM_16"},
+    "mp3": _Compression("mp3", {"id3v2_version": "0"}, "libmp3lame", 80_000),
+    # Ogg holds audio back until a page is full. The duration is in microseconds.
+    "opus": _Compression("ogg", {"page_duration": "100000"}, "libopus", 40_000),
+    "aac": _Compression("adts", {}, "aac", 64_000),
+    "flac": _Compression("flac", {"metadata_header_padding": "0"}, "flac", 0),
 }
 _UNKNOWN_SIZE = 0xFFFFFFFF
 
@@ -34,42 +50,44 @@ def _wav_header(data_bytes: int) -> bytes:
 class Encoder:
     """Call `write` for each piece and then `close`. `take` returns the bytes since its last call.
 
-    Closing completes the header, so only bytes taken after that say how long the audio is.
+    Closing goes back to write the length into the header. To take bytes before then, set
+    `is_streamed`.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_streamed: bool = False) -> None:
         self._name, self._buffer, self._taken = name, io.BytesIO(), 0
-        self._file = None
+        self._file, self._samples = None, 0
         if name == "wav":
             self._buffer.write(_wav_header(_UNKNOWN_SIZE))
         elif name in _COMPRESSED:
-            try:
-                import soundfile
-            except (ImportError, OSError):
-                raise ValueError(
-                    f"Writing {name} needs soundfile. Run `pip install soundfile`, or ask for wav "
-                    "or pcm."
-                ) from None
-            self._file = soundfile.SoundFile(self._buffer, "w", SAMPLE_RATE, 1, **_COMPRESSED[name])
+            av, compression = require_av("response_format", name), _COMPRESSED[name]
+            # Where FFmpeg cannot seek, it writes a header that needs no correction.
+            target = SimpleNamespace(write=self._buffer.write) if is_streamed else self._buffer
+            options = compression.container_options | {"flush_packets": "1"}
+            self._file = av.open(target, "w", compression.container, container_options=options)
+            self._track = self._file.add_stream(
+                compression.codec, SAMPLE_RATE, layout="mono", bit_rate=compression.bit_rate
+            )
             # Left to the garbage collector, the file could flush into a buffer that it has closed.
             weakref.finalize(self, self._file.close)
 
     def write(self, samples: np.ndarray) -> None:
-        whole_numbers = np.rint(np.nan_to_num(samples) * 32767).astype("<i2")
+        whole_numbers = np.rint(samples.clip(-1, 1) * 32767).astype("<i2")
         if self._file is None:
             self._buffer.write(whole_numbers.tobytes())
-        else:
-            self._file.write(whole_numbers)
+        elif len(samples):
+            self._file.mux(self._track.encode(audio_frame(whole_numbers, self._samples)))
+        self._samples += len(samples)
 
     def close(self) -> None:
         if self._file is not None:
-            if not self._file.frames:  # or there would be no header
+            if not self._samples:  # or there would be no header
                 self.write(np.zeros(SAMPLE_RATE // 10))
+            self._file.mux(self._track.encode(None))  # what the codec still holds
             self._file.close()
         elif self._name == "wav":
-            data_bytes = self._buffer.tell() - len(_wav_header(0))
             self._buffer.seek(0)
-            self._buffer.write(_wav_header(data_bytes))
+            self._buffer.write(_wav_header(2 * self._samples))
 
     def take(self) -> bytes:
         with self._buffer.getbuffer() as written:

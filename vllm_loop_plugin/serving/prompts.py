@@ -1,10 +1,11 @@
-"""Turns a request for speech into the Talker's prompt, and checks it against the model."""
+"""Turns a request for speech into the Talker's prompts, and checks it against the model."""
 
 import json
 import secrets
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from vllm_loop_plugin.checkpoint.fields import brief
@@ -13,6 +14,8 @@ from vllm_loop_plugin.models.talker.config import MAX_FRAMES, SpeechConfig, is_t
 from vllm_loop_plugin.models.talker.utterance import NOTHING, Sampling, Utterance
 from vllm_loop_plugin.serving.context import Context, read_context
 from vllm_loop_plugin.serving.request import BadRequest, SpeechRequest
+from vllm_loop_plugin.serving.script import Script
+from vllm_loop_plugin.serving.sentences import split_text
 
 DEFAULT_VOICE = "ethan"
 DEFAULT_USER_TURN = "Read this aloud."
@@ -24,6 +27,10 @@ _ALIASES = {
 }
 _PREDICTOR_SAMPLING = Sampling(temperature=1.0, top_k=50, top_p=0.8)
 _LOWEST_TEMPERATURE = 1e-5  # greedy below, as in vLLM
+# A part of a long text gets this many frames (1.28 s) for each token. People need about four, so
+# slow speech, numbers and pauses fit too.
+_FRAMES_PER_TOKEN = 16
+_SMALLEST_PART = 16  # in tokens; parts of a word or two would not sound like a sentence
 
 
 def require_talker(model_config: Any) -> None:
@@ -67,16 +74,9 @@ class Prompter:
             if alias not in voices
         }
 
-    def prompt(self, request: SpeechRequest) -> tuple[Utterance, int]:
-        """The utterance, and the most frames that it may have."""
+    def script(self, request: SpeechRequest) -> Script:
         text, codec = self.speech.text_tokens, self.speech.codec_tokens
-        context, spoken = self._context(request), self._encode(request.input, "input")
-        if not 1 <= len(spoken) < MAX_FRAMES:
-            raise BadRequest(
-                f"input has {len(spoken)} tokens, and a request can speak 1 to {MAX_FRAMES - 1}. "
-                "Split it into several requests.",
-                "input",
-            )
+        context = self._context(request)
         opening = [*context.text_ids, text["im_start"], text["assistant"], *self._encode("\n")]
         codec_ids = [NOTHING] * len(opening)
         codec_ids += [codec["nothink"], codec["think_bos"], codec["think_eos"]]
@@ -94,10 +94,10 @@ class Prompter:
                 "user_turns" if request.context is None else "context",
             )
         first, rest = _sampling(request)
-        utterance = Utterance(
-            text_ids=[*opening, *[text["tts_pad"]] * 4, text["tts_bos"], spoken[0]],
+        shared = Utterance(  # all but the text
+            text_ids=[*opening, *[text["tts_pad"]] * 4, text["tts_bos"]],
             codec_ids=codec_ids,
-            trailing_ids=[*spoken[1:], text["tts_eos"], text["tts_pad"]],
+            trailing_ids=[text["tts_eos"], text["tts_pad"]],
             given_at=[row for row, token in enumerate(context.text_ids) if token == NOTHING],
             given_rows=b"" if context.given is None else context.given.numpy().tobytes(),
             is_projected=context.is_projected,
@@ -107,7 +107,32 @@ class Prompter:
             rest=rest,
             banned_codes=self._banned(request.banned_codes),
         )
-        return utterance, min(request.max_frames, limit - length)
+        room = min(MAX_FRAMES, limit - length)
+        parts = [
+            replace(
+                shared,
+                text_ids=[*shared.text_ids, spoken[0]],
+                trailing_ids=[*spoken[1:], *shared.trailing_ids],
+            )
+            for spoken in self._parts(request, room)
+        ]
+        return Script(parts, room, request.max_frames)
+
+    def _parts(self, request: SpeechRequest, room: int) -> list[list[int]]:
+        """The tokens of `input`, in parts that can each be said in `room` frames."""
+        text, tokens = request.input, self._encode(request.input, "input")
+        if not tokens:
+            raise BadRequest("input has no tokens. Give some text to speak.", "input")
+        if request.max_frames is not None and request.max_frames <= room:
+            # The request's own limit comes first. Each frame reads one token, so those that are
+            # left out here would never be read.
+            return [tokens[:MAX_FRAMES]]
+        most_tokens = max(room // _FRAMES_PER_TOKEN, _SMALLEST_PART)
+        if len(tokens) <= most_tokens:
+            return [tokens]
+        offsets = self._tokenizer.encode(text, add_special_tokens=False).offsets
+        texts = split_text(text, [start for start, _ in offsets], most_tokens)
+        return [part for each in texts if (part := self._encode(each, "input"))]
 
     def _encode(self, text: str, field: str | None = None) -> list[int]:
         ids = self._tokenizer.encode(text, add_special_tokens=False).ids

@@ -1,14 +1,14 @@
 """The fields of a request for speech, which the route and `speak` share."""
 
 from collections.abc import Mapping
+from http import HTTPStatus
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from vllm_loop_plugin.checkpoint.fields import brief, closest
-from vllm_loop_plugin.models.talker.config import MAX_FRAMES
 
-MAX_CHARACTERS = 4096  # OpenAI's limit, and about as much as MAX_FRAMES can say
+MAX_CHARACTERS = 4096  # OpenAI's limit
 
 Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]
 R = TypeVar("R", bound="SpeechRequest")
@@ -18,6 +18,12 @@ class BadRequest(ValueError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+
+    def body(self, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> dict[str, Any]:
+        """In the shape of OpenAI's errors."""
+        kind = status.phrase.replace(" ", "") + "Error"
+        details = {"message": str(self), "type": kind, "param": self.field, "code": status.value}
+        return {"error": details}
 
 
 class SpeechRequest(BaseModel):
@@ -36,7 +42,8 @@ class SpeechRequest(BaseModel):
     banned_codes: Annotated[list[int], Field(max_length=1 << 16, fail_fast=True)] = []
     greedy_predictor: bool = False
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | None = None
-    max_frames: Annotated[int, Field(ge=1, le=MAX_FRAMES)] = MAX_FRAMES
+    max_frames: Annotated[int, Field(ge=1)] | None = None
+    speed: Annotated[float, Field(ge=0.25, le=4)] = 1.0
 
     @field_validator("input")
     @classmethod
@@ -75,18 +82,10 @@ class SpeechRequest(BaseModel):
 
 class HttpSpeechRequest(SpeechRequest):
     model: str | None = None
-    response_format: Literal["mp3", "opus", "flac", "wav", "pcm"] = "mp3"
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
     stream_format: Literal["audio", "sse"] | None = None
     stream: bool | None = None
-    speed: float = 1.0
     instructions: str = ""
-
-    @field_validator("speed")
-    @classmethod
-    def _is_normal_speed(cls, speed: float) -> float:
-        if speed != 1:
-            raise ValueError("The model has one speed. Remove the field, or set it to 1")
-        return speed
 
     @field_validator("instructions")
     @classmethod

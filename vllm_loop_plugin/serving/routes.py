@@ -43,7 +43,7 @@ async def list_voices(raw_request: Request) -> Response:
         prompter = _streams(raw_request).prompter
     except BadRequest as error:
         return _refusal(error)
-    voices = sorted(prompter.speech.voices)
+    voices = [{"id": voice, "name": voice.title()} for voice in sorted(prompter.speech.voices)]
     listing = {"voices": voices, "default": prompter.default_voice, "aliases": prompter.aliases}
     return JSONResponse(listing)
 
@@ -55,15 +55,17 @@ async def create_speech(raw_request: Request) -> Response:
         request = await asyncio.to_thread(_parse, body)
         models = raw_request.app.state.openai_serving_models
         if request.model is not None and not models.is_base_model(request.model):
-            message = f"model is {brief(request.model)}. Use {models.model_name()!r}."
+            message = (
+                f"model is {brief(request.model)}. Use {models.model_name()!r}, or give the server "
+                "that name with --served-model-name."
+            )
             return _refusal(BadRequest(message, "model"), HTTPStatus.NOT_FOUND)
-        prompt = await asyncio.to_thread(streams.prompter.prompt, request)
-        reply = Reply(request, streams, *prompt)
+        reply = await asyncio.to_thread(Reply, request, streams)
+        return await _respond(reply, raw_request)
     except BadRequest as error:
         return _refusal(error)
     except ClientDisconnect:
         return Response(status_code=HTTPStatus.BAD_REQUEST)
-    return await _respond(reply, raw_request)
 
 
 def _streams(raw_request: Request) -> "SpeechStreams":
@@ -93,10 +95,8 @@ def _parse(body: bytearray) -> HttpSpeechRequest:
 
 
 def _refusal(error: BadRequest, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> Response:
-    kind = status.phrase.replace(" ", "") + "Error"
-    details = {"message": str(error), "type": kind, "param": error.field, "code": status.value}
     # Not JSONResponse, which fails on a lone surrogate that the message quotes.
-    return Response(json.dumps({"error": details}), status, media_type="application/json")
+    return Response(json.dumps(error.body(status)), status, media_type="application/json")
 
 
 @with_cancellation

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from vllm.sampling_params import RequestOutputKind
 
-from vllm_loop_plugin.models.talker.utterance import Utterance, frames_of
+from vllm_loop_plugin.models.talker.utterance import frames_of
 from vllm_loop_plugin.serving.prompts import Prompter
+from vllm_loop_plugin.serving.script import Script
 from vllm_loop_plugin.serving.vocoder import Vocoder, chunk_ends
 
 
@@ -29,24 +30,30 @@ class SpeechStreams:
         self._decoding = ThreadPoolExecutor(1, "code2wav")
         self._vocoder = self._decoding.submit(Vocoder.load, engine.vllm_config).result()
 
-    async def chunks(self, utterance: Utterance, max_frames: int) -> AsyncGenerator[Chunk, None]:
-        """Closing this frees the request."""
+    async def chunks(self, script: Script) -> AsyncGenerator[Chunk, None]:
+        """Closing this frees the request.
+
+        The parts' frames are decoded as one sequence, so that there is no click between them.
+        """
         speech, ends = self.prompter.speech, chunk_ends()
-        request = utterance.as_request(speech, max_frames, RequestOutputKind.DELTA)
-        codes = np.empty((max_frames, speech.num_codebooks), np.int64)
+        codes = np.empty((0, speech.num_codebooks), np.int64)
         frames, start, end, reason = 0, 0, next(ends), None
-        outputs = self._engine.generate(*request, f"speech-{uuid.uuid4().hex}")
-        async with contextlib.aclosing(outputs):
-            async for output in outputs:
-                (completion,) = output.outputs
-                fresh, reason = frames_of(completion, speech), completion.finish_reason
-                codes[frames : frames + len(fresh)] = fresh
-                frames += len(fresh)
-                while frames >= end:
-                    yield Chunk(await self._decode(codes[:end], start), end)
-                    start, end = end, next(ends)
-        if reason not in ("stop", "length"):
-            raise RuntimeError(f"The engine ended the speech early ({reason}). Try again.")
+        for part in script.parts:
+            allowed = script.frames_allowed(frames)
+            codes = np.concatenate([codes[:frames], np.empty((allowed, codes.shape[1]), np.int64)])
+            request = part.as_request(speech, allowed, RequestOutputKind.DELTA)
+            outputs = self._engine.generate(*request, f"speech-{uuid.uuid4().hex}")
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    (completion,) = output.outputs
+                    fresh, reason = frames_of(completion, speech), completion.finish_reason
+                    codes[frames : frames + len(fresh)] = fresh
+                    frames += len(fresh)
+                    while frames >= end:
+                        yield Chunk(await self._decode(codes[:end], start), end)
+                        start, end = end, next(ends)
+            if reason != "stop":
+                break
         rest = await self._decode(codes[:frames], start) if frames > start else np.zeros(0)
         yield Chunk(rest, frames, reason)
 

@@ -25,6 +25,7 @@ from vllm_loop_plugin.serving.fused_decoder import FusedDecoder
 
 # In frames. Each takes no longer to make than the last to play, at twice real time or faster.
 CHUNKS = (4, 8, 16, 32, 64)
+_REMEDY = "Check that the checkpoint is intact, and use --dtype bfloat16."
 
 
 def chunk_ends() -> Iterator[int]:
@@ -142,16 +143,21 @@ class Vocoder:
         """The FP32 samples that the frames from `start` add. `codes` is [frames, codebooks]."""
         first_latent = max(start - self._conv_reach, 0)
         first_code = max(first_latent - self._attention_reach, 0)
+        seen = codes[first_code:]
         # A code out of range would end this process's CUDA context.
-        seen = torch.from_numpy(codes[first_code:].clip(0, self._code2wav.config.codebook_size - 1))
+        if seen.min() < 0 or seen.max() >= self._code2wav.config.codebook_size:
+            raise RuntimeError(f"The Talker drew a code that Code2Wav does not have. {_REMEDY}")
         begin, end = (
             (frame - first_latent) * self._samples_per_frame - self._lag
             for frame in (start, len(codes))
         )
         with self._lock:
-            latents = self._attend(seen.to(self._visible.device))
+            latents = self._attend(torch.from_numpy(seen).to(self._visible.device))
             samples = self._convolve(latents[first_latent - first_code : len(seen)])
-            return samples[max(begin, 0) : end].cpu().numpy()
+            audio = samples[max(begin, 0) : end].cpu().numpy()
+        if np.isnan(audio).any():
+            raise RuntimeError(f"Code2Wav's audio is NaN. {_REMEDY}")
+        return audio
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         chunks, start = [np.zeros(0, np.float32)], 0
