@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import json
 from dataclasses import dataclass, field
 from unittest.mock import MagicMock
@@ -36,17 +37,18 @@ def make_request(**fields):
 class Chat:
     def __init__(self, tool_parser="minicpm3", reasoning_parser=""):
         register_parsers()
+        template = {"chat_template": None, "chat_template_content_format": "auto"}
+        takes_template = "chat_template" in inspect.signature(OpenAIServingChat).parameters
         self.serving = OpenAIServingChat(
             MagicMock(),
             MagicMock(),
             "assistant",
             online_renderer=MagicMock(),
             request_logger=None,
-            chat_template=None,
-            chat_template_content_format="auto",
             enable_auto_tools=bool(tool_parser),
             tool_parser=tool_parser,
             reasoning_parser=reasoning_parser,
+            **(template if takes_template else {}),  # vLLM 0.32 does, and 0.36 does not
         )
         self.serving.system_fingerprint = None
 

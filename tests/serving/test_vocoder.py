@@ -86,9 +86,10 @@ def test_files_hold_the_audio(name, is_streamed):
         assert (file.samplerate, file.channels) == (SAMPLE_RATE, 1)
         # libsndfile cannot read a FLAC stream of unknown length to its very end.
         heard = file.read(len(audio) - 1 if name == "flac" and is_streamed else -1)
-    # An MP3 stream cannot say how much silence its encoder put first.
+    # An MP3 stream cannot say how much silence its encoder put first. Newer versions of FFmpeg
+    # leave 529 samples at the end of a whole file too.
     padding = len(heard) - len(audio)
-    assert -1 <= padding <= (2400 if name == "mp3" and is_streamed else 0)
+    assert -1 <= padding <= (0 if name != "mp3" else 2400 if is_streamed else 529)
     delays = range(padding + 2)
     errors = [np.std(heard[delay:][: len(audio) - 1] - audio[:-1]) for delay in delays]
     assert min(errors) < (2e-5 if name in ("wav", "flac") else 0.02)
