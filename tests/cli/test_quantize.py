@@ -68,6 +68,8 @@ def test_help_imports_nothing_heavy():
         ({"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
         ({"model_type": "qwen3_moe"}, "Only these can be quantized: llama"),
         ({"model_type": ["llama"]}, "Only these can be quantized: llama"),
+        ({"architectures": ["LlamaModel"]}, "Only LlamaForCausalLM can be quantized"),
+        ({"architectures": None}, 'set it to ["LlamaForCausalLM"]'),
         ({"hidden_size": "wide"}, "no valid llama config"),
         ({"hidden_act": "nonesuch"}, "nonesuch"),
         ({"loop_settings": {"start": 0, "end": 9, "eval_count": 2}}, "loop_settings.end is 9"),
@@ -137,6 +139,8 @@ def test_links_accents_and_a_byte_order_mark_change_nothing(model, out, tmp_path
     [
         (f"{UP}.weight", torch.zeros(64, 64, dtype=torch.int8), "already quantized"),
         (f"{UP}.bias", torch.ones(64), f"{UP}.bias is unexpected"),
+        ("v_head.summary.weight", torch.ones(1, 64), "v_head.summary.weight is unexpected"),
+        ("module.lm_head.weight", torch.ones(320, 64), "stand for the same weight"),
         ("lm_head.weight", None, "lacks lm_head.weight"),
     ],
 )
@@ -149,6 +153,7 @@ def test_a_wrong_tensor(name, tensor, message, model, refused):
 def test_wrong_arguments(model, out, refused, tmp_path):
     refused("Set it to at most 32", "--rank", 33)
     refused("AWQ has no branch", "--format", "awq", "--rank", 16)
+    refused("Give both", "--calibration-columns", "text")
     refused("cannot be read: No such file", "--calibration", tmp_path / "absent")
     refused("cannot be read: Is a directory", "--calibration", tmp_path)
     (tmp_path / "empty.txt").touch()
@@ -189,13 +194,86 @@ def test_too_little_space_is_found_to_within_a_tenth(format, model, out, request
     request.getfixturevalue("refused")("Free some space", "--format", format)
 
 
-def test_a_weight_that_is_not_a_number_is_named(model, out):
+def change_tensor(model, name, change):
     tensors = {name: tensor.clone() for name, tensor in oracle.read_tensors(model).items()}
-    tensors[f"{UP}.weight"][3, 3] = torch.nan
-    q.replace_tensors(model, tensors)
+    q.replace_tensors(model, tensors | {name: change(tensors[name])})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        (f"{UP}.weight", torch.nan),
+        ("model.embed_tokens.weight", torch.inf),
+        ("model.norm.weight", -torch.inf),
+        ("lm_head.weight", torch.nan),
+    ],
+)
+def test_a_weight_that_is_not_a_number_is_named(name, value, model, refused):
+    change_tensor(model, name, lambda t: t.index_fill(0, torch.tensor(len(t) - 1), value))
+    refused(f"{name} holds NaN or infinity")
+
+
+def test_a_head_in_its_own_file_is_checked_too(model, refused):
+    save_file({"mtp.fc.weight": torch.full((2,), torch.nan)}, model / "mtp.safetensors")
+    refused("mtp.fc.weight holds NaN")
+
+
+def test_a_weight_too_large_for_the_configs_dtype(model, refused):
+    change_tensor(model, "model.norm.weight", lambda t: t * 1e6)
+    q.update_config(model, dtype="float16")
+    refused("model.norm.weight does not fit torch.float16")
+
+
+def test_a_loss_that_is_not_finite_leaves_nothing(model, out):
+    change_tensor(model, "lm_head.weight", lambda t: t.sign() * 3e38)
     result = tools.invoke(model, out, "--calibration", tools.write_text(out.parent))
-    assert f"{UP}.weight holds NaN" in result.stderr
+    assert result.exit_code == 1
+    assert "the loss cannot be measured" in result.stderr
     assert not out.exists()
+
+
+def test_a_tensor_that_is_not_finite_is_never_written(out):
+    scales = torch.tensor([1, torch.nan]).to(torch.float8_e4m3fn)
+    with pytest.raises(ValueError, match="NaN or infinity in wscales"), output.new_output(out) as o:
+        o.add({"wscales": scales})
+
+
+def test_a_log_gets_a_line_for_each_layer_before_the_next_begins(model, out, monkeypatch):
+    def quantize_layer(*args, original=pipeline.quantize_layer):
+        print("A layer begins", file=sys.stderr)
+        return original(*args)
+
+    monkeypatch.setattr(pipeline, "quantize_layer", quantize_layer)
+    log = tools.invoke(model, out, "--calibration", tools.write_text(out.parent)).stderr
+    assert [line.partition(" (")[0] for line in log.splitlines()[-6:]] == [
+        *("A layer begins", "Quantizing layers: 1/2", "A layer begins", "Quantizing layers: 2/2"),
+        *("Comparing: 1/2", "Comparing: 2/2"),
+    ]
+
+
+def test_the_chosen_columns_are_calibrated_on(model, out, tmp_path):
+    (tmp_path / "a.csv").write_text("id,french,english\n" + f"1,{'é ' * 40},{'e ' * 49}\n" * 5)
+    args = (model, out, "--calibration", tmp_path / "a.csv")
+    assert "which of 'id', 'french', 'english'" in tools.invoke(*args).stderr
+    log = tools.invoke(*args, "--calibration-columns", "english").stderr
+    assert "Columns not calibrated on: 'id', 'french'." in log
+    assert "Calibrating on 500 tokens" in log
+
+
+def test_only_what_a_model_needs_is_copied_and_the_rest_is_listed(model, out):
+    needed = {"LICENSE.txt", "NOTICE", "merges.txt", "additional_chat_templates/tools.jinja"}
+    private = {"train_data.json", "credentials.json", "wandb_config.json", "notes.txt", ".env"}
+    private |= {"train.py", "LICENSE_KEY.txt", "classifier.model", "prompt.jinja", "README.md"}
+    private |= {"additional_chat_templates/notes.txt"}
+    before = set(names_in(model))
+    for name in (*needed, *private, "runs/tokenizer.json", "mtp/log.txt"):
+        (model / name).parent.mkdir(exist_ok=True)
+        (model / name).write_text("{}")
+    log = tools.invoke(model, out, "--calibration", tools.write_text(out.parent)).stderr
+    written = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
+    assert written == before | needed | {"model.safetensors.index.json"}
+    (listed,) = (line.partition(": ")[2] for line in log.splitlines() if "Not copied" in line)
+    assert set(listed.split(", ")) == private | {"runs/", "mtp/"}
 
 
 def test_a_write_that_fails_midway_leaves_nothing(model, out):
@@ -269,13 +347,16 @@ def test_an_mtp_head_is_copied_whatever_its_file_is_called(model, out):
 
 
 def test_a_checkpoints_own_code_is_copied_and_never_run(model, out):
-    (model / "own.py").write_text("raise SystemExit('it ran')")
+    (model / "own.py").write_text("from .helper import x\nraise SystemExit('it ran')")
+    for name in ("helper.py", "tokens.py", "train.py"):
+        (model / name).write_text("raise SystemExit('it ran')")
     q.update_config(model, auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
-    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["tokens.Own", None]}}
     (model / "tokenizer_config.json").write_text(json.dumps(own))
     result = tools.invoke(model, out, "--calibration", tools.write_text(model))
     assert result.exit_code == 0, result.output
-    assert "own.py" in names_in(out)
+    assert {path.stem for path in out.glob("*.py")} == {"own", "helper", "tokens"}
+    assert f"vllm serve {out} --trust-remote-code" in result.stdout
     assert "calibration.txt" not in names_in(out)
 
 

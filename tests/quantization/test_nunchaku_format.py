@@ -66,7 +66,7 @@ def test_reference_meets_the_vectors(name):
 
 @given(st.sampled_from(Scheme), st.integers(1, 300), st.integers(1, 300), st.integers(0, 50))
 def test_any_size_comes_back(scheme, n, k, rank):
-    if scheme is Scheme.AWQ:
+    if scheme.is_awq:
         n, k = n + -n % 4, 64 * (k % 20 + 1)
     weight = random_weight(scheme, n, k, rank)
     back = unpack(pack(weight), scheme, n, k, rank)
@@ -126,7 +126,7 @@ def test_lists_pick_layers_and_survive_json():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2, "new": 1}, "format_version is 2. This plugin reads version 1"),
+        ({"format_version": 3, "new": 1}, "format_version is 3. This plugin reads up to version 2"),
         ({"ignored": []}, "Did you mean 'ignore'"),
         ({"rank": "32"}, "rank is '32'"),
         ({"method": "awq"}, "method is 'awq'"),

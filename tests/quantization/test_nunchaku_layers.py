@@ -132,7 +132,7 @@ def test_an_unsigned_layer_keeps_its_bias_though_the_model_has_none(args, tmp_pa
     assert distance(y, vector.ref["y_a4" if args else "y_a16"]) < 1e-3
 
 
-@pytest.mark.parametrize("scheme", [Scheme.INT4, Scheme.NVFP4, Scheme.AWQ])
+@pytest.mark.parametrize("scheme", [Scheme.INT4, Scheme.NVFP4, Scheme.AWQ, Scheme.SMOOTHED_AWQ])
 def test_dummy_weights_are_finite_and_run_as_one_product(scheme, tmp_path):
     write(tmp_path, scheme)
     (tmp_path / "model.safetensors").unlink()
@@ -142,7 +142,7 @@ def test_dummy_weights_are_finite_and_run_as_one_product(scheme, tmp_path):
     assert not hasattr(layer, "qweight_1")
 
 
-@pytest.mark.parametrize("scheme", [Scheme.INT4, Scheme.NVFP4, Scheme.AWQ])
+@pytest.mark.parametrize("scheme", [Scheme.INT4, Scheme.NVFP4, Scheme.AWQ, Scheme.SMOOTHED_AWQ])
 def test_weights_can_be_reloaded(scheme, tmp_path):
     from vllm.model_executor.model_loader import get_model, reload
 
@@ -275,12 +275,12 @@ def test_experts_must_be_ignored(tmp_path):
     checked_layers(load_model(tmp_path, hf_overrides={"quantization_config": ignoring}), dense)
 
 
-@pytest.mark.parametrize("scheme", [Scheme.INT4, Scheme.AWQ])
-def test_adapters_on_awq_get_a_warning(scheme, folder, monkeypatch):
-    monkeypatch.setattr(linear, "logger", Mock())
-    with single_rank(engine_config(folder, enable_lora=True)):
-        NunchakuLinearMethod(scheme, 32, [Q_PROJ])
-    assert linear.logger.warning_once.called == (scheme is Scheme.AWQ)
+def test_awq_of_version_2_does_not_start_without_its_smoothing(tmp_path):
+    write(tmp_path, Scheme.AWQ)
+    stored = q.read_config(tmp_path)["quantization_config"]
+    q.update_config(tmp_path, quantization_config=stored | {"format_version": 2})
+    with pytest.raises(ValueError, match=f"lacks {Q_PROJ}.smooth_factor"):
+        load_model(tmp_path)
 
 
 def test_the_flag_on_a_dense_checkpoint_says_so(tmp_path):

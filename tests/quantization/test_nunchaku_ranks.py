@@ -20,8 +20,7 @@ RANKS, RANK, LIMIT = 4, 24, 0.01
 
 pytestmark = pytest.mark.parametrize(
     ("scheme", "bits"),
-    [(Scheme.AWQ, 16)]
-    + [(scheme, bits) for scheme in Scheme if scheme is not Scheme.AWQ for bits in (16, 4)],
+    [(scheme, bits) for scheme in Scheme for bits in ((16,) if scheme.is_awq else (16, 4))],
 )
 
 

@@ -86,12 +86,12 @@ def test_more_rounds_lower_the_loss(monkeypatch):
     n=st.integers(1, 70),
     k=st.integers(1, 200),
     rank=st.sampled_from([0, 1, 20, 32]),
-    scheme=st.sampled_from([Scheme.INT4, Scheme.NVFP4, Scheme.AWQ]),
+    scheme=st.sampled_from([Scheme.INT4, Scheme.NVFP4, Scheme.SMOOTHED_AWQ]),
     dtype=st.sampled_from([BF16, torch.float16]),
     oddity=st.sampled_from(["", "zero", "dead inputs", "no inputs", "one input", "massive"]),
 )
 def test_any_layer_survives_the_format_and_stays_close(n, k, rank, scheme, dtype, oddity):
-    if scheme is Scheme.AWQ:
+    if scheme is Scheme.SMOOTHED_AWQ:
         n, k, rank = n + -n % 4, k + -k % 64, 0
     matrix, hessian = layer(n, k)
     if oddity == "zero":
@@ -104,8 +104,8 @@ def test_any_layer_survives_the_format_and_stays_close(n, k, rank, scheme, dtype
         hessian = torch.outer(hessian[0], hessian[0])
     elif oddity == "massive":
         hessian[0, 0] *= 1e8
-    if scheme is Scheme.AWQ:
-        weight, _ = fit_awq(matrix, hessian, None, dtype)
+    if scheme is Scheme.SMOOTHED_AWQ:
+        weight = fit_awq(matrix, hessian, dtype)
     else:
         weight = fit_svdquant(matrix, hessian, rank, scheme is Scheme.NVFP4, dtype)
     stored = unpack(pack(weight), scheme, n, k, rank)

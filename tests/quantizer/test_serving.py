@@ -1,7 +1,9 @@
 """What `vllm-loop quantize` writes, in a real engine with no flag."""
 
 import pydoc_data.topics
+from dataclasses import replace
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -12,7 +14,7 @@ from tests.support import SMOLLM, goldens, oracle
 from tests.support import quantize as q
 from tests.support import quantizer as tools
 from tests.support.engine import run_engine
-from tests.support.requests import assert_match, unequal_prompts
+from tests.support.requests import BF16_LIMIT, assert_match, distances, unequal_prompts
 from tests.test_examples import run_example
 
 pytestmark = pytest.mark.engine
@@ -47,6 +49,25 @@ def test_a_golden_case_stays_closer_than_plain_rounding(format, tmp_path):
     ours, plain = goldens.errors("release", *served), goldens.errors("release", *plain)
     print(ours, plain)
     assert all(ours[part] < plain[part] for part in plain)
+
+
+@pytest.mark.parametrize("format", ["awq", pytest.param("svdquant-int4", marks=full)])
+def test_an_adapter_of_the_original_fits(format, tmp_path):
+    folder, out = tmp_path / "model", tmp_path / "out"
+    model = tools.write_model("llama", folder, num_hidden_layers=1)
+    tools.quantize(folder, out, "--format", format)
+    # With the original's norms, which are what the adapter was trained behind.
+    twin = tools.twin_tensors(oracle.read_tensors(folder), out)
+    twin = tools.with_tensors(model, {name: t for name, t in twin.items() if "_proj" in name})
+    (request,) = unequal_prompts(40)
+    without = oracle.answer(twin, [request])
+    lora = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(twin, lora)
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = oracle.answer(adapted, [request])
+    assert min(distances(without, expected).values()) > 3 * BF16_LIMIT
+    run = run_engine(out, [replace(request, adapter=str(tmp_path / "adapter"))], enable_lora=True)
+    assert_match(run.answers, expected)
 
 
 @full

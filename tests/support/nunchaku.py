@@ -28,6 +28,7 @@ FORMATS = {
     Scheme.UNSIGNED_INT4: {"unsigned_layers": ("re:.*",)},
     Scheme.NVFP4: {"precision": "nvfp4"},
     Scheme.AWQ: {"awq_layers": ("re:.*",)},
+    Scheme.SMOOTHED_AWQ: {"awq_layers": ("re:.*",), "version": 2},
 }
 
 
@@ -65,9 +66,10 @@ def random_weight(scheme, n, k, rank=32, dtype=torch.bfloat16, bias=True, device
     unit = k**-0.5
     bias = between(-0.5, 0.5, n).to(dtype) if bias else None
     scales = (between(0.05, 0.3, n, -(-k // 64)) * unit).to(dtype)
-    if scheme is Scheme.AWQ:
+    if scheme.is_awq:
         offsets = (-between(5, 10, *scales.shape) * scales).to(dtype)
-        return Weight(codes(0), scales, offsets, bias=bias)
+        smoothing = None if scheme is Scheme.AWQ else between(-1, 1.5, k).exp().to(dtype)
+        return Weight(codes(0), scales, offsets, smoothing=smoothing, bias=bias)
     rest = {
         "smoothing": between(-1, 1.5, k).exp().to(dtype),
         "down": (between(-1, 1, rank, k) * unit).to(dtype),
@@ -98,8 +100,8 @@ def quantizer(scheme, rank=16, shares=()):
         down = (draw("down", rank, k) * k**-0.5).bfloat16()
         up = (dense.float() @ down.float().T).bfloat16()
         branch = up.float() @ down.float()
-        if scheme is Scheme.AWQ:
-            smoothing, branch = torch.ones(k), 0
+        if scheme.is_awq:
+            smoothing, branch = torch.ones(k) if scheme is Scheme.AWQ else smoothing, 0
         groups = torch.nn.functional.pad((dense - branch) * smoothing, (0, -k % scheme.group))
         groups = groups.float().unflatten(1, (-1, scheme.group))
         largest, rest = groups.abs().amax(2, keepdim=True), (smoothing, down, up)
@@ -109,11 +111,12 @@ def quantizer(scheme, rank=16, shares=()):
             pairs, values = quantize.e2m1(groups / (scales.float() * factors))
             codes = torch.stack([pairs & 15, pairs >> 4], dim=2)
             values, rest = values * scales.float() * factors, (None, factors.flatten(), *rest)
-        elif scheme is Scheme.AWQ:
+        elif scheme.is_awq:
             offsets = groups.amin(2, keepdim=True).bfloat16()
             scales = ((groups.amax(2, keepdim=True) - offsets) / 15).bfloat16()
             codes = ((groups - offsets) / scales).round().clamp(0, 15)
             values, rest = codes * scales + offsets, (offsets[..., 0],)
+            rest += () if scheme is Scheme.AWQ else (None, smoothing)
         else:
             scales = (largest / 7).bfloat16()
             codes = (groups / scales).round()

@@ -33,44 +33,53 @@ def quantize(
         typer.Option(min=0, help="The rank of SVDQuant's branch.", show_default=str(DEFAULT_RANK)),
     ] = None,
     calibration: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             metavar="FILE",
-            help="Plain text or JSON Lines, like what the model will read and write.",
+            help="Text like what the model will read and write: plain text, JSON Lines, CSV, "
+            "Parquet, or the name of a data set on the Hub.",
             show_default="built-in text",
         ),
     ] = None,
+    calibration_columns: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B",
+            help="The columns that hold the text, a question before its answer.",
+            show_default="found by their names",
+        ),
+    ] = None,
 ) -> None:
-    """Write a 4-bit checkpoint that `vllm serve` takes with no flag.
+    """Write a 4-bit checkpoint for `vllm serve`.
 
     It runs on a GPU if there is one, a layer at a time.
     """
     if format is Format.AWQ and rank:
         fail("--rank is for SVDQuant, and AWQ has no branch. Remove it, or change --format.")
+    columns = [name for name in (calibration_columns or "").split(",") if name.strip()]
+    if calibration_columns is not None and not (columns and calibration):
+        fail("--calibration-columns names columns of --calibration. Give both, or remove it.")
     # transformers would call these for Qwen3.5 if installed, but they take no FP32 and no CPU.
     for package in ("fla", "causal_conv1d"):
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     import torch
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
 
     from vllm_loop_plugin.quantizer import pipeline
+    from vllm_loop_plugin.quantizer.progress import Progress
 
     target = pipeline.target_format(format.value, DEFAULT_RANK if rank is None else rank)
-    console = Console(stderr=True, highlight=False, markup=False)
-    progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
+    progress = Progress()
     out_dir = Path(os.path.expanduser(out_dir))
-    calibration = calibration and Path(os.path.expanduser(calibration))
     # So that `kill` cleans up as Ctrl-C does.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         try:
-            report = pipeline.quantize(model, out_dir, target, calibration, progress)
+            documents = pipeline.calibration_documents(calibration, columns, progress)
+            report = pipeline.quantize(model, out_dir, target, documents, progress)
         finally:
             signal.signal(signal.SIGTERM, handler)
-            if progress.live.is_started:
-                progress.stop()
+            progress.stop()
     except ValueError as error:
         fail(error)
     except OSError as error:
@@ -88,5 +97,5 @@ def _summary(report: "Report", folder: Path) -> str:
         f"({report.stored_bits / report.weights:.2f} with the layout's padding)\n"
         f"KL divergence:    {report.kl_divergence:.4f} nats a token, on "
         f"{report.held_out_tokens:,} tokens not calibrated on\n"
-        f"Serve it:         vllm serve {shlex.quote(str(folder))}"
+        f"Serve it:         vllm serve {shlex.join([str(folder), *report.serving_flags])}"
     )

@@ -1,53 +1,110 @@
-"""What is copied beside the weights: tokenizer, processors, licence, and an MTP head's own file."""
+"""What is copied beside the weights: tokenizer, processors, licence, code and an MTP head's file.
 
-from collections.abc import Iterable
-from fnmatch import fnmatch
+The result is often shared, and a training folder also holds data, logs and keys. So a file is
+copied only if it is known to belong to a model.
+"""
+
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
-from vllm_loop_plugin.checkpoint.downloads import refuse_lfs_pointer
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from vllm_loop_plugin.checkpoint.downloads import REMEDY, refuse_lfs_pointer
 from vllm_loop_plugin.checkpoint.headers import read_header
 from vllm_loop_plugin.checkpoint.json_files import read_json
 
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICEN*", "NOTICE*")
-MTP_FILES = ("*mtp*.safetensors", "mtp/*")
-# These describe the old weights. `params.json` would send vLLM to Mistral's own format.
-_LEFT_BEHIND = ("config.json", "*.index.json", "params.json", ".*")
-_SERVED = (
-    *("*config.json", "*_tokens*.json", "tokenizer.*", "vocab.*", "merges.txt"),
-    *("*.jinja", "chat_template.json", "*.safetensors"),
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+# Mistral's `params.json` is not here: it would send vLLM to Mistral's own format of weights.
+_READ_BY_NAME = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.tiktoken", "tiktoken.model"),
+    *("tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "sentencepiece.bpe.model"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *(*PROCESSORS, "video_preprocessor_config.json", "generation_config.json"),
+    *("mtp/config.json", "mtp/model.safetensors.index.json"),
 )
+_LICENCE = re.compile(
+    r"((MODEL_)?LICEN[CS]E([-_](MODEL|CODE|APACHE|MIT))?|NOTICE|COPYING|USE_POLICY)"
+    r"(\.(txt|md|rst|pdf))?",
+    re.IGNORECASE,
+)
+# What to fetch from the Hub, before the files can be looked at.
+SMALL_FILES = (
+    *_READ_BY_NAME,
+    "*.py",
+    "*LICEN*",
+    "Licen*",
+    "NOTICE*",
+    "Notice*",
+    "USE_POLICY*",
+    "COPYING*",
+)
+MTP_FILES = ("*mtp*.safetensors", "mtp/*.safetensors")
 
 
-def _matches(name: object, patterns: Iterable[str]) -> bool:
-    return any(fnmatch(str(name), pattern) for pattern in patterns)
+def companion_files(folder: Path, config: dict[str, Any]) -> list[Path]:
+    """Raises if one is broken, which would otherwise show only after the long work."""
+    found = set(_matching(folder, _READ_BY_NAME))
+    configs = [config, *map(_read_checked, sorted(found))]
+    found.update(path for path in folder.iterdir() if _LICENCE.fullmatch(path.name))
+    found.update(_own_code(folder, configs), _mtp_heads(folder))
+    return sorted(path for path in found if path.is_file())
 
 
-def _holds_only_a_head(path: Path) -> bool:
-    try:
-        return {name.partition(".")[0] for name in read_header(path)} == {"mtp"}
-    except ValueError:  # such as another copy of the weights, which was never downloaded
-        return False
-
-
-def _found(folder: Path) -> list[Path]:
-    patterns = (*SMALL_FILES, *MTP_FILES, "additional_chat_templates/*")
-    found = {path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()}
-    found.update(filter(_holds_only_a_head, folder.glob("*.safetensors")))
-    return sorted(path for path in found if not _matches(path.relative_to(folder), _LEFT_BEHIND))
-
-
-def companion_files(folder: Path) -> list[Path]:
-    return [path for path in _found(folder) if path.is_file()]
-
-
-def check_companions(folder: Path) -> None:
-    """Those that vLLM will read. A broken one would otherwise show only after the long work."""
-    for path in (path for path in _found(folder) if _matches(path.name, _SERVED)):
-        if not path.exists():
-            raise ValueError(f"{path} is a link to a missing file. Download it again.")
-        if path.suffix == ".safetensors":
-            read_header(path)
-        elif path.suffix == ".json":
-            read_json(str(path), path.read_bytes())
+def left_behind(folder: Path, used: Collection[Path]) -> list[str]:
+    """The names in the folder that the result has nothing of. A whole subfolder counts as one."""
+    names = []
+    for path in sorted(set(folder.iterdir()) - set(used)):
+        if any(path in file.parents for file in used):
+            names += [f"{path.name}/{name}" for name in left_behind(path, used)]
         else:
-            refuse_lfs_pointer(path, path.read_bytes())
+            names.append(path.name + "/" * path.is_dir())
+    return names
+
+
+def _matching(folder: Path, patterns: Collection[str]) -> list[Path]:
+    """Unlike `Path.glob` of a plain name, this also finds a link whose file is gone."""
+    places = ((folder / Path(pattern).parent, pattern) for pattern in patterns)
+    return [path for place, pattern in places for path in place.glob("*") if path.match(pattern)]
+
+
+def _read_checked(path: Path) -> dict[str, Any]:
+    """Empty unless the file is JSON."""
+    if not path.exists():
+        raise ValueError(f"{path} is a link to a missing file. Download it again.")
+    if path.suffix == ".json":
+        return read_json(str(path), path.read_bytes())
+    refuse_lfs_pointer(path, path.read_bytes())
+    return {}
+
+
+def _own_code(folder: Path, configs: list[dict[str, Any]]) -> Iterator[Path]:
+    """The modules that an `auto_map` names, and those that they import. None is run."""
+    named = set()
+    for config in configs:
+        auto_map = config.get("auto_map")
+        for entry in auto_map.values() if isinstance(auto_map, dict) else [auto_map]:
+            classes = entry if isinstance(entry, list) else [entry]
+            named |= {name.rpartition(".")[0] for name in classes if isinstance(name, str)}
+    modules = set(folder.glob("*.py"))
+    for module in (path for path in modules if path.stem in named):
+        try:
+            imported = map(Path, get_relative_import_files(module))
+        except (OSError, UnicodeDecodeError) as error:
+            raise ValueError(f"{module} or an import cannot be read ({error}). {REMEDY}") from None
+        yield from (module, *modules.intersection(imported))
+
+
+def _mtp_heads(folder: Path) -> Iterator[Path]:
+    named = _matching(folder, MTP_FILES)
+    for path in {*named, *folder.glob("*.safetensors")}:
+        try:
+            parts = {name.partition(".")[0] for name in read_header(path)}
+        except ValueError:
+            if path in named:
+                raise
+            continue  # such as another copy of the weights, which was never downloaded
+        if parts == {"mtp"} or ("mtp" in parts and path in named):
+            yield path

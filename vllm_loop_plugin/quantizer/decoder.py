@@ -5,22 +5,20 @@ rotations, final norm and any scaling of the logits.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES
 from vllm_loop_plugin.quantizer.architecture import Architecture
+from vllm_loop_plugin.quantizer.inventory import read_checked
 from vllm_loop_plugin.quantizer.routed import RoutedLayer
 from vllm_loop_plugin.quantizer.source import Source
 
 States = list[Tensor]  # batches [windows, tokens, ...], on the CPU
 
-_EMBEDDING = "embed_tokens.weight"
-_REMEDY = "Check that config.json describes these weights, or download them again."
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
@@ -37,19 +35,23 @@ class _Head(nn.Module):
 
 
 class Decoder:
+    """The source's tensors must have the names of `architecture.names`."""
+
     def __init__(self, source: Source, architecture: Architecture, device: torch.device) -> None:
         self.source, self.architecture, self.device = source, architecture, device
-        self.plan, self.prefix = architecture.plan, _find_prefix(source)
+        self.plan, self._names = architecture.plan, architecture.names
+        self.tensor_names: set[str] = set()  # all that the language model is made of
         self._shell = architecture.empty_model()
         self._calls: dict[int, tuple[Tensor, Any, Any]] = {}
         self._last_state: Tensor | None = None
         self._fill_shell()
         for index in range(self.plan.num_stored):
-            self._check_layer(index)
+            for name, empty in self.empty_layer(index).state_dict().items():
+                self._read(self.layer_prefix(index) + name, empty.shape)
             self._shell.model.layers[index].forward = functools.partial(self._tap, index)
 
     def layer_prefix(self, index: int) -> str:
-        return f"{self.prefix}layers.{index}."
+        return f"{self._names.decoder}layers.{index}."
 
     def empty_layer(self, index: int) -> nn.Module:
         routers = self.architecture.routers
@@ -68,8 +70,6 @@ class Decoder:
             name = self.layer_prefix(index) + own_name
             tensor = self.source[name] if read is None else read(name, empty.shape)
             tensors[own_name] = tensor.to(self.device).to(torch.float32, copy=True)
-            if not tensors[own_name].sum().isfinite():
-                raise ValueError(f"Tensor {name} holds NaN or infinity. Download the model again.")
         layer.load_state_dict(tensors, assign=True)
         return layer
 
@@ -113,50 +113,17 @@ class Decoder:
             if module is model.layers:
                 continue
             for name, empty in list(module.named_parameters(recurse=False)):
-                tensor = self._read(f"{self.prefix}{child}.{name}", empty.shape)
+                tensor = self._read(f"{self._names.decoder}{child}.{name}", empty.shape)
                 setattr(module, name, nn.Parameter(tensor, requires_grad=False))
             _compute_buffers(shell, module)
-        heads = [name for name in self.source.names if name.endswith("lm_head.weight")]
-        configs = (self.architecture.config, self.architecture.text)
-        is_tied = not heads and any(getattr(c, "tie_word_embeddings", False) for c in configs)
-        name = (
-            self.prefix + _EMBEDDING if is_tied else min(heads, key=len, default="lm_head.weight")
-        )
+        # As in transformers, a stored head wins over `tie_word_embeddings`.
+        is_tied = self.architecture.is_tied and self._names.head not in self.source
+        name = self._names.embedding if is_tied else self._names.head
         shell.lm_head = _Head(self._read(name, shell.lm_head.weight.shape), self.device)
 
-    def _check_layer(self, index: int) -> None:
-        prefix, expected = self.layer_prefix(index), self.empty_layer(index).state_dict()
-        for name, empty in expected.items():
-            self._read(prefix + name, empty.shape)
-        for name in self.source.names:
-            is_extra = name.startswith(prefix) and name.removeprefix(prefix) not in expected
-            is_beyond = name.startswith(self.layer_prefix(self.plan.num_stored))
-            if (is_extra or is_beyond) and not name.endswith("inv_freq"):
-                raise ValueError(f"Tensor {name} is unexpected. {_REMEDY}")
-
-    def _read(self, name: str, shape: Iterable[int]) -> Tensor:
-        if name not in self.source:
-            raise ValueError(f"The checkpoint lacks {name}. {_REMEDY}")
-        tensor = self.source[name]
-        if tensor.dtype not in PLAIN_DTYPES:
-            raise ValueError(
-                f"Tensor {name} is {tensor.dtype}, so the model is already quantized. "
-                "Quantize the 16-bit model that it was made from."
-            )
-        if list(tensor.shape) != list(shape):
-            raise ValueError(
-                f"Tensor {name} has shape {list(tensor.shape)}, but the config needs "
-                f"{list(shape)}. {_REMEDY}"
-            )
-        return tensor
-
-
-def _find_prefix(source: Source) -> str:
-    """Such as `model.` or `model.language_model.`."""
-    for name in source.names:
-        if name.endswith(_EMBEDDING) and "mtp." not in name:
-            return name.removesuffix(_EMBEDDING)
-    raise ValueError(f"The checkpoint lacks model.{_EMBEDDING}. {_REMEDY}")
+    def _read(self, name: str, shape: torch.Size) -> Tensor:
+        self.tensor_names.add(name)
+        return read_checked(self.source, name, shape)
 
 
 def _compute_buffers(model: Any, module: nn.Module) -> None:

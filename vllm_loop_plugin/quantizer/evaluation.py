@@ -1,5 +1,6 @@
 """How far a written checkpoint is from its original, from the files as they lie on disk."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -47,6 +48,8 @@ def kl_divergence(
         decoder.run(decoder.layer(index), index, original)
         decoder.run(decoder.layer(index, read), index, quantized)
         advance()
+    for index in set(range(decoder.plan.num_stored)) - set(decoder.plan.visits):
+        decoder.layer(index, read)  # vLLM loads a skipped layer too, so it must be readable
     total = 0.0
     chunks = (
         torch.cat(each).flatten(0, 1).split(_TOKENS_AT_ONCE) for each in (original, quantized)
@@ -54,4 +57,9 @@ def kl_divergence(
     for states in zip(*chunks, strict=True):
         expected, got = (decoder.logits(state).log_softmax(-1) for state in states)
         total += float((expected.exp() * (expected - got)).sum())
+    if not math.isfinite(total):
+        raise ValueError(
+            "The model's outputs overflow, before or after quantizing, so the loss cannot be "
+            "measured and nothing was written. Check that the original model gives sensible text."
+        )
     return total / windows.numel()

@@ -20,7 +20,7 @@ _THIN = ("in_proj_a", "in_proj_b")
 class QuantizedLayer:
     """Names are relative to the layer."""
 
-    tensors: dict[str, Tensor]  # on the CPU: all that is new or changed
+    tensors: dict[str, Tensor]  # on the CPU: those of the quantized modules
     quantized: list[str]
     dense: list[str]
     weights: int = 0
@@ -34,41 +34,24 @@ def quantize_layer(
     """Modules that share an input are one matrix, so that vLLM can run them in one launch."""
     result, is_awq = QuantizedLayer({}, [], []), bool(target.awq_layers)
     linears = {name: m for name, m in layer.named_modules() if isinstance(m, nn.Linear)}
-    changed: list[str] = []
     while inputs:
-        shared = inputs.pop()  # last first: AWQ divides `up_proj` by `down_proj`'s smoothing
+        shared = inputs.pop()  # which frees its sums, once it is done
         names = [name for name in shared.readers if not name.endswith(_THIN)]
         if is_awq and not all(awq_can_hold(*linears[name].weight.shape) for name in names):
             names = []
-        dense = [name for name in shared.readers if name not in names]
         result.quantized += names
-        result.dense += dense
+        result.dense += [name for name in shared.readers if name not in names]
         if not names:
             continue
         matrix, hessian = torch.cat([linears[name].weight for name in names]), shared.hessian()
         if not hessian.sum().isfinite():
             raise ValueError(f"The inputs of {names[0]} overflow. Check the model's weights.")
-        if not is_awq:
-            weight = fit_svdquant(matrix, hessian, target.rank, target.precision == "nvfp4", dtype)
-        elif producer := _producer(shared, linears):
-            weight, smoothing = fit_awq(matrix, hessian, layer.get_submodule(producer), dtype)
-            for name in dense:
-                linears[name].weight.mul_(smoothing)
-            changed += [producer, *dense]
+        if is_awq:
+            weight = fit_awq(matrix, hessian, dtype)
         else:
-            weight, _ = fit_awq(matrix, hessian, None, dtype)
+            weight = fit_svdquant(matrix, hessian, target.rank, target.precision == "nvfp4", dtype)
         _add(result, weight, {name: linears[name] for name in names}, dtype)
-    for module in set(changed) - set(result.quantized):
-        for name, tensor in layer.get_submodule(module).named_parameters(module):
-            result.tensors[name] = tensor.to("cpu", dtype)
     return result
-
-
-def _producer(shared: Input, linears: dict[str, nn.Linear]) -> str | None:
-    """The module whose outputs scale this input, one for one, and nothing else."""
-    if shared.readers == ["mlp.down_proj"] and "mlp.up_proj" in linears:
-        return "mlp.up_proj"
-    return shared.norm
 
 
 def _add(

@@ -1,4 +1,4 @@
-"""The folder being written. It has no `config.json` until everything else is safely on disk."""
+"""The folder being written. It has no `config.json` until the rest is checked and on disk."""
 
 import contextlib
 import fcntl
@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vllm_loop_plugin.checkpoint.headers import INDEX, SINGLE_FILE
+from vllm_loop_plugin.quantizer.inventory import is_finite
 from vllm_loop_plugin.quantizer.source import CONFIG
 
 SHARD_BYTES = 1 << 30
@@ -23,7 +24,7 @@ STAGING = ".vllm-loop-unfinished"
 
 class Output:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._staging = folder, folder / STAGING
+        self.folder, self.staging = folder, folder / STAGING
         self._waiting: dict[str, Tensor] = {}
         self._shards: list[list[str]] = []
         self.tensor_bytes = 0
@@ -37,53 +38,62 @@ class Output:
             )
 
     def copy(self, file: Path, name: Path) -> None:
-        (self._staging / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, self._staging / name)
+        (self.staging / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, self.staging / name)
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if not is_finite(tensor):
+                raise ValueError(
+                    f"Quantizing gave NaN or infinity in {name}, so nothing was written. The "
+                    'model\'s values are too large: if config.json has "float16", set "bfloat16".'
+                )
         self._waiting |= tensors
         self.tensor_bytes += sum(tensor.nbytes for tensor in tensors.values())
         if sum(tensor.nbytes for tensor in self._waiting.values()) >= SHARD_BYTES:
             self._write_shard()
 
     def _write_shard(self) -> None:
-        path = self._staging / f"{len(self._shards)}.shard"
+        path = self.staging / f"{len(self._shards)}.shard"
         try:
             save_file(self._waiting, path, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(str(error)) from None
-        path.chmod(self._staging.stat().st_mode & 0o666)  # safetensors ignores the umask
+        path.chmod(self.staging.stat().st_mode & 0o666)  # safetensors ignores the umask
         self._shards.append(list(self._waiting))
         self._waiting = {}
 
     def finish(self, config: dict[str, Any]) -> None:
+        """Completes the checkpoint in `staging`, where it can be read and checked."""
         if self._waiting:
             self._write_shard()
         count = len(self._shards)
         files: dict[str, str] = {}
         for shard, tensors in enumerate(self._shards):
             name = f"model-{shard + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE_FILE
-            (self._staging / f"{shard}.shard").rename(self._staging / name)
+            (self.staging / f"{shard}.shard").rename(self.staging / name)
             files |= dict.fromkeys(tensors, name)
         # Also for one file: without an index, vLLM would take an MTP head's file for a shard.
         index = {"metadata": {"total_size": self.tensor_bytes}, "weight_map": files}
         for name, content in {INDEX: index, CONFIG: config}.items():
-            (self._staging / name).write_text(json.dumps(content, indent=2) + "\n")
-        for path in self._staging.rglob("*"):
+            (self.staging / name).write_text(json.dumps(content, indent=2) + "\n")
+
+    def publish(self) -> None:
+        for path in self.staging.rglob("*"):
             _sync(path)
-        self._move_out(sorted(set(os.listdir(self._staging)) - {CONFIG}))
+        self._move_out(sorted(set(os.listdir(self.staging)) - {CONFIG}))
 
     def _move_out(self, names: list[str]) -> None:
         """These files and then the config, or else none."""
         try:
             for batch in (names, [CONFIG]):
                 for name in batch:
-                    (self._staging / name).rename(self.folder / name)
+                    (self.staging / name).rename(self.folder / name)
                 _sync(self.folder)
         except BaseException:
             for name in (CONFIG, *names):
                 with contextlib.suppress(OSError):
-                    (self.folder / name).rename(self._staging / name)
+                    (self.folder / name).rename(self.staging / name)
             raise
 
 

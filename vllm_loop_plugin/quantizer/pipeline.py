@@ -1,26 +1,33 @@
 """From a 16-bit checkpoint to a quantized one, with every check before the long work."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from rich.progress import Progress
 from torch import Tensor, nn
 
 from vllm_loop_plugin.quantization.nunchaku.format import HIGHEST_RANK, NunchakuFormat
 from vllm_loop_plugin.quantization.nunchaku.tensors import stored_bytes
 from vllm_loop_plugin.quantizer.architecture import Architecture
-from vllm_loop_plugin.quantizer.companions import check_companions, companion_files
+from vllm_loop_plugin.quantizer.chats import Document
+from vllm_loop_plugin.quantizer.columns import listed
+from vllm_loop_plugin.quantizer.companions import PROCESSORS, companion_files, left_behind
 from vllm_loop_plugin.quantizer.decoder import Decoder
 from vllm_loop_plugin.quantizer.documents import built_in, read_documents
 from vllm_loop_plugin.quantizer.evaluation import kl_divergence
+from vllm_loop_plugin.quantizer.inventory import (
+    check_beside_decoder,
+    check_values,
+    lacks_tower,
+    use_published_names,
+)
 from vllm_loop_plugin.quantizer.layers import quantize_layer
 from vllm_loop_plugin.quantizer.output import Output, new_output
-from vllm_loop_plugin.quantizer.source import Source
+from vllm_loop_plugin.quantizer.progress import Progress
+from vllm_loop_plugin.quantizer.source import DESCRIPTIONS, Source
 from vllm_loop_plugin.quantizer.statistics import calibrated_layers, visits_before_statistics
-from vllm_loop_plugin.quantizer.windows import load_tokenizer, make_windows
+from vllm_loop_plugin.quantizer.windows import load_tokenizer, make_windows, tokenizer_needs_code
 
 
 @dataclass
@@ -32,50 +39,87 @@ class Report:
     stored_bits: int = 0
     held_out_tokens: int = 0
     kl_divergence: float = 0.0
+    serving_flags: tuple[str, ...] = ()
 
 
 def target_format(name: str, rank: int) -> NunchakuFormat:
     if name == "awq":
-        return NunchakuFormat(rank=0, awq_layers=("re:.*",))
+        return NunchakuFormat(rank=0, awq_layers=("re:.*",), version=2)
     return NunchakuFormat(name.removeprefix("svdquant-"), rank)
+
+
+def calibration_documents(
+    name: str | None, columns: Sequence[str], progress: Progress
+) -> list[Document]:
+    if name is None:
+        return built_in("calibration")
+    documents, unused = read_documents(name, columns)
+    if unused:
+        progress.say(f"Columns not calibrated on: {listed(unused)}.")
+    return documents
 
 
 @torch.no_grad()
 def quantize(
-    model: str, folder: Path, target: NunchakuFormat, calibration: Path | None, progress: Progress
+    model: str,
+    folder: Path,
+    target: NunchakuFormat,
+    documents: Sequence[Document],
+    progress: Progress,
 ) -> Report:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-    def task(description: str, steps: int) -> Callable[[], None]:
-        added = progress.add_task(description, total=steps, visible=steps > 0)
-        return functools.partial(progress.advance, added)
-
     with new_output(folder) as output:
-        documents = read_documents(calibration) if calibration else built_in("calibration")
         source = Source(model)
         source.refuse_quantized()
         architecture = Architecture.parse(source.config)
         _check_rank(target.rank, architecture.text.hidden_size)
-        check_companions(source.folder)
+        companion_files(source.folder, source.config)  # finds a broken one before the download
         tokenizer = load_tokenizer(source.folder, architecture.config)
         windows = make_windows(documents, tokenizer, architecture.text)
         held_out = make_windows(built_in("held_out"), tokenizer, architecture.text)
-        decoder = Decoder(source, architecture, device)  # downloads the weights
+
+        use_published_names(source, architecture)  # downloads the weights
+        decoder = Decoder(source, architecture, device)
+        check_beside_decoder(source, architecture, decoder.tensor_names)
         output.require_space(_expected_size(decoder, target))
-        for file in companion_files(source.folder):
-            is_private = calibration and file.samefile(calibration)
-            if not is_private and file not in source.weight_files:
-                output.copy(file, file.relative_to(source.folder))
+        copied = _copy_companions(source, output, progress)
+        flags = _serving_flags(source, architecture)
+        for flag, reason in flags.items():
+            progress.say(f"The result will need {flag}: {reason}.")
+        progress.say(f"Checking {source.weight_bytes / 1e6:,.1f} MB of weights.")
+        check_values(source, copied, architecture.dtype)
 
         where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
-        progress.console.print(f"Calibrating on {windows.numel():,} tokens, on {where}.")
-        progress.start()  # not sooner: the download has bars of its own
-        report = _write(decoder, windows, target, output, task)
+        progress.say(f"Calibrating on {windows.numel():,} tokens, on {where}.")
+        report = _write(decoder, windows, target, output, progress)
+        written = Source(str(output.staging))
+        advance = progress.task("Comparing", len(decoder.plan.visits))
+        report.kl_divergence = kl_divergence(decoder, written, held_out, advance)
+        output.publish()
+    return replace(report, held_out_tokens=held_out.numel(), serving_flags=tuple(flags))
 
-    advance = task("Comparing", len(decoder.plan.visits))
-    report.kl_divergence = kl_divergence(decoder, Source(str(folder)), held_out, advance)
-    report.held_out_tokens = held_out.numel()
-    return report
+
+def _copy_companions(source: Source, output: Output, progress: Progress) -> list[Path]:
+    folder = source.folder
+    copied = [f for f in companion_files(folder, source.config) if f not in source.weight_files]
+    for file in copied:
+        output.copy(file, file.relative_to(folder))
+    used = [*copied, *source.weight_files, *(folder / name for name in DESCRIPTIONS)]
+    if left := left_behind(folder, used):
+        progress.say(f"Not copied, since serving does not need them: {', '.join(left)}")
+    return copied
+
+
+def _serving_flags(source: Source, architecture: Architecture) -> dict[str, str]:
+    """The flags without which vLLM serves neither the original nor the result, with the reasons."""
+    flags = {}
+    if lacks_tower(source, architecture):
+        flags["--language-model-only"] = "the config has a vision tower, and the weights have none"
+    elif architecture.names.towers and not any((source.folder / n).is_file() for n in PROCESSORS):
+        flags["--language-model-only"] = f"the model has no {PROCESSORS[0]} to read images with"
+    if tokenizer_needs_code(source.folder, architecture.config):
+        flags["--trust-remote-code"] = "the tokenizer is the checkpoint's own code"
+    return flags
 
 
 def _check_rank(rank: int, hidden_size: int) -> None:
@@ -104,12 +148,12 @@ def _write(
     windows: Tensor,
     target: NunchakuFormat,
     output: Output,
-    task: Callable[[str, int], Callable[[], None]],
+    progress: Progress,
 ) -> Report:
     source, report = decoder.source, Report()
     unchanged, ignored = dict.fromkeys(source.names), []
-    advance_loop = task("Running the loop", visits_before_statistics(decoder.plan))
-    advance = task("Quantizing layers", decoder.plan.num_stored)
+    advance_loop = progress.task("Running the loop", visits_before_statistics(decoder.plan))
+    advance = progress.task("Quantizing layers", decoder.plan.num_stored)
     for index, layer, inputs in calibrated_layers(decoder, windows, advance_loop):
         prefix = decoder.layer_prefix(index)
         result = quantize_layer(layer, inputs, target, decoder.architecture.dtype)

@@ -3,7 +3,7 @@
 import codecs
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,16 @@ from vllm_loop_plugin.quantizer.companions import MTP_FILES, SMALL_FILES
 
 CONFIG = "config.json"
 _PICKLE, _PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+DESCRIPTIONS = (CONFIG, INDEX, _PICKLE_INDEX)  # of the old weights, so they are written anew
+_OTHER_QUANTIZERS = "*quant*_config.json"
+# A tensor's file and its name there or, from a pickle, the tensor mapped into memory.
+_Place = tuple[Path, str] | Tensor
 
 
 class Source:
     def __init__(self, model: str) -> None:
         self.name = model
-        self.folder = self._fetch(SMALL_FILES)
+        self.folder = self._fetch([*DESCRIPTIONS, _OTHER_QUANTIZERS, *SMALL_FILES])
         self.config = self._read_config()
 
     def _fetch(self, patterns: Sequence[str]) -> Path:
@@ -54,7 +58,7 @@ class Source:
         configs = [self.config, text] if isinstance(text, dict) else [self.config]
         keys = ("quantization_config", "compression_config", "quantization")
         signs = [f"{key} in {CONFIG}" for key in keys if any(each.get(key) for each in configs)]
-        signs += [path.name for path in self.folder.glob("*quant*_config.json")]
+        signs += [path.name for path in self.folder.glob(_OTHER_QUANTIZERS)]
         if signs:
             raise ValueError(
                 f"{self.name} is already quantized: it has {signs[0]}. "
@@ -76,13 +80,25 @@ class Source:
         )
 
     @cached_property
-    def _places(self) -> dict[str, Path | Tensor]:
-        """Each tensor's file or, from a pickle, the tensor mapped into memory."""
-        places: dict[str, Path | Tensor] = {}
+    def _places(self) -> dict[str, _Place]:
+        places: dict[str, _Place] = {}
         for path in self.weight_files:
-            is_pickle = path.suffix == ".bin"
-            places |= _read_pickle(path) if is_pickle else dict.fromkeys(read_header(path), path)
+            if path.suffix == ".bin":
+                places |= _read_pickle(path)
+            else:
+                places |= {name: (path, name) for name in read_header(path)}
         return places
+
+    def rename(self, new_name: Callable[[str], str | None]) -> None:
+        """From now on each tensor has its new name. One that gets None is dropped."""
+        old_names: dict[str, str] = {}
+        for old in self._places:
+            if (new := new_name(old)) and old_names.setdefault(new, old) != old:
+                raise ValueError(
+                    f"Tensors {old_names[new]} and {old} stand for the same weight. Remove one, "
+                    "or save the model again."
+                )
+        self._places = {new: self._places[old] for new, old in old_names.items()}
 
     @property
     def names(self) -> Sequence[str]:
@@ -96,8 +112,9 @@ class Source:
         place = self._places[name]
         if isinstance(place, Tensor):
             return place
-        with safe_open(place, framework="pt") as file:
-            return file.get_tensor(name)
+        path, stored_name = place
+        with safe_open(path, framework="pt") as file:
+            return file.get_tensor(stored_name)
 
     @property
     def weight_bytes(self) -> int:

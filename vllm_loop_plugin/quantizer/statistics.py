@@ -18,7 +18,6 @@ class Input:
     """One tensor inside a layer, and the linear modules that read it."""
 
     readers: list[str]
-    norm: str | None  # the module whose output it is, if that is a norm
     _sums: Tensor = field(repr=False)
     tokens: int = 0
 
@@ -39,17 +38,14 @@ def _recording(layer: nn.Module) -> Iterator[list[Input]]:
     """Finds out from the first batch which modules read the very same tensor."""
     inputs: list[Input] = []
     by_reader: dict[str, Input] = {}
-    seen: list[tuple[Tensor, str | Input]] = []
-
-    def after_norm(name: str, module: nn.Module, args: object, output: Tensor) -> None:
-        seen.append((output, name))
+    seen: list[tuple[Tensor, Input]] = []
 
     def before_linear(name: str, module: nn.Module, args: tuple[Tensor]) -> None:
         (x,) = args
         if name not in by_reader:
             origin = next((origin for tensor, origin in reversed(seen) if tensor is x), None)
-            if not isinstance(origin, Input):
-                origin = Input([], origin, x.new_zeros(x.shape[-1], x.shape[-1]))
+            if origin is None:
+                origin = Input([], x.new_zeros(x.shape[-1], x.shape[-1]))
                 inputs.append(origin)
                 seen.append((x, origin))
             origin.readers.append(name)
@@ -62,9 +58,6 @@ def _recording(layer: nn.Module) -> Iterator[list[Input]]:
         for name, module in layer.named_modules():
             if isinstance(module, nn.Linear):
                 hook = module.register_forward_pre_hook(functools.partial(before_linear, name))
-                hooks.enter_context(hook)
-            elif name.endswith("layernorm"):
-                hook = module.register_forward_hook(functools.partial(after_norm, name))
                 hooks.enter_context(hook)
         yield inputs
 

@@ -1,4 +1,4 @@
-"""The `quantization_config` of format version 1, which docs/svdquant.md specifies."""
+"""The `quantization_config`, which docs/svdquant.md specifies."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from vllm_loop_plugin.checkpoint.fields import Fields
 
 NUNCHAKU = "nunchaku"
-VERSION = 1
+VERSIONS = (1, 2)  # they differ only in AWQ layers
 HIGHEST_RANK = 1024
 
 _E4M3 = "fp8_e4m3_nan"
@@ -36,7 +36,12 @@ class Scheme(Enum):
     INT4 = "SVDQuant int4"
     UNSIGNED_INT4 = "SVDQuant int4 with unsigned activations"
     NVFP4 = "SVDQuant nvfp4"
-    AWQ = "AWQ"
+    AWQ = "AWQ"  # version 1: any smoothing is folded into the module before the layer
+    SMOOTHED_AWQ = "AWQ with smoothing"  # version 2: the layer has it as a tensor
+
+    @property
+    def is_awq(self) -> bool:
+        return self in (Scheme.AWQ, Scheme.SMOOTHED_AWQ)
 
     @property
     def group(self) -> int:
@@ -68,24 +73,28 @@ class NunchakuFormat:
     ignore: tuple[str, ...] = ()  # wins over the other lists
     awq_layers: tuple[str, ...] = ()  # wins over `unsigned_layers`
     unsigned_layers: tuple[str, ...] = ()
+    version: int = 1
 
     @classmethod
     def parse(cls, quantization_config: object) -> "NunchakuFormat":
         fields = Fields("quantization_config", quantization_config)
-        if fields.values.get("format_version", VERSION) != VERSION:
-            fields.refuse("format_version", f"This plugin reads version {VERSION}. Upgrade it.")
+        version = fields.values.get("format_version", cls.version)
+        if version not in VERSIONS:
+            remedy = f"This plugin reads up to version {VERSIONS[-1]}. Upgrade it."
+            fields.refuse("format_version", remedy)
         keys = ("quant_method", "format_version", "method", "rank", "weight", "activation")
         fields.allow_only(*keys, *_LISTS)
         fields.choice("method", ("svdquant",), default="svdquant")
         precision = _read_precision(fields)
         rank = fields.integer("rank", 0, HIGHEST_RANK) if "rank" in fields.values else cls.rank
-        read = cls(precision, rank, *(tuple(fields.layer_patterns(key)) for key in _LISTS))
+        ignore, awq, unsigned = (tuple(fields.layer_patterns(key)) for key in _LISTS)
+        read = cls(precision, rank, ignore, awq, unsigned, version)
         if read.unsigned_layers and precision != "int4":
             fields.refuse("unsigned_layers", "Only int4 has unsigned activations. Remove it.")
         return read
 
     def to_dict(self) -> dict[str, Any]:
-        own = {"quant_method": NUNCHAKU, "format_version": VERSION}
+        own = {"quant_method": NUNCHAKU, "format_version": self.version}
         numbers = {key: dict(value) for key, value in _NUMBERS[self.precision].items()}
         lists = {key: list(getattr(self, key)) for key in _LISTS if getattr(self, key)}
         return own | {"method": "svdquant", "rank": self.rank} | numbers | lists
@@ -95,7 +104,7 @@ class NunchakuFormat:
         if _is_listed(self.ignore, names) or not all(map(is_in_decoder, names)):
             return None
         if _is_listed(self.awq_layers, names):
-            return Scheme.AWQ
+            return Scheme.AWQ if self.version == 1 else Scheme.SMOOTHED_AWQ
         if self.precision == "nvfp4":
             return Scheme.NVFP4
         return Scheme.UNSIGNED_INT4 if _is_listed(self.unsigned_layers, names) else Scheme.INT4

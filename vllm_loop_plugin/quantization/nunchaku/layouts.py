@@ -79,5 +79,6 @@ def awq_layouts(n: int, k: int, pads_groups: bool = True) -> dict[str, Layout]:
     return {
         "qweight": Layout((n // 4, 4 * k), (n, k), (n, k), *codes),
         **dict.fromkeys(("wscales", "wzeros"), by_group),
+        "smooth_factor": Layout((k,), (k,), (k,), (k,), (0,)),
         "bias": Layout((n,), (n,), (n,), (n,), (0,)),
     }

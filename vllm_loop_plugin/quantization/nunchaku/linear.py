@@ -9,7 +9,6 @@ from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from vllm_loop_plugin import compat
 from vllm_loop_plugin.compile_key import add_to_compile_key
 from vllm_loop_plugin.kernels.svdquant import layout, reference
 from vllm_loop_plugin.kernels.svdquant.linear import compile_kernels, svdquant_linear
@@ -20,8 +19,6 @@ from vllm_loop_plugin.quantization.nunchaku.loading import NunchakuLoader
 from vllm_loop_plugin.quantization.nunchaku.tensors import read_codes
 from vllm_loop_plugin.quantization.startup import join_engine
 from vllm_loop_plugin.settings import Settings
-
-logger = compat.get_logger(__name__)
 
 # vLLM offloads a parameter, and finds a layer's device, by the name that it had while loading.
 _NAMES = {"codes": "qweight", "scales": "wscales"}
@@ -49,11 +46,12 @@ class NunchakuLinearMethod(LinearMethodBase):
                 "Quantize the checkpoint again with signed activations for it."
             )
         if scheme is Scheme.AWQ and self._vllm_config.lora_config:
-            logger.warning_once(
-                "AWQ rescales a model's norms, so an adapter trained on the original model gives "
-                "wrong results. For such adapters, quantize with SVDQuant."
+            raise ValueError(
+                f"--enable-lora is set, but {part_names[0]} is AWQ of format version 1. Its "
+                "smoothing was folded into the model's norms and is lost, so an adapter would give "
+                "wrong results. Remove the flag, or run `vllm-loop quantize` on the original again."
             )
-        self._rounds = bits == 4 and scheme is not Scheme.AWQ and not is_read_back
+        self._rounds = bits == 4 and not scheme.is_awq and not is_read_back
         self._is_shifted = self._rounds and scheme is Scheme.UNSIGNED_INT4
         self._adds_shift = not self._rounds and scheme is Scheme.UNSIGNED_INT4
         self._layout: list[tuple[int, int]] = []  # outputs and rank of each product

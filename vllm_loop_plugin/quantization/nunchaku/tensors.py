@@ -21,10 +21,14 @@ _SVDQUANT = ("qweight", "wscales", "smooth_factor", "proj_down", "proj_up")
 _AWQ = ("qweight", "wscales", "wzeros")
 
 
+def _required(scheme: Scheme) -> tuple[str, ...]:
+    return {Scheme.AWQ: _AWQ, Scheme.SMOOTHED_AWQ: (*_AWQ, "smooth_factor")}.get(scheme, _SVDQUANT)
+
+
 def known_names(scheme: Scheme) -> tuple[str, ...]:
     """The last parts of the names that a layer's tensors may have."""
-    if scheme is Scheme.AWQ:
-        return (*_AWQ, "bias")
+    if scheme.is_awq:
+        return (*_required(scheme), "bias")
     outer_scales = ("wtscale", "wcscales") if scheme is Scheme.NVFP4 else ()
     return (*_SVDQUANT, "bias", "smooth_factor_orig", *outer_scales, *OLDER_NAMES)
 
@@ -33,7 +37,7 @@ def check_kinds(module: str, names: Collection[str], scheme: Scheme, has_bias: b
     """An unsigned layer always has a bias, which cancels the shift."""
     kinds = [OLDER_NAMES.get(name, name) for name in names]
     bias = ("bias",) if has_bias or scheme is Scheme.UNSIGNED_INT4 else ()
-    for kind in (*(_AWQ if scheme is Scheme.AWQ else _SVDQUANT), *bias):
+    for kind in (*_required(scheme), *bias):
         if kind not in kinds:
             hint = " If the layer is dense, list it in quantization_config.ignore."
             raise ValueError(
@@ -46,7 +50,7 @@ def check_kinds(module: str, names: Collection[str], scheme: Scheme, has_bias: b
 
 
 def code_type(scheme: Scheme) -> torch.dtype:
-    return torch.int32 if scheme is Scheme.AWQ else torch.int8
+    return torch.int32 if scheme.is_awq else torch.int8
 
 
 def read_codes(words: Tensor, scheme: Scheme) -> Tensor:
@@ -64,15 +68,15 @@ def awq_can_hold(n: int, k: int) -> bool:
 
 def stored_bytes(scheme: Scheme, n: int, k: int, rank: int) -> int:
     """Of the tensors that an [n, k] layer cannot do without."""
-    is_awq, is_fp4 = scheme is Scheme.AWQ, scheme is Scheme.NVFP4
+    is_awq, is_fp4 = scheme.is_awq, scheme is Scheme.NVFP4
     layouts = awq_layouts(n, k) if is_awq else svdquant_layouts(n, k, rank, is_fp4)
     bits = {"qweight": 4, "wscales": 8 if is_fp4 else 16}
-    kinds = _AWQ if is_awq else _SVDQUANT
+    kinds = _required(scheme)
     return sum(math.prod(layouts[kind].stored) * bits.get(kind, 16) for kind in kinds) // 8
 
 
 def check_sizes(module: str, scheme: Scheme, n: int, k: int) -> None:
-    if scheme is Scheme.AWQ and not awq_can_hold(n, k):
+    if scheme.is_awq and not awq_can_hold(n, k):
         raise ValueError(
             f"{module} has {n} outputs and {k} inputs, but AWQ holds only multiples of 4 and "
             f"{INT4_GROUP}. Keep the layer dense, and list it in quantization_config.ignore."
@@ -83,7 +87,7 @@ def check_stored(
     name: str, kind: str, tensor: Tensor, scheme: Scheme, n: int, k: int, rank: int
 ) -> Layout:
     """The dtype and shape of one stored tensor of an [n, k] layer. Its values are not read."""
-    if scheme is Scheme.AWQ:
+    if scheme.is_awq:
         layout = awq_layouts(n, k, pads_groups=tensor.shape[:1] != (k // INT4_GROUP,))[kind]
     else:
         layout = svdquant_layouts(n, k, rank, scheme is Scheme.NVFP4)[kind]
@@ -149,6 +153,8 @@ def pack(weight: Weight) -> dict[str, Tensor]:
         check_sizes("The layer", Scheme.AWQ, n, k)
         layouts, dtype = awq_layouts(n, k), weight.scales.dtype
         values["wzeros"] = weight.offsets
+        if weight.smoothing is not None:
+            values["smooth_factor"] = weight.smoothing
     else:
         if weight.smoothing is None or weight.down is None or weight.up is None:
             raise ValueError("An SVDQuant layer needs smoothing and a branch, if only of rank 0.")

@@ -1,0 +1,39 @@
+"""What a run says while it works: bars on a terminal, and a line for each step in a log."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._console = Console(
+            stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True
+        )
+        columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+        self._bars = progress.Progress(*columns, console=self._console)
+        self._start = time.monotonic()
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    def task(self, description: str, steps: int) -> Callable[[], None]:
+        """Returns what to call after each step."""
+        if self._console.is_interactive:
+            self._bars.start()  # not sooner: a download has bars of its own
+            bar = self._bars.add_task(description, total=steps, visible=steps > 0)
+            return lambda: self._bars.advance(bar)
+        done = iter(range(1, steps + 1))
+
+        def log_step() -> None:
+            elapsed = timedelta(seconds=round(time.monotonic() - self._start))
+            self.say(f"{description}: {next(done)}/{steps} ({elapsed})")
+
+        return log_step
+
+    def stop(self) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
