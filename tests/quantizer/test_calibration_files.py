@@ -10,6 +10,8 @@ import sys
 
 import datasets
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from vllm_loop_plugin.quantizer import tables, text_files
 from vllm_loop_plugin.quantizer.chats import Chat
@@ -56,6 +58,13 @@ def test_windows_1252(text, read):
     assert read(text.encode("cp1252"), "a.txt") == [text]
 
 
+@given(text=st.text(st.sampled_from("abc  \n_=()[]{}#*|+-éß—→“”"), min_size=1, max_size=3000))
+def test_utf_8_is_never_taken_for_another_encoding(text, tmp_path_factory):
+    path = tmp_path_factory.getbasetemp() / "utf-8.txt"
+    path.write_bytes(text.encode())
+    assert text_files.read_text(path) == text
+
+
 @pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
 def test_compressed_files(suffix, module, read):
     for name, content in {"a.jsonl": '"a b"', "a.csv": "text\na b", "a.txt": "a b"}.items():
@@ -76,6 +85,7 @@ def test_compressed_files(suffix, module, read):
         ({"text": "", "prompt": "Why?", "response": "", "output": "Because."}, CHAT),
         ({"messages": []}, ""),
         ({"prompt": "", "completion": "a"}, "a"),
+        ({"id": 1, "answer": "a"}, "a"),
         (MESSAGES, CHAT),
         ({"messages": MESSAGES, "prompt": "Why?"}, CHAT),
         ({"messages": json.dumps(MESSAGES)}, CHAT),
@@ -114,6 +124,7 @@ def test_tools_and_their_calls_are_kept(read):
     [
         ({"question": "Why?", "Reply": "Because."}, ["question", " reply"], CHAT),
         ({"question": "Why?", "reply": "Because."}, ["question"], Chat(MESSAGES[:1])),
+        ({"source": "Why?", "target": "Because."}, ["source", "target"], CHAT),
         ({"a": "Because.", "q": "Why?"}, ["q", "a"], CHAT),
         ({"title": "A day", "text": "It rained."}, ["title", "text"], "A day\n\nIt rained."),
         (
@@ -139,6 +150,11 @@ def test_a_csv_file_gives_its_text_column_as_text(delimiter, encoding, read):
     table = as_csv([(), ("id", "url", " Text"), *rows, ("", "", "")], delimiter)
     assert read(table.encode(encoding), "a.CSV") == CELLS
     assert read(table.encode(encoding), "a.txt", ["text"]) == CELLS
+
+
+def test_a_space_after_a_separator_is_text_unless_the_header_has_one(read):
+    assert read('id, text\n1, "Yes, and no"', "a.csv") == ["Yes, and no"]
+    assert read("id,text\n1,    return x", "a.csv") == ["    return x"]
 
 
 @pytest.mark.parametrize("name", ["a [1].parquet", "a.arrow"])

@@ -31,7 +31,7 @@ def read_message(given: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"the message {brief(given)} has no content")
     # A table gives every message every key, with None where it had none.
     message = {key: value for key, value in given.items() if value is not None}
-    role = str(message.pop("from", message.get("role"))).lower()
+    role = str(message.pop("from", message.get("role"))).strip().lower()
     content = message.pop("value", message.get("content", ""))
     if isinstance(content, list):  # parts, of which only text is used
         content = "".join(str(p.get("text") or "" if isinstance(p, dict) else p) for p in content)

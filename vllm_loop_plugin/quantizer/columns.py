@@ -43,14 +43,18 @@ def to_documents(
     beside: Counter[str] = Counter()
     for place, record in records:
         try:
-            keys = [key for key in chosen if record.get(key)] if chosen else _known_keys(record)
+            keys = (
+                [key for key in chosen if _is_filled(record.get(key))]
+                if chosen
+                else _known_keys(record)
+            )
             documents.append(_document(record, keys))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{name}, {place}: {error}. {_ASK}") from None
         used.update(keys)
         text = "\n".join(_strings([record[key] for key in keys]))
         for column in set() if chosen else record.keys() - keys:
-            if size := _prose_size(column, record[column], text):
+            if not _METADATA.fullmatch(column) and (size := _prose_size(record[column], text)):
                 left_out[column] += size
                 beside[column] += len(text)
     if unclear := [c for c in columns if left_out[c] > _MOST_LEFT_OUT * beside[c]]:
@@ -83,7 +87,7 @@ def _only_text(columns: list[str], records: list[Record]) -> list[str]:
     """In a table with no known name, the one column that holds any prose."""
     if set(columns) & set(_MAIN):
         return []
-    found = [c for c in columns if any(_prose_size(c, record.get(c), "") for record in records)]
+    found = [c for c in columns if any(_prose_size(record.get(c)) for record in records)]
     # A name that is no identifier is the first row of a table without a header.
     return found if len(found) == 1 and found[0].isidentifier() else []
 
@@ -104,10 +108,13 @@ def _known_keys(record: Record) -> list[str]:
     if questions := filled(_QUESTION):
         return [*system, *questions, *answer, *tools]
     known = [record[key] for key in _MAIN if key in record]
-    is_empty = not any(known or record.values())
-    if not is_empty:
-        raise ValueError(f"it is unclear which of {listed(list(record))} holds the text")
-    return answer  # the other cells are empty
+    if answer or not any(known or record.values()):  # a row with empty cells
+        return answer
+    raise ValueError(f"it is unclear which of {listed(list(record))} holds the text")
+
+
+def _is_filled(cell: object) -> bool:
+    return bool(cell) or _is_number(cell)
 
 
 def _is_number(cell: object) -> bool:
@@ -159,9 +166,7 @@ def _strings(value: Any) -> Iterator[str]:
             waiting += value.values() if isinstance(value, dict) else value
 
 
-def _prose_size(column: str, cell: Any, used_text: str) -> int:
-    """The characters that would be lost with this cell: not metadata, and not said already."""
-    if _METADATA.fullmatch(column):
-        return 0
+def _prose_size(cell: Any, used_text: str = "") -> int:
+    """The characters that would be lost with this cell: its prose that is not said already."""
     texts = (text.strip() for text in _strings(cell))
     return sum(len(t) for t in texts if not _NO_PROSE.fullmatch(t) and t not in used_text)

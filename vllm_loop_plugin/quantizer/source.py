@@ -41,7 +41,7 @@ class Source:
         try:
             return Path(snapshot_download(self.name, allow_patterns=list(patterns)))
         except Exception as error:  # the Hub's errors share no base class with its HTTP client's
-            cause = str(error).strip().partition("\n")[0]
+            cause = " ".join(str(error).split())[:400]  # only its later lines say "gated"
             raise ValueError(
                 f"{self.name} is no folder, and could not be fetched from the Hub ({cause}). "
                 "Check the name; for a gated model, run `hf auth login`."

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ MAX_FILE_BYTES = 256 << 20
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # Given all code pages to choose from, the detector takes French for Baltic, and changes letters.
 _ENCODINGS = ["utf_8", "cp1252", *(f"utf_{n}{end}" for n in (16, 32) for end in ("", "_le", "_be"))]
+_MOST_GARBLED = 0.2  # the detector's own default
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -38,17 +40,22 @@ def read_text(path: Path) -> str:
             f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, far more than calibration uses. "
             "Give a part of it, such as the output of `shuf -n 2000`."
         )
+    # Every encoding that can decode the file, the least garbled first.
     readings = charset_normalizer.from_bytes(
-        content, steps=32, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        content, steps=32, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
-    # The best reading, but UTF-8 wins a near tie: other text is valid UTF-8 only by a rare chance.
-    text = str(min(readings, key=lambda each: each.encoding != "utf_8", default=""))
-    if not readings or text.count("\0") > len(text) // 10:
+    best = min(readings, key=lambda each: not _is_certain(each), default=None)
+    if best is None or not (_is_certain(best) or best.chaos < _MOST_GARBLED):
         raise ValueError(
             f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8; "
             "unpack an archive, and export a spreadsheet as CSV."
         )
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    return re.sub(r"\r\n?", "\n", str(best).removeprefix("\ufeff"))
+
+
+def _is_certain(reading: charset_normalizer.CharsetMatch) -> bool:
+    """Valid UTF-8 is UTF-8, however odd its text looks. UTF-16 has zero bytes in its spaces."""
+    return reading.bom or ("utf_8" in reading.could_be_from_charset and b"\0" not in reading.raw)
 
 
 def json_rows(path: Path, text: str) -> Iterator[Row]:
@@ -59,6 +66,7 @@ def json_rows(path: Path, text: str) -> Iterator[Row]:
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
+            line = getattr(error, "lineno", line)
             raise ValueError(
                 f"{path}, line {line}, is not JSON ({error}). Correct or remove that record."
             ) from None
@@ -73,7 +81,10 @@ def csv_rows(path: Path, text: str) -> Iterator[Row]:
     first_line = text.lstrip("\n").partition("\n")[0]
     delimiter = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=first_line.count)
     csv.field_size_limit(MAX_FILE_BYTES)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in first_line  # otherwise a cell's first space is part of its text
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )
     filled = (cells for cells in reader if "".join(cells).strip())
     try:
         header = [name.strip() or f"column {n}" for n, name in enumerate(next(filled, []), 1)]
