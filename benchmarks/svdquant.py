@@ -40,7 +40,7 @@ OURS = {
     "int4 A4": (Scheme.INT4, 4),
     "nvfp4": (Scheme.NVFP4, 16),
     "nvfp4 A4": (Scheme.NVFP4, 4),
-    "awq": (Scheme.AWQ, 16),
+    "awq": (Scheme.SMOOTHED_AWQ, 16),
 }
 STOCK = ("machete", "marlin", "humming")
 CHECKED_ROWS = 256  # the last ones

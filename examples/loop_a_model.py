@@ -5,6 +5,7 @@ from vllm import LLM, SamplingParams
 if __name__ == "__main__":
     llm = LLM(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
+        model_impl="vllm",  # without the plugin, stop instead of running unlooped
         hf_overrides={
             "architectures": ["LoopedForCausalLM"],
             "loop_settings": {"start": 15, "end": 18, "eval_count": 2},

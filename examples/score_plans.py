@@ -12,13 +12,13 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 
-def score(args: argparse.Namespace, overrides: dict) -> dict[str, float]:
+def score(args: argparse.Namespace, loop: dict) -> dict[str, float]:
     import lm_eval
     from lm_eval.tasks import TaskManager
 
     results = lm_eval.simple_evaluate(
         model="vllm",
-        model_args={"pretrained": args.model, "hf_overrides": overrides} | args.engine_args,
+        model_args={"pretrained": args.model} | loop | args.engine_args,
         tasks=[args.task],
         task_manager=TaskManager(include_path=args.include_path),
         batch_size="auto",
@@ -43,9 +43,11 @@ if __name__ == "__main__":
     runs: dict[str, dict] = {"stock": {}}
     for passes in args.passes:
         plan = {"start": args.start, "end": args.end, "eval_count": passes}
-        runs[f"x{passes}"] = {"architectures": ["LoopedForCausalLM"], "loop_settings": plan}
+        overrides = {"architectures": ["LoopedForCausalLM"], "loop_settings": plan}
+        # Without the plugin, `model_impl` makes vLLM stop instead of running unlooped.
+        runs[f"x{passes}"] = {"model_impl": "vllm", "hf_overrides": overrides}
     scores = {}
-    for name, overrides in runs.items():  # a process each, whose end frees the GPU
+    for name, loop in runs.items():  # a process each, whose end frees the GPU
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            scores[name] = pool.submit(score, args, overrides).result()
+            scores[name] = pool.submit(score, args, loop).result()
     print(json.dumps(scores))

@@ -45,7 +45,8 @@ def run_example(name, *arguments, **environment):
 
 
 @engine
-@pytest.mark.parametrize("is_same_model", [True, pytest.param(False, marks=full)])
+@full
+@pytest.mark.parametrize("is_same_model", [True, False])
 def test_check_against_reference(is_same_model, tmp_path):
     folder = goldens.write_case("release", tmp_path / "model")
     (folder / "modeling_sensenova_loop.py").write_text(REMOTE_CODE)

@@ -14,7 +14,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support import HAS_GPU, ROOT, families, goldens, oracle, published
+from tests.support import HAS_GPU, ROOT, families, fuzzing, goldens, oracle, published
 from tests.support import quantize as q
 from tests.support.requests import Request, sample_image
 from tests.support.server import serve
@@ -156,6 +156,52 @@ def test_reasoning_and_a_tool_call_come_back_in_their_fields(served):
     assert not (message.content or "").strip()
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "fields", [{"loop_settings": PLAN}, {"eval_count": 3}, {"vllm_xargs": {"loop_passes": 1}}]
+)
+def test_loop_settings_in_a_request_are_refused(fields, stream, served):
+    client, options = served[0].client, {"stream": stream, "extra_body": fields}
+    for send in (
+        lambda: ask(served[0], QUESTION, **options),
+        lambda: client.completions.create(model=served[0].model, prompt=QUESTION, **options),
+        lambda: client.responses.create(model=served[0].model, input=QUESTION, **options),
+    ):
+        with pytest.raises(openai.BadRequestError, match="the plan is fixed"):
+            send()
+
+
+def assert_survives_any_request(server, folder, twin, seed):
+    requests = list(fuzzing.draw_requests(seed))
+    responses = fuzzing.send(server, requests)
+    failed = [
+        (body, response.text[:300])
+        for (_, body), response in zip(requests, responses, strict=True)
+        if response.status_code not in (200, 400) or re.search('"code": ?500', response.text)
+        if not fuzzing.may_leave_no_token(body)
+    ]
+    assert failed == []
+    assert sum(response.is_success for response in responses) > len(requests) / 2
+    assert_likeliest(server, folder, twin)
+
+
+def test_no_sampling_field_and_no_length_of_prompt_kills_the_engine(served):
+    assert_survives_any_request(*served, seed=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "args",
+    [{"enable_lora": True}, {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}],
+    ids=["lora", "mtp"],
+)
+def test_nor_with_lora_or_drafts_in_small_chunks(args, tmp_path):
+    twin = write("sensenova", tmp_path)
+    with serve(tmp_path, language_model_only=True, max_num_batched_tokens=64, **args) as server:
+        for seed in (1, 2):
+            assert_survives_any_request(server, tmp_path, twin, seed)
+
+
 async def _stream(client, model, prompt_tokens, new_tokens, cancels):
     """Returns the number of tokens, or None if the request was cancelled after its first."""
     stream = await client.completions.create(
@@ -174,6 +220,7 @@ async def _stream(client, model, prompt_tokens, new_tokens, cancels):
     return usage.completion_tokens
 
 
+@pytest.mark.full
 def test_200_requests_at_once_with_some_cancelled(served):
     server, draw = served[0], random.Random(0)
     longest = 600 if HAS_GPU else 60

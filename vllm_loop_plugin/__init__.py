@@ -53,6 +53,7 @@ def _register() -> None:
         SENSENOVA,
         TALKER_CONFIG_FORMAT,
     )
+    from vllm_loop_plugin.models.metrics import count_visits_in_metrics
     from vllm_loop_plugin.models.selection import check_selection, select_model
     from vllm_loop_plugin.models.talker.config import TALKER, TalkerConfigParser
     from vllm_loop_plugin.models.talker.engine_config import TalkerEngineConfig
@@ -78,5 +79,6 @@ def _register() -> None:
     for name, config_class in METHODS.items():
         compat.register_quantization(name, config_class)
     register_parsers()
+    count_visits_in_metrics()
     patches.before_model_resolution(select_model)
     patches.after_model_resolution(check_selection, even_if_failed=False)

@@ -1,4 +1,7 @@
-"""Every function of vLLM or Humming that the plugin replaces. Other models are not changed."""
+"""How the plugin replaces a function of vLLM or Humming, and the replacements that all need.
+
+Search for `wrap(` to find the others. None changes a model that is not ours.
+"""
 
 import functools
 import weakref
@@ -9,7 +12,7 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Makes the function call `wrapper(stock, ...)`, in place of any earlier wrapper of ours."""
     stock = getattr(owner, name)
     stock = getattr(stock, "unpatched", stock)
@@ -36,7 +39,7 @@ def before_model_resolution(step: Callable[["ModelConfig"], None]) -> None:
             step(config)
         return stock(config, *args, **kwargs)
 
-    _wrap(ModelConfig, "get_model_arch_config", run_step)
+    wrap(ModelConfig, "get_model_arch_config", run_step)
 
 
 def after_model_resolution(check: Callable[["ModelConfig"], None], even_if_failed: bool) -> None:
@@ -52,7 +55,7 @@ def after_model_resolution(check: Callable[["ModelConfig"], None], even_if_faile
             raise
         check(config)
 
-    _wrap(ModelConfig, "__init__", run_check)
+    wrap(ModelConfig, "__init__", run_check)
 
 
 # The engines whose layers we repack, by the id of the object that all their configs share.
@@ -77,7 +80,7 @@ def reload_layerwise(vllm_config: "VllmConfig") -> None:
 
     _repacked[id(vllm_config.compilation_config)] = vllm_config.compilation_config
     if hasattr(direct, "direct_reload_refusal"):  # if not, a reload fails with vLLM's own message
-        _wrap(direct, "direct_reload_refusal", refusal)
+        wrap(direct, "direct_reload_refusal", refusal)
 
 
 def compile_humming_kernels_once() -> None:
@@ -94,4 +97,4 @@ def compile_humming_kernels_once() -> None:
         return [kernels[key] for key in keys]
 
     if hasattr(KernelRuntime, "compile_many"):
-        _wrap(KernelRuntime, "compile_many", compile_distinct)
+        wrap(KernelRuntime, "compile_many", compile_distinct)

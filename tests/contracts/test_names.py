@@ -20,7 +20,18 @@ ATTRIBUTES = {
     "vllm.model_executor.model_loader:DefaultModelLoader": "counter_before_loading_weights Source",
     "vllm.model_executor.model_loader.reload.direct": "direct_reload_refusal",
     "vllm.model_executor.models.minicpm3:MiniCPM3Model": "_maybe_add_hidden_state",
-    "vllm.config:ModelConfig": "get_model_arch_config model_arch_config masked_token_ids",
+    "vllm.config:ModelConfig": (
+        "get_model_arch_config model_arch_config masked_token_ids "
+        "word_embeddings_untied_by_checkpoint"
+    ),
+    "vllm.model_executor.models.interfaces:SupportsMultiModal": "_tower_model_names",
+    "vllm.v1.metrics.perf": "_QUANT_WEIGHT_BYTE_SIZE",
+    "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin": "_set_active_loras",
+    "vllm.entrypoints.serve.engine.serving:BaseServing": (
+        "_check_model create_error_response model_config"
+    ),
+    "vllm.lora.ops.torch_ops.lora_ops": "bgmv_expand bgmv_expand_slice",
+    "vllm.lora.punica_wrapper.punica_cpu": "bgmv_expand bgmv_expand_slice",
     "vllm.config.utils": "is_runtime_default",
     "vllm.envs": "VLLM_RELOAD_MODE VLLM_MLA_DISABLE VLLM_BATCH_INVARIANT",
     "vllm.forward_context:ForwardContext": "no_compile_layers",

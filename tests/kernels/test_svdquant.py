@@ -33,7 +33,7 @@ KERNELS = pytest.mark.parametrize(
 )
 MODES = pytest.mark.parametrize(
     ("scheme", "bits"),
-    [(Scheme.AWQ, 16), (Scheme.UNSIGNED_INT4, 4)]
+    [(Scheme.AWQ, 16), (Scheme.SMOOTHED_AWQ, 16), (Scheme.UNSIGNED_INT4, 4)]
     + [(scheme, bits) for scheme in (Scheme.INT4, Scheme.NVFP4) for bits in (16, 4)],
 )
 

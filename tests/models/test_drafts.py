@@ -36,7 +36,6 @@ def speculation(method, tokens, **more):
 MTP = {
     "speculative_config": speculation("mtp", 2),
     "probe": probes.mtp_logits,
-    "enable_prefix_caching": HAS_GPU,  # with a draft it needs a Triton kernel
 }
 
 
@@ -71,7 +70,8 @@ def test_mtp(layout, tmp_path):
     assert_head(run.probed, twin, tensors)
 
 
-@pytest.mark.parametrize("place", ["mtp.safetensors", pytest.param("mtp/", marks=full)])
+@full
+@pytest.mark.parametrize("place", ["mtp.safetensors", "mtp/"])
 def test_mtp_by_a_hub_name_and_then_offline(place, tmp_path):
     folder = goldens.write_case("release", tmp_path / "model")
     twin, head = oracle.sensenova(folder), load((folder / "mtp.safetensors").read_bytes())

@@ -8,7 +8,7 @@ import torch
 import transformers
 from vllm import EngineArgs
 
-from tests.support import families, goldens, oracle, published
+from tests.support import HAS_GPU, families, goldens, oracle, published
 from tests.support import quantize as q
 from tests.support.engine import run_engine
 from tests.support.requests import (
@@ -76,7 +76,7 @@ def test_a_preempted_request(kind, tmp_path):
 )
 def test_a_peft_adapter_acts_on_every_visit(kind, tmp_path):
     model, twin = write(kind, tmp_path)
-    plain = unequal_prompts(70, decode_only=True)  # vLLM's LoRA has no prompt logprobs on a CPU
+    plain = unequal_prompts(70, decode_only=HAS_GPU)
     without = oracle.answer(twin(), plain)
     targets = r".*layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)"
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=targets))
@@ -88,8 +88,7 @@ def test_a_peft_adapter_acts_on_every_visit(kind, tmp_path):
     merged = oracle.answer(twin(), plain)
 
     requests = [*plain, replace(plain[0], adapter=str(tmp_path / "adapter"))]
-    # On a CPU, vLLM gives a request without an adapter the last slot, so that must be empty.
-    options = {"enable_lora": True, "max_lora_rank": 8, "max_loras": 2}
+    options = {"enable_lora": True, "max_lora_rank": 8}
     if kind in published.WRITERS and hasattr(EngineArgs, "enable_lora_embedding_modules"):
         options["enable_lora_embedding_modules"] = True  # wraps the packed tables, as 0.32 does
     run = run_engine(tmp_path, requests, **options)

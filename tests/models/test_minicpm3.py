@@ -175,7 +175,7 @@ def test_a_peft_adapter_on_all_eight_projections(tmp_path):
     merged = oracle.answer(adapted.merge_and_unload(), plain)
 
     requests = [*plain, replace(plain[0], adapter=str(tmp_path / "adapter"))]
-    run = run_engine(tmp_path, requests, enable_lora=True, max_lora_rank=8, max_loras=2)
+    run = run_engine(tmp_path, requests, enable_lora=True, max_lora_rank=8)
     assert_match(run.answers, without + merged)
     assert min(distances(without, merged).values()) > 3 * BF16_LIMIT
     assert "an adapter" in paths.logged(run.log).off["latent cache"]

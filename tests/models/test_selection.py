@@ -209,11 +209,6 @@ def test_flags_that_are_refused(model, args, message, request):
         engine_config(request.getfixturevalue(model), hf_overrides=overrides, **args)
 
 
-def test_utilisation_metrics_get_a_warning(sensenova, caplog):
-    engine_config(sensenova, enable_mfu_metrics=True)
-    assert "counts the 8 stored layers, but the model makes 12 visits" in caplog.text
-
-
 @pytest.mark.parametrize("how", ["folder", "flag"])
 def test_gguf_is_refused(how, tmp_path):
     goldens.write_case("release", tmp_path)

@@ -109,20 +109,22 @@ def test_sentencepieces_file_counts_where_it_is_the_only_vocabulary(folder):
 
 
 @pytest.mark.parametrize("left", ["tokenizer.json.part", "tokenization_qwen.py", "a dead link"])
-def test_no_vocabulary_is_a_warning(left, folder, warnings):
-    configure(folder)
-    assert "vocabulary" not in warnings.text
-    assert inspect(folder).warnings == []
-
+def test_no_vocabulary_is_refused(left, folder):
     (folder / "tokenizer.json").unlink()
     if left == "a dead link":
         (folder / "tokenizer.json").symlink_to("gone")
     else:
         (folder / left).touch()
     assert get_tokenizer(str(folder)).encode("text") == []
-    configure(folder)
-    report = inspect(folder)
-    (warning,) = report.warnings
-    assert "has no tokenizer.json" in warning
-    assert warning in warnings.text
-    assert report.problems == []
+    with pytest.raises(ValueError, match=r"has no tokenizer\.json.*--skip-tokenizer-init"):
+        configure(folder)
+    (problem,) = inspect(folder).problems
+    assert "has no tokenizer.json" in problem
+    assert configure(folder, skip_tokenizer_init=True).architectures[0].startswith("Looped")
+    assert ModelConfig(str(folder)).architectures == ["Qwen3ForCausalLM"]  # not ours
+
+
+def test_a_vocabulary_in_files_that_we_do_not_know_is_taken(folder):
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "ByT5Tokenizer"}')
+    assert configure(folder).architectures[0].startswith("Looped")

@@ -45,7 +45,12 @@ CASES = {
     ("case", "args"),
     [
         *(pytest.param(case, {}, id=case) for case in CASES),
-        pytest.param("modelopt", {"tensor_parallel_size": 2}, id="tp2", marks=pytest.mark.cpu),
+        pytest.param(
+            "modelopt",
+            {"tensor_parallel_size": 2},
+            id="tp2",
+            marks=[pytest.mark.cpu, pytest.mark.full],
+        ),
     ],
 )
 def test_checkpoint_matches_its_twin(case, args, tmp_path):
@@ -60,6 +65,7 @@ def test_checkpoint_matches_its_twin(case, args, tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.cpu
+@pytest.mark.full
 def test_smollm_as_the_compressed_tensors_library_writes_it(tmp_path):
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import (

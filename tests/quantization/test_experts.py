@@ -12,6 +12,7 @@ from tests.support import DEVICE, families
 from tests.support import quantize as q
 from tests.support.configs import load_model, single_rank
 from vllm_loop_plugin.kernels.experts import marlin
+from vllm_loop_plugin.quantization.backends import Backend
 from vllm_loop_plugin.quantization.config import LoopFp4Config
 
 BACKENDS = pytest.mark.parametrize(
@@ -201,6 +202,16 @@ def test_routing_by_token_id_is_refused_where_rows_are_gathered():
     layer.moe_config.has_hash_routing, layer.moe_config.moe_parallel_config.dp_size = True, 2
     with single_rank(VllmConfig()), pytest.raises(ValueError, match="routing by token id"):
         type(layer.quant_method)(layer.quant_method.fp4, layer)
+
+
+def test_marlin_is_refused_where_it_would_zero_a_scale(monkeypatch):
+    choose = "vllm_loop_plugin.quantization.experts.choose_expert_backend"
+    monkeypatch.setattr(choose, lambda *_: Backend.MARLIN)
+    stored, dense = draw(lambda *_: q.nvfp4("modelopt"))
+    scales = stored["1.down_proj.weight_scale"].view(torch.uint8)
+    scales[0, :2] = torch.tensor([448, 2**-8]).to(q.E4M3).view(torch.uint8)
+    with pytest.raises(ValueError, match=f"Marlin would zero .* of {PREFIX}. Install humming"):
+        load(q.modelopt_config(), stored, dense)
 
 
 def test_another_activation_is_refused():

@@ -36,7 +36,7 @@ def write(family, folder, rules, stored, **sizes):
     return twin
 
 
-@pytest.mark.parametrize("args", [{}, TWO_RANKS], ids=["tp1", "tp2"])
+@pytest.mark.parametrize("args", [{}, pytest.param(TWO_RANKS, marks=full)], ids=["tp1", "tp2"])
 def test_a_llama_whose_projections_differ_in_smoothing_and_branch(args, tmp_path):
     """One KV head, which two ranks share; an MLP that they cut inside Nunchaku's tiles."""
     rules = {r"1\.mlp": quantizer(Scheme.AWQ), "_proj": quantizer(Scheme.INT4)}

@@ -92,8 +92,6 @@ def answer(llm, requests):
     params = [
         SamplingParams(
             max_tokens=request.steps,
-            # Unless it is greedy, the CPU engine rejects right drafts at random.
-            temperature=1.0 if HAS_GPU else 0.0,
             ignore_eos=True,
             detokenize=False,
             allowed_token_ids=[request.forced_token],  # applied after the log-probabilities

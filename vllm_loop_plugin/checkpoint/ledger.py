@@ -70,6 +70,7 @@ class Ledger:
         seen: Collection[str | None],
         loaded: Collection[str] | None = None,
         name_on_disk: Callable[[str], str] = str,
+        towers: tuple[str, ...] = (),
     ) -> None:
         # Some loaders rename a whole part of the model, say a tower, in a way of their own.
         # There we take their word for what arrived.
@@ -82,7 +83,17 @@ class Ledger:
             else:
                 arrived = loaded is None or parameter in loaded
             if not (arrived or tensor.is_optional):
-                missing.append(name_on_disk(tensor.name))
-        if missing := list(dict.fromkeys(missing)):
-            more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
-            raise ValueError(f"The checkpoint lacks {', '.join(missing[:4])}{more}. {REMEDY}")
+                missing.append(tensor.name)
+        if missing:
+            raise missing_tensors_error(missing, name_on_disk, towers)
+
+
+def missing_tensors_error(
+    missing: list[str], name_on_disk: Callable[[str], str], towers: tuple[str, ...]
+) -> ValueError:
+    """`missing` has the model's names, and `towers` the prefixes of its encoders."""
+    names = list(dict.fromkeys(map(name_on_disk, missing)))
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    is_text_whole = all(name.startswith(towers) for name in missing)
+    hint = " To serve text alone, pass --language-model-only." if is_text_whole else ""
+    return ValueError(f"The checkpoint lacks {', '.join(names[:4])}{more}. {REMEDY}{hint}")

@@ -1,12 +1,15 @@
 """What a checkpoint holds, found without downloading its weights: in a folder or on the Hub."""
 
+import zipfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from vllm.transformers_utils import repo_utils
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
+from vllm_loop_plugin.checkpoint.downloads import check_pickles
 from vllm_loop_plugin.checkpoint.headers import INDEX, SINGLE_FILE, read_header, read_index
 
 
@@ -26,9 +29,21 @@ class StoredCheckpoint:
         if index is not None:
             return read_index(f"{self.model}/{INDEX}", index)
         if Path(self.model).is_dir():
-            return self.tensors_in([SINGLE_FILE] if SINGLE_FILE in self.files else [])
+            return self.tensors_in([SINGLE_FILE] if Path(self.model, SINGLE_FILE).exists() else [])
         names = get_safetensors_params_metadata(self.model, revision=self.revision)
         return dict.fromkeys(names, SINGLE_FILE)
+
+    @cached_property
+    def pickled_tensors(self) -> list[str]:
+        """The names in a folder's `pytorch_model*.bin`. On the Hub they show only while loading."""
+        folder = Path(self.model)
+        check_pickles(folder)
+        return [
+            name
+            for path in sorted(folder.glob("pytorch_model*.bin"))
+            if zipfile.is_zipfile(path) and not any(folder.glob("*.safetensors"))
+            for name in torch.load(path, map_location="meta", mmap=True, weights_only=True)
+        ]
 
     def tensors_in(self, files: list[str]) -> dict[str, str]:
         return {name: file for file in files for name in self._names_in(file)}

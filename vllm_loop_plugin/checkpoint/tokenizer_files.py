@@ -8,6 +8,11 @@ from vllm_loop_plugin.checkpoint.json_files import read_json_file
 
 _MISTRAL = ("tekken.json", "tokenizer.model.v*")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken", *_MISTRAL)
+NO_VOCABULARY = (
+    "{} has no tokenizer.json or other vocabulary, so it cannot read text. Download the "
+    "tokenizer's files, or give vLLM their folder with --tokenizer. To send token ids only, pass "
+    "--skip-tokenizer-init."
+)
 
 
 def _has_any(files: list[str], patterns: tuple[str, ...]) -> bool:
@@ -35,11 +40,5 @@ def check_tokenizer(folder: Path, mode: str = "auto") -> None:
         read_json_file(folder / "added_tokens.json")
 
 
-def missing_vocabulary(model: str, hub_files: list[str] | None = None) -> str | None:
-    """A warning, not an error: prompts of token ids need no tokenizer."""
-    if _has_any(_files_in(Path(model)) or hub_files or [], _VOCABULARIES):
-        return None
-    return (
-        f"{model} has no tokenizer.json or other vocabulary, so it cannot read text. Download the "
-        "tokenizer's files, or give vLLM their folder with --tokenizer."
-    )
+def has_vocabulary(model: str, hub_files: list[str] | None = None) -> bool:
+    return _has_any(_files_in(Path(model)) or hub_files or [], _VOCABULARIES)

@@ -52,7 +52,7 @@ def demo(
 def _read_config(model: str) -> dict[str, Any]:
     from transformers import PreTrainedConfig
 
-    from vllm_loop_plugin.checkpoint.tokenizer_files import missing_vocabulary
+    from vllm_loop_plugin.checkpoint.tokenizer_files import NO_VOCABULARY, has_vocabulary
     from vllm_loop_plugin.inspection.source import Source
 
     if not Path(model).exists():
@@ -60,8 +60,8 @@ def _read_config(model: str) -> dict[str, Any]:
     source = Source(model)  # transformers would not say what is wrong with a file
     source.check_files_without_headers()
     config = source.config()
-    if warning := missing_vocabulary(model):
-        typer.echo(f"Warning: {warning}", err=True)
+    if not has_vocabulary(model):
+        raise ValueError(NO_VOCABULARY.format(model))
     return config
 
 
@@ -69,18 +69,23 @@ def _start_engine(model: str) -> "LLM":
     from vllm import LLM
     from vllm.platforms import current_platform
 
+    from vllm_loop_plugin.models.families import ARCHITECTURES, LOOPED
+
     config = _read_config(model)
     text = config.get("text_config", config)
     if "num_hidden_layers" not in text:
         raise ValueError(
             f"{model} has no config.json that gives num_hidden_layers. Check the name."
         )
-    options: dict[str, Any] = {}
+    # With these two, a vLLM that has not loaded the plugin stops instead of running unlooped.
+    is_named = not ARCHITECTURES.isdisjoint(config.get("architectures") or ())
+    overrides: dict[str, Any] = {} if is_named else {"architectures": [LOOPED]}
+    options: dict[str, Any] = {"model_impl": "vllm", "hf_overrides": overrides}
     if "loop_settings" not in config:
         layers = text["num_hidden_layers"]
         plan = {"start": layers // 2, "end": layers // 2 + max(layers // 10, 1), "eval_count": 2}
-        options["hf_overrides"] = {"architectures": ["LoopedForCausalLM"], "loop_settings": plan}
-        print(f"with --hf-overrides '{json.dumps(options['hf_overrides'])}'")
+        overrides["loop_settings"] = plan
+        print(f"with --model-impl vllm --hf-overrides '{json.dumps(overrides)}'")
     if current_platform.is_cpu():
         options |= {"distributed_executor_backend": "uni", "gpu_memory_utilization": 0.1}
     return LLM(

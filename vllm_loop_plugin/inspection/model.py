@@ -41,6 +41,16 @@ class Model:
         return loop_config.is_sensenova(self.config)
 
     @property
+    def is_looped(self) -> bool:
+        return loop_config.asks_for_a_loop(self.config, overrides={})
+
+    @property
+    def needs_the_plugin(self) -> bool:
+        has_our_method = self.fp4 or self.quantization.get("quant_method") == "nunchaku"
+        is_minicpm3 = self.config.model_type == "minicpm3"
+        return bool(self.is_looped or self.is_talker or is_minicpm3 or has_our_method)
+
+    @property
     def longest_request(self) -> int:
         """As vLLM derives it."""
         has_own = getattr(self.text, "model_max_length", None)

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_loop_plugin.checkpoint.headers import Shape, places_of_mtp_head
-from vllm_loop_plugin.checkpoint.tokenizer_files import missing_vocabulary
+from vllm_loop_plugin.checkpoint.tokenizer_files import NO_VOCABULARY, has_vocabulary
 from vllm_loop_plugin.inspection import layers
 from vllm_loop_plugin.inspection.caches import Cache, cache_of
 from vllm_loop_plugin.inspection.expected import dense_shapes, speech_shapes
 from vllm_loop_plugin.inspection.model import Model, read_model
 from vllm_loop_plugin.inspection.source import Headers, Source
 from vllm_loop_plugin.inspection.tensors import check_tensors
-from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.models.families import LOOPED, TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.models.talker.weights import talker_name
 
 GIB = 1 << 30
@@ -179,6 +179,10 @@ def _command(
         words = [_SPEECH[0], *words, *_SPEECH[1:]]
     if model.fp4 and not model.is_sensenova:
         words += ["--quantization", "loop_fp4"]
+    if model.is_looped and not model.is_sensenova:
+        # Without these, a vLLM that has not loaded the plugin would run the model unlooped.
+        words += ["--model-impl", "vllm"]
+        overrides = overrides | {"architectures": [LOOPED]}
     if overrides:
         words += ["--hf-overrides", json.dumps(overrides)]
     if model.config.model_type == "minicpm3":
@@ -201,8 +205,9 @@ def _fill(report: Report, overrides: dict[str, Any], length: int | None) -> None
         source.check_files_without_headers()
     except ValueError as error:
         report.problems.append(str(error))
-    if warning := missing_vocabulary(source.model, source.files):
-        report.warnings.append(warning)
+    if not has_vocabulary(source.model, source.files):
+        notes = report.problems if model.needs_the_plugin else report.warnings
+        notes.append(NO_VOCABULARY.format(source.model))
     length = _describe_fit(report, visits, length is not None) or length
     sequences = _fewer_sequences(report, visits)
     report.command = _command(report.model, model, overrides, length, sequences)

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 
+from vllm_loop_plugin.checkpoint.arrivals import tower_prefixes
 from vllm_loop_plugin.checkpoint.downloads import check_pickles
 from vllm_loop_plugin.checkpoint.headers import Shape, read_shapes
 from vllm_loop_plugin.checkpoint.ledger import REMEDY, Ledger
+from vllm_loop_plugin.checkpoint.names import checkpoint_names
 from vllm_loop_plugin.models.manifest import needed_tensors
-from vllm_loop_plugin.quantization.names import checkpoint_names
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -34,7 +35,7 @@ class TensorAudit:
         may_have_more = bool(getattr(vllm_config.quant_config, "transform_config", None))
         needed = needed_tensors(model, vllm_config)
         self._ledger = Ledger(needed, decoder, is_quantized, may_have_more)
-        self._unused = tuple(unused)
+        self._unused, self._towers = tuple(unused), tower_prefixes(model)
         self._awaits_checkpoint = vllm_config.load_config.load_format != "dummy"
         self._remap = getattr(model, "maybe_remap_mistral", None)
         mappers = [mapper]
@@ -99,5 +100,5 @@ class TensorAudit:
 
     def _refuse_missing(self, seen: set[str | None], loaded: set[str] | None) -> None:
         self._ledger.refuse_missing(
-            seen, loaded, lambda name: checkpoint_names(name, self._renamers)[-1]
+            seen, loaded, lambda name: checkpoint_names(name, self._renamers)[-1], self._towers
         )

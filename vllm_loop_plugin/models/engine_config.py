@@ -8,11 +8,13 @@ from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 from vllm_loop_plugin.compile_key import add_to_compile_key
+from vllm_loop_plugin.cpu_fixes import why_no_prefix_cache
 from vllm_loop_plugin.models.drafts import prepare_draft
 from vllm_loop_plugin.models.families import SENSENOVA
 from vllm_loop_plugin.models.loop_config import plan_of
 from vllm_loop_plugin.quantization.exclusions import exclude_dense_layers, quant_method
 from vllm_loop_plugin.settings import Settings
+from vllm_loop_plugin.tuned_paths import warn_of_path_off
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -33,6 +35,9 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
     @override
     def verify_and_update_config(vllm_config: "VllmConfig") -> None:
         model_config = vllm_config.model_config
+        if why_not := why_no_prefix_cache(vllm_config):
+            vllm_config.cache_config.enable_prefix_caching = False
+            warn_of_path_off("prefix caching", why_not)
         if stock := compat.stock_config_hook(model_config.architectures[-1]):
             stock.verify_and_update_config(vllm_config)
         Settings.parse(vllm_config.additional_config)
@@ -43,14 +48,6 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
             _complete_exclusions(model_config)
         if vllm_config.speculative_config is not None:
             prepare_draft(vllm_config, plan)
-        if vllm_config.observability_config.enable_mfu_metrics:
-            logger.warning(
-                "--enable-mfu-metrics counts the %d stored layers, but the model makes %d visits. "
-                "Multiply the layers' FLOPs and bytes by %.2f.",
-                plan.num_stored,
-                len(plan.visits),
-                len(plan.visits) / plan.num_stored,
-            )
         logger.info("Loop plan: %s", plan)
 
 

@@ -10,6 +10,8 @@ GPT_OSS, GPT_OSS_BASE = "Fp4GptOssForCausalLM", "GptOssForCausalLM"
 MINICPM3, MINICPM3_BASE = "LatentMiniCPM3ForCausalLM", "MiniCPM3ForCausalLM"
 MTP, MTP_BASE = "SenseNovaLoopMTP", "Qwen3_5MTP"
 TALKER_CONFIG_FORMAT = "qwen3_omni_talker"
+# vLLM prefers a Mistral checkpoint's params.json, and gives it this model type.
+MISTRAL_PARAMS_TYPE = "transformer"
 
 
 @dataclass(frozen=True)
@@ -48,5 +50,4 @@ ARCHITECTURES = frozenset([LOOPED, *SENSENOVA, *(family.looped for family in FAM
 
 
 def family_of(model_type: str) -> Family | None:
-    # vLLM prefers a Mistral checkpoint's params.json, and gives it this type.
-    return FAMILIES.get("mistral" if model_type == "transformer" else model_type)
+    return FAMILIES.get("mistral" if model_type == MISTRAL_PARAMS_TYPE else model_type)

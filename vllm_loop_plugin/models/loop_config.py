@@ -22,7 +22,7 @@ from vllm_loop_plugin.models.families import (
     SENSENOVA_MODEL_TYPE,
     family_of,
 )
-from vllm_loop_plugin.models.overrides import refuse_stray_settings
+from vllm_loop_plugin.models.overrides import refuse_stray_keys, refuse_stray_overrides
 
 logger = logging.getLogger(f"vllm.{__name__}")  # vLLM prints only the loggers below its own
 
@@ -37,12 +37,12 @@ def is_sensenova(config: PreTrainedConfig) -> bool:
 
 
 def asks_for_a_loop(config: PreTrainedConfig, overrides: dict[str, Any]) -> bool:
-    """Raises if the overrides were meant to, and do not."""
+    """Raises if the config or the overrides were meant to, and do not."""
     has_plan = getattr(config, "loop_settings", None) is not None
     is_named = not ARCHITECTURES.isdisjoint(config.architectures or ())
     is_looped = is_sensenova(config) or has_plan or is_named
-    if is_looped or family_of(config.model_type):
-        refuse_stray_settings(config, overrides, is_looped)
+    refuse_stray_overrides(overrides, is_looped)
+    refuse_stray_keys(vars(config))
     return is_looped
 
 

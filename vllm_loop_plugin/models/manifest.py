@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
@@ -13,14 +12,17 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from vllm_loop_plugin.checkpoint.headers import Shape
 from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, Needed
+from vllm_loop_plugin.checkpoint.names import (
+    FUSED_LAYERS,
+    MATRICES,
+    SCALES_BY_ROW,
+    is_stored,
+    part_of_shard,
+    shard_rows,
+)
+from vllm_loop_plugin.checkpoint.tied_head import claims_a_tie
 from vllm_loop_plugin.loop.visits import is_repeat
-from vllm_loop_plugin.quantization.names import FUSED_LAYERS, part_of_shard, shard_rows
 from vllm_loop_plugin.quantization.nunchaku.linear import NunchakuLinearMethod
-
-_MATRICES = ("weight", "qweight", "weight_packed")
-_SCALES_BY_ROW = ("qzeros", "scales", "weight_scale", "weight_zero_point")
-# A quantized layer's other parameters, such as cache scales, are optional.
-_SCALES = (*_SCALES_BY_ROW, "weight_global_scale", "weight_scale_2", "weight_scale_inv")
 
 
 def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
@@ -34,12 +36,12 @@ def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
         is_dense = leaf in ("weight", "bias") and parameter.dtype in PLAIN_DTYPES
         if isinstance(module, RoutedExperts):
             kind = leaf.partition("_")[2]
-            if _is_stored(module, kind) and not parallel.enable_ep_weight_filter:
+            if is_stored(module, kind) and not parallel.enable_ep_weight_filter:
                 yield from _expert_tensors(module, path, leaf)
         elif not hasattr(module, "quant_method"):
             is_sharded = parallel.tensor_parallel_size > 1 and hasattr(parameter, "weight_loader")
             yield Needed(name, None if is_sharded else tuple(parameter.shape), is_dense=is_dense)
-        elif not _is_stored(module, leaf):
+        elif not is_stored(module, leaf):
             continue
         elif isinstance(module.quant_method, NunchakuLinearMethod):  # its loader checks them
             for tensor in _linear_tensors(module, path, leaf, fused_layers):
@@ -49,21 +51,16 @@ def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
             tensors = _linear_tensors(module, path, leaf, fused_layers)
             yield from (replace(tensor, is_dense=is_dense) for tensor in tensors)
         elif isinstance(module, VocabParallelEmbedding) and _is_table(parameter):
-            yield Needed(name, (module.org_vocab_size, parameter.shape[1]), is_dense=is_dense)
+            # A tied checkpoint may store either table.
+            is_optional = claims_a_tie(vllm_config.model_config)
+            shape = (module.org_vocab_size, parameter.shape[1])
+            yield Needed(name, shape, is_dense=is_dense, is_optional=is_optional)
         else:
             yield Needed(name, None)
 
 
 def _is_table(parameter: torch.Tensor) -> bool:
     return parameter.dim() == 2 and getattr(parameter, "output_dim", None) == 0
-
-
-def _is_stored(module: nn.Module, kind: str) -> bool:
-    quantizes_on_load = getattr(module.quant_method, "uses_meta_device", False)
-    if kind == "input_scale":  # 4-bit weights can run without it; 8-bit ones cannot
-        dtype = getattr(getattr(module, "weight", None), "dtype", None)
-        return dtype in (torch.int8, torch.float8_e4m3fn) and not quantizes_on_load
-    return kind in (*_MATRICES, "bias") or (kind in _SCALES and not quantizes_on_load)
 
 
 def _linear_tensors(
@@ -89,7 +86,7 @@ def _full_shape(linear: Any, leaf: str, rows: int) -> Shape | None:
     ranks = linear.input_size // getattr(linear, "input_size_per_partition", linear.input_size)
     # Scales of 2-D blocks are rounded up, and some scales are not cut along the inputs.
     is_plain_scale = ranks == 1 and not getattr(linear, "weight_block_size", None)
-    if output_dim is None or not (leaf in _MATRICES or (leaf in _SCALES_BY_ROW and is_plain_scale)):
+    if output_dim is None or not (leaf in MATRICES or (leaf in SCALES_BY_ROW and is_plain_scale)):
         return None
     shape = list(parameter.shape)
     shape[output_dim] = shape[output_dim] * rows // sum(linear.output_partition_sizes)

@@ -1,7 +1,7 @@
 """Decides whether a model is ours, checks its config, and names the class that runs it."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm import envs
 from vllm.platforms import current_platform
@@ -9,7 +9,12 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
-from vllm_loop_plugin.checkpoint.tokenizer_files import check_tokenizer, missing_vocabulary
+from vllm_loop_plugin.checkpoint.tied_head import untie_stored_head
+from vllm_loop_plugin.checkpoint.tokenizer_files import (
+    NO_VOCABULARY,
+    check_tokenizer,
+    has_vocabulary,
+)
 from vllm_loop_plugin.contracts import BrokenContractError
 from vllm_loop_plugin.models import loop_config
 from vllm_loop_plugin.models.drafts import select_mtp
@@ -19,8 +24,12 @@ from vllm_loop_plugin.models.families import (
     GPT_OSS_BASE,
     MINICPM3,
     MINICPM3_BASE,
+    MISTRAL_PARAMS_TYPE,
     MTP,
 )
+from vllm_loop_plugin.models.ours import is_ours
+from vllm_loop_plugin.models.overrides import refuse_stray_keys
+from vllm_loop_plugin.models.requests import refuse_loop_settings_in_requests
 from vllm_loop_plugin.models.talker.config import TALKER
 from vllm_loop_plugin.quantization.config import LOOP_FP4, select_loop_fp4
 from vllm_loop_plugin.quantization.exclusions import quant_method
@@ -29,8 +38,6 @@ from vllm_loop_plugin.tuned_paths import first_reason, warn_of_path_off
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
-
-logger = compat.get_logger(__name__)
 
 
 def select_model(model_config: "ModelConfig") -> None:
@@ -42,15 +49,18 @@ def select_model(model_config: "ModelConfig") -> None:
     config = model_config.hf_config
     overrides = model_config.hf_overrides if isinstance(model_config.hf_overrides, dict) else {}
     asked = set(config.architectures or ())
-    is_ours = loop_config.asks_for_a_loop(config, overrides)
+    _take_plan_from_config_json(model_config)
+    is_looped = loop_config.asks_for_a_loop(config, overrides)
     is_sensenova = loop_config.is_sensenova(config)
-    select_loop_fp4(model_config, by_default=is_sensenova and _is_platform_served())
-    has_our_format = {model_config.quantization, quant_method(config)} & METHODS.keys()
     is_our_minicpm3 = asked == {MINICPM3_BASE} and _why_stock_minicpm3(model_config) is None
-    if is_ours or has_our_format or is_our_minicpm3 or TALKER in asked:
+    has_our_class = is_looped or is_our_minicpm3 or TALKER in asked
+    select_loop_fp4(model_config, by_default=has_our_class)
+    if has_our_class or {model_config.quantization, quant_method(config)} & METHODS.keys():
         compat.warn_if_vllm_is_untested()
-        _check_tokenizer(model_config)
-    if not is_ours:
+        if model_config.runner != "draft":  # which has the target's tokenizer and tables
+            _check_tokenizer(model_config)
+            untie_stored_head(model_config)
+    if not is_looped:
         if asked == {GPT_OSS_BASE} and model_config.quantization == LOOP_FP4:
             config.architectures = [GPT_OSS, GPT_OSS_BASE]
         elif is_our_minicpm3:
@@ -70,14 +80,28 @@ def select_model(model_config: "ModelConfig") -> None:
             )
         select_mtp(config)
         return
-    source = model_config.hf_config_path or model_config.model
-    revision = None if model_config.hf_config_path else model_config.revision
-    stored = get_hf_file_to_dict("config.json", source, revision) or {}
+    stored = _config_json(model_config)
     if is_sensenova:
         _refuse_gguf(model_config)
         if callable(model_config.hf_overrides):  # it edits the file's settings, `counts` and all
             loop_config.drop_stale_counts(config, stored)
     loop_config.complete_config(config, stored)
+
+
+def _config_json(model_config: "ModelConfig") -> dict[str, Any]:
+    source = model_config.hf_config_path or model_config.model
+    revision = None if model_config.hf_config_path else model_config.revision
+    return get_hf_file_to_dict("config.json", source, revision) or {}
+
+
+def _take_plan_from_config_json(model_config: "ModelConfig") -> None:
+    """vLLM reads a Mistral checkpoint's params.json, and then passes over its config.json."""
+    config = model_config.hf_config
+    if config.model_type == MISTRAL_PARAMS_TYPE and not hasattr(config, "loop_settings"):
+        stored = _config_json(model_config)
+        refuse_stray_keys(stored)
+        if "loop_settings" in stored:
+            config.loop_settings = stored["loop_settings"]
 
 
 def check_selection(model_config: "ModelConfig") -> None:
@@ -93,16 +117,33 @@ def check_selection(model_config: "ModelConfig") -> None:
         is_complete = len(model_config.architectures) == 2  # the stock class was added
         if not is_complete or resolved not in (*ARCHITECTURES, MTP):
             raise BrokenContractError(fault)
+    if is_ours(model_config):
+        _refuse_empty_vocabulary(model_config)
+        refuse_loop_settings_in_requests()
 
 
 def _check_tokenizer(model_config: "ModelConfig") -> None:
     folder = Path(model_config.tokenizer)
-    is_draft = model_config.runner == "draft"  # it shares the target's, but not the flag to skip it
-    if model_config.skip_tokenizer_init or is_draft or not folder.is_dir():
+    if not model_config.skip_tokenizer_init and folder.is_dir():
+        check_tokenizer(folder, model_config.tokenizer_mode)
+
+
+def _refuse_empty_vocabulary(model_config: "ModelConfig") -> None:
+    """Without its files, transformers builds a tokenizer of special tokens that drops all text."""
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    name = model_config.tokenizer
+    if model_config.skip_tokenizer_init or model_config.runner == "draft" or has_vocabulary(name):
         return
-    check_tokenizer(folder, model_config.tokenizer_mode)
-    if warning := missing_vocabulary(str(folder)):
-        logger.warning_once("%s", warning)
+    try:  # a Hub repository, or files of a kind that we do not know
+        tokenizer = cached_tokenizer_from_config(model_config)
+    except Exception as error:
+        if not Path(name).is_dir():
+            raise
+        raise ValueError(NO_VOCABULARY.format(name)) from error
+    special = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
+    if len(tokenizer.get_vocab().keys() - special) < 2:
+        raise ValueError(NO_VOCABULARY.format(name))
 
 
 def _is_platform_served() -> bool:

@@ -6,7 +6,7 @@ import torch
 from typing_extensions import override
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from vllm_loop_plugin.quantization.names import FUSED_LAYERS
+from vllm_loop_plugin.checkpoint.names import FUSED_LAYERS
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 

@@ -6,7 +6,7 @@ Published lists leave out a dense MTP head, and name a vision tower in ways that
 from collections.abc import Collection
 from typing import Any
 
-from vllm_loop_plugin.quantization.names import SCALE_NAMES
+from vllm_loop_plugin.checkpoint.names import SCALE_NAMES
 
 _LIST_KEYS = {
     "awq": "modules_to_not_convert",

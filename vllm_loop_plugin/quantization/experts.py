@@ -9,7 +9,6 @@ from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from vllm_loop_plugin import compat
 from vllm_loop_plugin.kernels.experts import few_tokens, humming, marlin, reference
 from vllm_loop_plugin.kernels.experts.reference import Activation, Experts, Projection, Routing
 from vllm_loop_plugin.kernels.fp4 import humming_layout
@@ -25,8 +24,6 @@ from vllm_loop_plugin.quantization.startup import (
     report_backend,
     sample_inputs,
 )
-
-logger = compat.get_logger(__name__)
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _ACTIVATIONS = {
@@ -121,7 +118,10 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
             if group == NVFP4_GROUP and any(
                 marlin.loses_scales(p, self._dtype) for p in experts[:2]
             ):
-                logger.warning_once("Marlin zeroes some block scales. Humming would keep them.")
+                raise ValueError(
+                    f"Marlin would zero the small block scales of {layer.layer_name}. Install "
+                    "humming-kernels, and leave out --moe-backend marlin."
+                )
             return marlin.pack(experts, self._dtype)
         if self.backend is Backend.REFERENCE:
             return experts

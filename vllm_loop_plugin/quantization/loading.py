@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.utils import set_weight_attrs
 
+from vllm_loop_plugin.checkpoint.names import ShardId, module_of_shard, shard_rows, shards_of
 from vllm_loop_plugin.kernels.fp4.reference import NVFP4_GROUP, Fp4Weight
 from vllm_loop_plugin.quantization.formats import (
     REMEDY,
@@ -15,7 +16,6 @@ from vllm_loop_plugin.quantization.formats import (
     random_fp4,
     unsupported,
 )
-from vllm_loop_plugin.quantization.names import ShardId, module_of_shard, shard_rows, shards_of
 
 
 class Fp4Loader:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from vllm_loop_plugin import compat, patches
+from vllm_loop_plugin.checkpoint.first_load import watch_first_load
 from vllm_loop_plugin.contracts import BrokenContractError, agrees, require_overrides
+from vllm_loop_plugin.cpu_fixes import fix_cpu_engine
 from vllm_loop_plugin.quantization.backends import Backend
 from vllm_loop_plugin.tuned_paths import TunedPaths, tuned_paths
 
@@ -24,6 +26,8 @@ def join_engine(method: object, vllm_config: Any) -> TunedPaths:
             "`reload_weights` then rebuilds one layer at a time."
         )
     patches.reload_layerwise(vllm_config)
+    watch_first_load(vllm_config)
+    fix_cpu_engine(vllm_config)
     return tuned_paths(vllm_config)
 
 

@@ -7,8 +7,10 @@ import torch
 from typing_extensions import override
 from vllm.config import VllmConfig
 
+from vllm_loop_plugin.checkpoint.first_load import watch_first_load
 from vllm_loop_plugin.compile_key import require_config_hook
 from vllm_loop_plugin.contracts import require_overrides
+from vllm_loop_plugin.cpu_fixes import fix_cpu_engine
 from vllm_loop_plugin.loop.proof import check_visits_on_first_pass
 from vllm_loop_plugin.loop.visits import apply_plan, share_cache_scales
 from vllm_loop_plugin.models.audit import TensorAudit
@@ -29,6 +31,8 @@ class LoopedModel(_StockModel):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         require_config_hook(vllm_config)
+        watch_first_load(vllm_config)
+        fix_cpu_engine(vllm_config)
         self._paths = tuned_paths(vllm_config)
         self._paths.wait_for(self)
         super().__init__(vllm_config=vllm_config, prefix=prefix)

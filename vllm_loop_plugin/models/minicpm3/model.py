@@ -14,8 +14,10 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, m
 from vllm.platforms import current_platform
 from vllm.sequence import IntermediateTensors
 
+from vllm_loop_plugin.checkpoint.first_load import watch_first_load
 from vllm_loop_plugin.compile_key import add_to_compile_key
 from vllm_loop_plugin.contracts import find_lost_override, require_overrides
+from vllm_loop_plugin.cpu_fixes import fix_cpu_engine
 from vllm_loop_plugin.models.audit import TensorAudit, Weights
 from vllm_loop_plugin.models.minicpm3.attention import FUSED_INPUTS, fuses_inputs
 from vllm_loop_plugin.models.minicpm3.backends import find_backend_fault
@@ -117,6 +119,8 @@ class LatentMiniCPM3ForCausalLM(MiniCPM3):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         self._paths = tuned_paths(vllm_config)
         self._paths.wait_for(self)
+        watch_first_load(vllm_config)
+        fix_cpu_engine(vllm_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         own = range(self.model.start_layer, self.model.end_layer)
         other_stages = (f"model.layers.{i}." for i in range(len(self.model.layers)) if i not in own)

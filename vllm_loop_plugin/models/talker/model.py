@@ -17,13 +17,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.models.interfaces import SupportsMRoPE, SupportsQuant
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
+from vllm_loop_plugin.checkpoint.names import FUSED_LAYERS
 from vllm_loop_plugin.compile_key import require_config_hook
 from vllm_loop_plugin.models.audit import TensorAudit
 from vllm_loop_plugin.models.talker.backbone import Backbone
 from vllm_loop_plugin.models.talker.config import SpeechConfig
 from vllm_loop_plugin.models.talker.predictor import CodePredictor
 from vllm_loop_plugin.models.talker.weights import TEXT_EMBEDDING, talker_name
-from vllm_loop_plugin.quantization.names import FUSED_LAYERS
 from vllm_loop_plugin.tuned_paths import tuned_paths
 
 _RENAMES = WeightsMapper(

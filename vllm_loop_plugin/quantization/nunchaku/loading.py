@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.utils import set_weight_attrs
 
+from vllm_loop_plugin.checkpoint.names import ShardId, module_of_shard, shard_rows, shards_of
 from vllm_loop_plugin.kernels.svdquant.reference import Weight, in_groups, to_nibbles
 from vllm_loop_plugin.quantization.formats import REMEDY
-from vllm_loop_plugin.quantization.names import ShardId, module_of_shard, shard_rows, shards_of
 from vllm_loop_plugin.quantization.nunchaku import tensors
 from vllm_loop_plugin.quantization.nunchaku.format import Scheme
 from vllm_loop_plugin.quantization.nunchaku.fusing import joined

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+
 ShardId = str | int | tuple[int, ...] | None
 
 # Not every model lists these in its `packed_modules_mapping`.
@@ -12,6 +14,18 @@ FUSED_LAYERS = {
 }
 # Each FP4, FP8 or compressed-tensors layer has one of these.
 SCALE_NAMES = ("weight_scale", "weight_scale_inv")
+MATRICES = ("weight", "qweight", "weight_packed")
+SCALES_BY_ROW = ("qzeros", "scales", "weight_scale", "weight_zero_point")
+_SCALES = (*SCALES_BY_ROW, "weight_global_scale", "weight_scale_2", "weight_scale_inv")
+
+
+def is_stored(layer: Any, kind: str) -> bool:
+    """Whether a checkpoint must have this parameter. Others, such as cache scales, are optional."""
+    quantizes_on_load = getattr(layer.quant_method, "uses_meta_device", False)
+    if kind == "input_scale":  # 4-bit weights can run without it; 8-bit ones cannot
+        dtype = getattr(getattr(layer, "weight", None), "dtype", None)
+        return dtype in (torch.int8, torch.float8_e4m3fn) and not quantizes_on_load
+    return kind in (*MATRICES, "bias") or (kind in _SCALES and not quantizes_on_load)
 
 
 def checkpoint_names(prefix: str, mappers: Iterable[Any]) -> list[str]:

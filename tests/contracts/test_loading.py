@@ -1,0 +1,64 @@
+"""The checks of a load, on the Transformers backend, where this vLLM runs Llama."""
+
+import pytest
+from vllm.config import ModelConfig
+
+from tests.contracts.models import loaded, serve_config
+from tests.models.test_right_by_default import PLAN, figures
+from tests.models.test_tied_head import EMBEDDING, HEAD
+from tests.support import damage, families, omni
+from tests.support import quantize as q
+
+
+def tables_of(folder):
+    with loaded(serve_config(folder, "nvfp4-llama")) as model:
+        assert type(model).__name__.startswith("Transformers")
+        return model.model.embed_tokens.weight, model.lm_head.weight
+
+
+@pytest.mark.parametrize("part", ["self_attn.k_proj", "post_attention_layernorm"])
+def test_a_missing_tensor_is_named(part, tmp_path):
+    tensors = damage.write("loop_fp4", tmp_path)
+    del tensors[f"model.layers.1.{part}.weight"]
+    damage.store(tensors, tmp_path, "bin")
+    with pytest.raises(ValueError, match=f"lacks model.layers.1.{part}.weight"):
+        tables_of(tmp_path)
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_the_tensors_decide_a_tie(has_names, tmp_path, monkeypatch):
+    if not has_names:
+        stored = "vllm_loop_plugin.checkpoint.stored.StoredCheckpoint.pickled_tensors"
+        monkeypatch.setattr(stored, [])
+    rest = damage.write("loop_fp4", tmp_path, tie_word_embeddings=True)
+    table = rest.pop(EMBEDDING)
+    for tables in ({EMBEDDING: table, HEAD: table.flip(0)}, {HEAD: table}, {EMBEDDING: table}):
+        damage.store(rest | tables, tmp_path, "bin")
+        embedding, head = tables_of(tmp_path)
+        assert embedding.equal(table)
+        assert head.equal(tables.get(HEAD, table))
+
+
+def test_utilisation_counts_visits(tmp_path):
+    families.write_model("qwen3", tmp_path)
+    plain, looped = (figures(tmp_path, hf_overrides=o)[0] for o in ({}, {"loop_settings": PLAN}))
+    assert looped["attn.qkv_proj"] == plain["attn.qkv_proj"] * 9 / 6
+
+
+def test_model_impl_vllm_is_what_stops_an_architecture_that_nobody_registered(tmp_path):
+    families.write_model("llama", tmp_path)
+    unknown = {"architectures": ["UnregisteredForCausalLM"]}
+    assert ModelConfig(str(tmp_path), hf_overrides=unknown).using_transformers_backend()
+    with pytest.raises(ValueError, match="not supported"):
+        ModelConfig(str(tmp_path), hf_overrides=unknown, model_impl="vllm")
+
+
+@pytest.mark.parametrize("part", ["thinker", "talker"])
+def test_the_talker_takes_the_exact_method(part, tmp_path):
+    omni.write_checkpoint(tmp_path)
+    layers = rf"{part}\.model\.layers\.\d+\.self_attn\.[qkvo]_proj"
+    config = q.compressed_config(q.compressed_group("nvfp4", [f"re:{layers}"]))
+    q.quantize_folder(tmp_path, {layers: q.nvfp4("compressed")}, config)
+    with loaded(serve_config(tmp_path, "talker")) as model:
+        method = model.talker.model.layers[0].self_attn.qkv_proj.quant_method
+        assert (type(method).__name__ == "Fp4LinearMethod") == (part == "talker")

@@ -1,0 +1,59 @@
+"""Watches the first load of any model of ours, also of a stock class on our quantization."""
+
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from vllm.model_executor.model_loader import get_model_loader
+
+from vllm_loop_plugin import patches
+from vllm_loop_plugin.checkpoint.arrivals import Arrivals, is_plugin_class
+from vllm_loop_plugin.checkpoint.tied_head import StoredHead
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+Weights = Iterable[tuple[str, Tensor]]
+
+_loaded_once: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def watch_first_load(vllm_config: "VllmConfig") -> None:
+    """Call it while the model is built. It can be repeated."""
+    patches.wrap(type(get_model_loader(vllm_config.load_config)), "load_weights", _load_whole)
+
+
+def _has_a_part_of_ours(model: nn.Module) -> bool:
+    methods = {type(getattr(module, "quant_method", None)) for module in model.modules()}
+    return any(map(is_plugin_class, (*type(model).__mro__, *methods)))
+
+
+def _load_whole(stock: Any, loader: Any, model: Any, model_config: "ModelConfig") -> None:
+    """A first load must fill every parameter. A later one may be a trainer's update of a few."""
+    is_draft = model_config.runner == "draft"  # which borrows the target's tables
+    if is_draft or model in _loaded_once or not _has_a_part_of_ours(model):
+        return stock(loader, model, model_config)
+    _loaded_once.add(model)
+    head, load_weights = StoredHead(model, model_config), model.load_weights
+
+    def load_first(weights: Weights) -> set[str] | None:
+        arrivals = Arrivals(model)
+        loaded = load_weights(head.watch(weights))
+        head.settle(arrivals.has_arrived)
+        arrivals.refuse_missing(loaded)
+        return loaded
+
+    def load_again(weights: Weights) -> set[str] | None:
+        loaded = load_weights(head.watch(weights))
+        head.settle(has_arrived=lambda _: False)
+        return loaded
+
+    model.load_weights = load_first
+    try:
+        stock(loader, model, model_config)
+    finally:
+        del model.load_weights
+    if head.is_the_embedding:
+        model.load_weights = load_again
+    return None

@@ -1,0 +1,109 @@
+"""`tie_word_embeddings` is a claim, and the checkpoint's tensors decide, as in transformers.
+
+vLLM looks only for a dense head in safetensors, and fails if that is the one table stored.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, REMEDY
+from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+# Mistral's own files call it `output`.
+_HEAD = re.compile(r"(?!mtp\.)((.*\.)?lm_head|output)\.(weight|qweight|weight_packed)")
+_UNTIE = """Pass --hf-overrides '{"tie_word_embeddings": false}'."""
+
+
+def _configs(model_config: "ModelConfig") -> tuple[Any, Any]:
+    return model_config.hf_config, model_config.hf_config.get_text_config()
+
+
+def claims_a_tie(model_config: "ModelConfig") -> bool:
+    is_tied = any(getattr(each, "tie_word_embeddings", False) for each in _configs(model_config))
+    return is_tied or model_config.word_embeddings_untied_by_checkpoint
+
+
+def untie_stored_head(model_config: "ModelConfig") -> None:
+    """Has the head built as a layer of its own. vLLM ties it again if it proves to be a copy."""
+    if not claims_a_tie(model_config):
+        return
+    stored = StoredCheckpoint(model_config.model, model_config.revision)
+    if any(map(_HEAD.fullmatch, stored.tensors or stored.pickled_tensors)):
+        model_config.word_embeddings_untied_by_checkpoint = True
+        for config in _configs(model_config):
+            config.tie_word_embeddings = False
+
+
+class StoredHead:
+    """What only loading shows: a head in a pickle on the Hub, and a head with no embedding."""
+
+    def __init__(self, model: nn.Module, model_config: "ModelConfig") -> None:
+        from vllm.distributed import get_pp_group
+        from vllm.model_executor.layers import vocab_parallel_embedding as layers
+
+        tables = [m for m in model.modules() if isinstance(m, layers.VocabParallelEmbedding)]
+        dense = [table for table in tables if hasattr(table, "weight")]
+        self._head = next((t for t in tables if isinstance(t, layers.ParallelLMHead)), None)
+        self._embedding = next((t for t in dense if not isinstance(t, layers.ParallelLMHead)), None)
+        self._is_claimed = claims_a_tie(model_config)
+        self._was_untied = model_config.word_embeddings_untied_by_checkpoint
+        self._needs_head = model_config.runner_type == "generate" and get_pp_group().is_last_rank
+        self._stored: Tensor | None = None
+        self.is_the_embedding = False
+
+    def _is_shared(self) -> bool:
+        weight = getattr(self._head, "weight", None)
+        return self._embedding is not None and weight is self._embedding.weight
+
+    def watch(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in weights:
+            if self._is_claimed and self._embedding is not None and _HEAD.fullmatch(name):
+                if tensor.dtype in PLAIN_DTYPES:
+                    self._check_shape(name, tensor, self._embedding)
+                    self._stored = tensor.to("cpu", copy=True)  # a streamer reuses its buffers
+                elif not self._was_untied:
+                    raise ValueError(
+                        f"The config ties the head to the embedding, but {name} is quantized. "
+                        + _UNTIE
+                    )
+                if self._is_shared():
+                    continue
+            yield name, tensor
+
+    @staticmethod
+    def _check_shape(name: str, tensor: Tensor, table: Any) -> None:
+        expected = [table.org_vocab_size, table.embedding_dim]
+        if list(tensor.shape) != expected:
+            raise ValueError(
+                f"Tensor {name} has shape {list(tensor.shape)}, but the config needs {expected}. "
+                + REMEDY
+            )
+
+    def settle(self, has_arrived: Callable[[Tensor], bool]) -> None:
+        """Call it once all weights have passed `watch`."""
+        stored, self._stored = self._stored, None
+        if stored is None or self._embedding is None:
+            return
+        table = self._embedding.weight
+        if not has_arrived(table):
+            table.weight_loader(table, stored)
+            self.is_the_embedding = True
+        elif self._needs_head and (self._head is None or self._is_shared()):
+            own = nn.Parameter(torch.empty_like(table), requires_grad=False)
+            vars(own).update(vars(table))
+            table.weight_loader(own, stored)
+            if torch.equal(own, table):
+                return
+            if self._head is None:
+                raise ValueError(
+                    "The checkpoint's lm_head differs from its embedding, to which the config "
+                    f"ties it. {_UNTIE}"
+                )
+            self._head.weight = own
