@@ -276,6 +276,17 @@ def test_only_what_a_model_needs_is_copied_and_the_rest_is_listed(model, out):
     assert set(listed.split(", ")) == private | {"runs/", "mtp/"}
 
 
+def test_an_embedding_model_keeps_its_pooling(model, out):
+    from vllm.transformers_utils.config import get_pooling_config
+
+    module = {"idx": 1, "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}
+    (model / "modules.json").write_text(json.dumps([module]))
+    (model / "1_Pooling").mkdir()
+    (model / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    tools.quantize(model, out)
+    assert "MEAN" in get_pooling_config(str(out)).values()
+
+
 def test_a_write_that_fails_midway_leaves_nothing(model, out):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
@@ -348,14 +359,20 @@ def test_an_mtp_head_is_copied_whatever_its_file_is_called(model, out):
 
 def test_a_checkpoints_own_code_is_copied_and_never_run(model, out):
     (model / "own.py").write_text("from .helper import x\nraise SystemExit('it ran')")
-    for name in ("helper.py", "tokens.py", "train.py"):
+    for name in ("helper.py", "train.py"):
         (model / name).write_text("raise SystemExit('it ran')")
+    (model / "tokens.py").write_text(
+        'VOCAB_FILES_NAMES = {"vocab_file": "my.model"}\nexit("it ran")'
+    )
+    for name in ("my.model", "other.model"):
+        (model / name).write_text("pieces")
     q.update_config(model, auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["tokens.Own", None]}}
     (model / "tokenizer_config.json").write_text(json.dumps(own))
     result = tools.invoke(model, out, "--calibration", tools.write_text(model))
     assert result.exit_code == 0, result.output
     assert {path.stem for path in out.glob("*.py")} == {"own", "helper", "tokens"}
+    assert [path.name for path in out.glob("*.model")] == ["my.model"]
     assert f"vllm serve {out} --trust-remote-code" in result.stdout
     assert "calibration.txt" not in names_in(out)
 

@@ -1,13 +1,18 @@
 """The checks of a load, on the Transformers backend, where this vLLM runs Llama."""
 
 import pytest
+import torch
 from vllm.config import ModelConfig
 
 from tests.contracts.models import loaded, serve_config
+from tests.contracts.test_defaults import reload_weights, snapshot
 from tests.models.test_right_by_default import PLAN, figures
 from tests.models.test_tied_head import EMBEDDING, HEAD
 from tests.support import damage, families, omni
 from tests.support import quantize as q
+
+# A pickle on the Hub gives none before it is loaded.
+NAMES = "vllm_loop_plugin.checkpoint.stored.StoredCheckpoint.pickled_tensors"
 
 
 def tables_of(folder):
@@ -28,8 +33,7 @@ def test_a_missing_tensor_is_named(part, tmp_path):
 @pytest.mark.parametrize("has_names", [True, False])
 def test_the_tensors_decide_a_tie(has_names, tmp_path, monkeypatch):
     if not has_names:
-        stored = "vllm_loop_plugin.checkpoint.stored.StoredCheckpoint.pickled_tensors"
-        monkeypatch.setattr(stored, [])
+        monkeypatch.setattr(NAMES, [])
     rest = damage.write("loop_fp4", tmp_path, tie_word_embeddings=True)
     table = rest.pop(EMBEDDING)
     for tables in ({EMBEDDING: table, HEAD: table.flip(0)}, {HEAD: table}, {EMBEDDING: table}):
@@ -62,3 +66,23 @@ def test_the_talker_takes_the_exact_method(part, tmp_path):
     with loaded(serve_config(tmp_path, "talker")) as model:
         method = model.talker.model.layers[0].self_attn.qkv_proj.quant_method
         assert (type(method).__name__ == "Fp4LinearMethod") == (part == "talker")
+
+
+@pytest.mark.parametrize("stored", ["the head", "two tables"])
+@pytest.mark.parametrize("has_names", [True, False])
+@pytest.mark.parametrize("kind", ["looped", "nunchaku"])
+def test_a_tied_checkpoint_reloads(kind, has_names, stored, tmp_path, monkeypatch):
+    """A dense model directly, and a repacked one layer by layer."""
+    if not has_names:
+        monkeypatch.setattr(NAMES, [])
+    rest = damage.write(kind, tmp_path, "qwen3", tie_word_embeddings=True)
+    table = rest.pop(EMBEDDING)
+    tables = {HEAD: table} if stored == "the head" else {EMBEDDING: table, HEAD: table.flip(0)}
+    damage.store(rest | tables, tmp_path, "bin")
+    config = serve_config(tmp_path, "stock-qwen3", **damage.FLAGS[kind])
+    with loaded(config) as model:
+        before = snapshot(model)
+        for parameter in model.parameters():
+            parameter.untyped_storage().fill_(0)
+        reload_weights(config, model, None, None, is_checkpoint_format=True)
+    torch.testing.assert_close(snapshot(model), before, rtol=0, atol=0)

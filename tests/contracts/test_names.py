@@ -27,9 +27,8 @@ ATTRIBUTES = {
     "vllm.model_executor.models.interfaces:SupportsMultiModal": "_tower_model_names",
     "vllm.v1.metrics.perf": "_QUANT_WEIGHT_BYTE_SIZE",
     "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin": "_set_active_loras",
-    "vllm.entrypoints.serve.engine.serving:BaseServing": (
-        "_check_model create_error_response model_config"
-    ),
+    "vllm.entrypoints.serve.engine.serving:BaseServing": "_check_model model_config",
+    "vllm.entrypoints.pooling.base.serving:PoolingBaseServing": "_check_model model_config",
     "vllm.lora.ops.torch_ops.lora_ops": "bgmv_expand bgmv_expand_slice",
     "vllm.lora.punica_wrapper.punica_cpu": "bgmv_expand bgmv_expand_slice",
     "vllm.config.utils": "is_runtime_default",

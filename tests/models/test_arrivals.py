@@ -3,8 +3,9 @@
 import re
 
 import pytest
+import transformers
 
-from tests.support import damage, oracle
+from tests.support import damage, families, oracle
 from tests.support import quantize as q
 from tests.support.configs import load_model
 
@@ -50,6 +51,18 @@ def test_one_projection_of_one_dense_expert(tmp_path):
         damage.store({k: t for k, t in tensors.items() if k != name}, tmp_path, "safetensors")
         with pytest.raises(ValueError, match=rf"lacks model\.layers\.1\.mlp\.experts.*{stack}"):
             load_model(tmp_path, quantization="loop_fp4")
+
+
+def test_the_bias_that_a_router_carries(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    config = transformers.Glm4MoeConfig(**families.SIZES | experts | {"num_hidden_layers": 2})
+    transformers.Glm4MoeForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    formats = q.modelopt_config(ignore=["lm_head", "*mlp*"])
+    q.quantize_folder(tmp_path, {"attn.*_proj": q.nvfp4("modelopt")}, formats)
+    flags = {"quantization": "loop_fp4", "skip_tokenizer_init": True}
+    load_model(tmp_path, **flags)
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    assert_refused(tmp_path, oracle.read_tensors(tmp_path), name, "safetensors", **flags)
 
 
 @both_formats

@@ -41,6 +41,7 @@ def test_fp4_weights_get_exact_scales_unless_a_flag_names_a_method(kind, tmp_pat
     [
         ({"loop_setting": PLAN}, "Did you mean 'loop_settings'"),
         ({"loopSettings": {"start": 1, "end": 4}}, "Did you mean 'loop_settings'"),
+        ({"loop_config": {"start": 1, "end": 4, "count": 2}}, "Did you mean 'loop_settings'"),
         ({"loop": PLAN}, "Did you mean 'loop_settings'"),
         ({"merge": {"slices": [[0, 4], [2, 6]]}}, "Did you mean 'loop_settings'"),
         (PLAN, "eval_count is 2, .*Put it inside 'loop_settings'"),
@@ -60,6 +61,8 @@ def test_a_stray_plan_in_config_json(keys, message, model_type, llama):
 def test_a_trainers_own_keys_are_left_alone(llama):
     merge = {"slices": [{"sources": [{"model": "a", "layer_range": [0, 4]}]}]}
     q.update_config(llama, mergekit=merge, start=1, end=4, eval_steps=5, rope_settings={"a": 1})
+    trainer = {"val_count": 100, "eval_count": 3, "mhc": {"streams": 4}}
+    q.update_config(llama, training=trainer, val_count=1, extra={"mhc": True, "end": 2})
     assert ModelConfig(str(llama)).architectures == ["LlamaForCausalLM"]
 
 

@@ -49,6 +49,8 @@ def test_the_tensors_decide(kind, file_format, tmp_path, monkeypatch):
     model.model.embed_tokens.weight.data.zero_()
     model.load_weights([(HEAD, table)])  # as a reload of the last checkpoint does
     assert model.model.embed_tokens.weight[: len(table)].cpu().equal(table)
+    model.load_weights([(EMBEDDING, 2 * table), (HEAD, table)])  # a trainer's update
+    assert model.model.embed_tokens.weight[: len(table)].cpu().equal(2 * table)
 
     damage.store(rest, tmp_path, file_format)
     with pytest.raises(ValueError, match=f"lacks {EMBEDDING}"):

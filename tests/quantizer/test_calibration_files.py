@@ -54,8 +54,18 @@ def test_encodings_and_line_ends(encoding, newline, read):
 
 
 @pytest.mark.parametrize("text", [FRENCH, "Não há informação, você é português.", ENGLISH])
-def test_windows_1252(text, read):
+def test_windows_1252(text, read, caplog):
+    assert read(text, "a.txt") == [text]
+    assert "Windows-1252" not in caplog.text
     assert read(text.encode("cp1252"), "a.txt") == [text]
+    assert "a.txt is read as Windows-1252" in caplog.text
+
+
+def test_a_thought_among_the_parts_of_a_reply_is_kept(read):
+    parts = [{"type": "thinking", "thinking": "Let me see."}, {"type": "text", "text": "So."}]
+    (chat,) = read(json.dumps({"messages": [MESSAGES[0], {"role": "assistant", "content": parts}]}))
+    reply = chat.messages[1]
+    assert (reply["reasoning_content"], reply["content"]) == ("Let me see.", "So.")
 
 
 @given(text=st.text(st.sampled_from("abc  \n_=()[]{}#*|+-éß—→“”"), min_size=1, max_size=3000))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
 from vllm_loop_plugin.checkpoint.ledger import missing_tensors_error
 from vllm_loop_plugin.checkpoint.names import (
@@ -74,19 +74,30 @@ class _Mark(NamedTuple):
         return bool(is_mark.all(-1).any())
 
 
+def _is_the_models_own(module: nn.Module, leaf: str) -> bool:
+    """Not made by a quantization method: a norm's weight, or the bias that a router carries."""
+    method = getattr(module, "quant_method", None)
+    if method is None or leaf == "e_score_correction_bias":
+        return True
+    is_dense_linear = isinstance(method, UnquantizedLinearMethod)
+    return is_dense_linear and leaf not in ("weight", "bias")
+
+
 def _marks_of(model: Any, name: str, parameter: Any) -> Iterator[_Mark]:
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)
     method = getattr(module, "quant_method", None)
-    if is_plugin_class(type(method)):  # its loader checks each tensor
+    if _is_the_models_own(module, leaf):
+        yield _Mark(name, parameter, _first_value)
+    elif is_plugin_class(type(method)):  # its loader checks each tensor
         return
-    if isinstance(module, RoutedExperts):
+    elif isinstance(module, RoutedExperts):
         stack, _, kind = leaf.partition("_")
         if is_stored(module, kind):
             has_halves = stack == "w13" and parameter.dim() == 3
             for row in (0, parameter.shape[1] // 2) if has_halves else (0,):
                 yield _Mark(name, parameter, functools.partial(_row_of_each_expert, row))
-    elif method is not None and not is_stored(module, leaf):
+    elif not is_stored(module, leaf):
         return
     elif isinstance(module, LinearBase) and getattr(parameter, "output_dim", None) is not None:
         dim, sizes = parameter.output_dim, module.output_partition_sizes
@@ -136,8 +147,8 @@ class Arrivals:
             name = owners.get(id(mark.parameter))
             if name is None or mark.parameter.shape != shape or not mark.is_intact():
                 continue  # written, or replaced by the loader
-            owner = self._model.get_submodule(name.rpartition(".")[0])
-            if name in (loaded or ()) and not hasattr(owner, "quant_method"):
+            path, _, leaf = name.rpartition(".")
+            if name in (loaded or ()) and _is_the_models_own(self._model.get_submodule(path), leaf):
                 mark.view().copy_(initial)  # a constant, which the model reports as loaded
             else:
                 missing.append(mark.name)

@@ -44,16 +44,18 @@ def _load_whole(stock: Any, loader: Any, model: Any, model_config: "ModelConfig"
         arrivals.refuse_missing(loaded)
         return loaded
 
-    def load_again(weights: Weights) -> set[str] | None:
-        loaded = load_weights(head.watch(weights))
-        head.settle(has_arrived=lambda _: False)
-        return loaded
+    def load_again(weights: Weights) -> set[str]:
+        loaded = set(load_weights(head.watch(weights)) or ())
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        table = head.settle(has_arrived=lambda parameter: names[parameter] in loaded)
+        return loaded if table is None else loaded | {names[table]}
 
+    wrapper = vars(model).get("load_weights")  # vLLM's, which notes what a reload must bring
     model.load_weights = load_first
     try:
         stock(loader, model, model_config)
     finally:
         del model.load_weights
-    if head.is_the_embedding:
-        model.load_weights = load_again
+    if kept := load_again if head.is_the_embedding else wrapper:
+        model.load_weights = kept
     return None

@@ -86,24 +86,30 @@ class StoredHead:
                 + REMEDY
             )
 
-    def settle(self, has_arrived: Callable[[Tensor], bool]) -> None:
-        """Call it once all weights have passed `watch`."""
+    def settle(self, has_arrived: Callable[[Tensor], bool]) -> Tensor | None:
+        """Call it once all weights have passed `watch`. Returns the embedding if it filled it."""
         stored, self._stored = self._stored, None
         if stored is None or self._embedding is None:
-            return
+            return None
         table = self._embedding.weight
         if not has_arrived(table):
             table.weight_loader(table, stored)
             self.is_the_embedding = True
-        elif self._needs_head and (self._head is None or self._is_shared()):
-            own = nn.Parameter(torch.empty_like(table), requires_grad=False)
-            vars(own).update(vars(table))
-            table.weight_loader(own, stored)
-            if torch.equal(own, table):
-                return
-            if self._head is None:
-                raise ValueError(
-                    "The checkpoint's lm_head differs from its embedding, to which the config "
-                    f"ties it. {_UNTIE}"
-                )
-            self._head.weight = own
+            return table
+        is_tied = self._head is None or self._is_shared()
+        if self._needs_head and is_tied and not self.is_the_embedding:  # an update keeps the tie
+            self._untie_if_different(table, stored)
+        return None
+
+    def _untie_if_different(self, table: Any, stored: Tensor) -> None:
+        own = nn.Parameter(torch.empty_like(table), requires_grad=False)
+        vars(own).update(vars(table))
+        table.weight_loader(own, stored)
+        if torch.equal(own, table):
+            return
+        if self._head is None:
+            raise ValueError(
+                "The checkpoint's lm_head differs from its embedding, to which the config ties "
+                f"it. {_UNTIE}"
+            )
+        self._head.weight = own

@@ -42,7 +42,7 @@ def asks_for_a_loop(config: PreTrainedConfig, overrides: dict[str, Any]) -> bool
     is_named = not ARCHITECTURES.isdisjoint(config.architectures or ())
     is_looped = is_sensenova(config) or has_plan or is_named
     refuse_stray_overrides(overrides, is_looped)
-    refuse_stray_keys(vars(config))
+    refuse_stray_keys(vars(config), has_routers=is_looped)
     return is_looped
 
 

@@ -10,27 +10,27 @@ from vllm_loop_plugin.loop.plan import PLAN_KEYS
 from vllm_loop_plugin.models.families import LOOPED
 
 _OBJECTS = ("loop_settings", "mhc")
-# Of a model that is not ours, only what can mean nothing else is refused.
-_UNMISTAKABLE = ("eval_count", "slices")
 _PARENTS = dict.fromkeys(ROUTER_KEYS, "mhc") | dict.fromkeys(
     (*PLAN_KEYS, "counts", "use_gate"), "loop_settings"
 )
 
 
-def refuse_stray_keys(config: dict[str, Any], path: str = "") -> None:
-    """A config has many keys of its trainer's, so only what can mean nothing else is refused."""
+def refuse_stray_keys(config: dict[str, Any], has_routers: bool = False, path: str = "") -> None:
+    """Any model's config passes here, so only what can mean nothing but a plan is refused."""
+    objects = _OBJECTS if has_routers else _OBJECTS[:1]  # other families have an `mhc` too
     for key, value in config.items():
         name, value = f"{path}{key}", vars(value) if isinstance(value, PreTrainedConfig) else value
-        if name in _OBJECTS or value is None:
+        if name in objects or value is None:
             continue
-        if key in _OBJECTS:
+        if key in objects and isinstance(value, dict):
             remedy: str | None = "Move it to the top level of the config."
         else:
-            remedy = _remedy(str(key), value, is_ours=False)
+            is_near_the_top = path in ("", "text_config.")
+            remedy = _remedy(str(key), value, is_ours=False) if is_near_the_top else None
         if remedy:
             raise ValueError(f"{name} is {brief(value)}, which nothing reads. {remedy}")
         if isinstance(value, dict):
-            refuse_stray_keys(value, f"{name}.")
+            refuse_stray_keys(value, has_routers, f"{name}.")
 
 
 def refuse_stray_overrides(overrides: dict[str, Any], is_ours: bool) -> None:
@@ -45,22 +45,31 @@ def refuse_stray_overrides(overrides: dict[str, Any], is_ours: bool) -> None:
             )
 
 
-def _is_setting(key: str, value: object) -> bool:
+def _is_slices(value: object) -> bool:
     """A merged model's config may record mergekit's `slices`, which are objects."""
-    if key == "slices":
-        return isinstance(value, list) and any(isinstance(item, list) for item in value)
-    return value is not None
+    return isinstance(value, list) and any(isinstance(item, list) for item in value)
+
+
+def _is_plan(word: str, value: object) -> bool:
+    if not isinstance(value, dict):
+        return False
+    has_range = "start" in value or "end" in value
+    is_named = word.startswith("loop")
+    if "eval_count" in value:
+        return has_range or is_named or len(value) == 1
+    return (has_range and is_named) or _is_slices(value.get("slices"))
 
 
 def _remedy(key: str, value: object, is_ours: bool) -> str | None:
     word = key.rpartition(".")[2].lower()
     if meant := closest(word, _OBJECTS, 0.65) if is_ours else closest(word, _OBJECTS[:1], 0.85):
         return f"Did you mean {meant!r}?"
-    if isinstance(value, dict) and any(_is_setting(k, value.get(k)) for k in _UNMISTAKABLE):
+    if _is_plan(word, value):
         return "Did you mean 'loop_settings'?"
     if key != "architectures" and LOOPED in (value if isinstance(value, list) else [str(value)]):
         return "Did you mean 'architectures'?"
-    meant = closest(word, _PARENTS if is_ours else _UNMISTAKABLE, 0.85)
-    if meant and (is_ours or _is_setting(meant, value)):
-        return f"Put it inside {_PARENTS[meant]!r}, as {meant!r}."
-    return None
+    if is_ours:
+        meant = closest(word, _PARENTS, 0.85)
+    elif word == "eval_count" or (word == "slices" and _is_slices(value)):
+        meant = word
+    return meant and f"Put it inside {_PARENTS[meant]!r}, as {meant!r}."

@@ -10,34 +10,33 @@ from vllm_loop_plugin.models.ours import is_ours
 _SETTINGS = ("loop_settings", "eval_count", "slices", "mhc", "hf_overrides")
 
 
-def _find_fault(keys: Iterable[object]) -> str | None:
+def _refuse(keys: Iterable[object], model_config: Any) -> None:
+    from vllm.exceptions import VLLMValidationError
+
     for key in map(str, keys):
-        if key.lower().startswith("loop") or closest(key.lower(), _SETTINGS, 0.85):
-            return (
+        is_setting = key.lower().startswith("loop") or closest(key.lower(), _SETTINGS, 0.85)
+        if is_setting and is_ours(model_config):
+            raise VLLMValidationError(
                 f"The request sets {brief(key)}, but the plan is fixed when the engine starts. "
                 "Remove it, and give loop_settings to --hf-overrides."
             )
-    return None
 
 
 def refuse_loop_settings_in_requests() -> None:
+    from vllm.entrypoints.pooling.base.serving import PoolingBaseServing
     from vllm.entrypoints.serve.engine.serving import BaseServing
-    from vllm.exceptions import VLLMValidationError
     from vllm.sampling_params import SamplingParams
 
     def verify(stock: Any, params: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
-        fault = _find_fault(params.extra_args or {})
-        if fault and is_ours(model_config):
-            raise VLLMValidationError(fault)
+        _refuse(params.extra_args or (), model_config)
         return stock(params, model_config, *args, **kwargs)
 
     async def check_model(stock: Any, serving: Any, request: Any) -> Any:
         """Every route asks this first, so a stream is refused before it begins."""
         fields = (getattr(request, name, None) or {} for name in ("model_extra", "vllm_xargs"))
-        fault = _find_fault(key for each in fields for key in each)
-        if fault and is_ours(serving.model_config):
-            return serving.create_error_response(fault)
+        _refuse((key for each in fields for key in each), serving.model_config)
         return await stock(serving, request)
 
     patches.wrap(SamplingParams, "verify", verify)
-    patches.wrap(BaseServing, "_check_model", check_model)
+    for serving_class in (BaseServing, PoolingBaseServing):
+        patches.wrap(serving_class, "_check_model", check_model)

@@ -33,7 +33,10 @@ def read_message(given: dict[str, Any]) -> dict[str, Any]:
     message = {key: value for key, value in given.items() if value is not None}
     role = str(message.pop("from", message.get("role"))).strip().lower()
     content = message.pop("value", message.get("content", ""))
-    if isinstance(content, list):  # parts, of which only text is used
+    if isinstance(content, list):  # parts, of which only text and thoughts are used
+        parts = [part for part in content if isinstance(part, dict)]
+        if thinking := "".join(str(part.get("thinking") or "") for part in parts):
+            message.setdefault(_THOUGHTS[0], thinking)
         content = "".join(str(p.get("text") or "" if isinstance(p, dict) else p) for p in content)
     message |= {"role": _OTHER_ROLES.get(role, role), "content": str(content)}
     if thought := next(filter(None, map(message.get, _THOUGHTS)), None):

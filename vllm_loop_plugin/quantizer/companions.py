@@ -23,8 +23,10 @@ _READ_BY_NAME = (
     *("tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "sentencepiece.bpe.model"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *(*PROCESSORS, "video_preprocessor_config.json", "generation_config.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("mtp/config.json", "mtp/model.safetensors.index.json"),
 )
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 _LICENCE = re.compile(
     r"((MODEL_)?LICEN[CS]E([-_](MODEL|CODE|APACHE|MIT))?|NOTICE|COPYING|USE_POLICY)"
     r"(\.(txt|md|rst|pdf))?",
@@ -33,7 +35,7 @@ _LICENCE = re.compile(
 # What to fetch from the Hub, before the files can be looked at.
 SMALL_FILES = (
     *_READ_BY_NAME,
-    "*.py",
+    *("*.py", "*.model", "*vocab*", "[0-9]_*/*"),
     "*LICEN*",
     "Licen*",
     "NOTICE*",
@@ -49,7 +51,8 @@ def companion_files(folder: Path, config: dict[str, Any]) -> list[Path]:
     found = set(_matching(folder, _READ_BY_NAME))
     configs = [config, *map(_read_checked, sorted(found))]
     found.update(path for path in folder.iterdir() if _LICENCE.fullmatch(path.name))
-    found.update(_own_code(folder, configs), _mtp_heads(folder))
+    code = list(_own_code(folder, configs))
+    found.update(code, _vocabularies(folder, code), _pooling_modules(folder), _mtp_heads(folder))
     return sorted(path for path in found if path.is_file())
 
 
@@ -74,7 +77,7 @@ def _read_checked(path: Path) -> dict[str, Any]:
     """Empty unless the file is JSON."""
     if not path.exists():
         raise ValueError(f"{path} is a link to a missing file. Download it again.")
-    if path.suffix == ".json":
+    if path.suffix == ".json" and path.name != "modules.json":  # which holds a list
         return read_json(str(path), path.read_bytes())
     refuse_lfs_pointer(path, path.read_bytes())
     return {}
@@ -95,6 +98,22 @@ def _own_code(folder: Path, configs: list[dict[str, Any]]) -> Iterator[Path]:
         except (OSError, UnicodeDecodeError) as error:
             raise ValueError(f"{module} or an import cannot be read ({error}). {REMEDY}") from None
         yield from (module, *modules.intersection(imported))
+
+
+def _vocabularies(folder: Path, code: list[Path]) -> list[Path]:
+    """The files that a checkpoint's own tokenizer class asks for."""
+    source = "".join(module.read_text("utf-8") for module in code)
+    tables = " ".join(re.findall(r"vocab_files_names\s*=\s*\{(.*?)\}", source, re.I | re.S))
+    return [path for path in folder.iterdir() if path.name in re.split("[\"']", tables)]
+
+
+def _pooling_modules(folder: Path) -> Iterator[Path]:
+    """Those of Sentence Transformers. Without them, vLLM would pool an embedding another way."""
+    listing = folder / "modules.json"
+    listed = listing.read_text("utf-8") if listing.is_file() else ""
+    for path in folder.iterdir():
+        if f'"{path.name}"' in listed:
+            yield from (path / name for name in _MODULE_FILES)
 
 
 def _mtp_heads(folder: Path) -> Iterator[Path]:

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 import lzma
 import math
 import re
@@ -18,6 +19,8 @@ import charset_normalizer
 from vllm_loop_plugin.checkpoint.downloads import refuse_lfs_pointer
 from vllm_loop_plugin.quantizer.chats import is_chat
 from vllm_loop_plugin.quantizer.columns import Row
+
+logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 256 << 20
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -49,6 +52,11 @@ def read_text(path: Path) -> str:
         raise ValueError(
             f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8; "
             "unpack an archive, and export a spreadsheet as CSV."
+        )
+    if "cp1252" in best.could_be_from_charset and not _is_certain(best):
+        # No test of the bytes tells it from its Polish or Turkish relatives.
+        logger.warning(
+            "%s is read as Windows-1252. If it has another code page, save it as UTF-8.", path
         )
     return re.sub(r"\r\n?", "\n", str(best).removeprefix("\ufeff"))
 
