@@ -60,8 +60,9 @@ def test_demo_names_what_is_wrong_with_a_file(file, encoding, cause, tmp_path):
     assert (result.exit_code, cause in result.output) == (1, True)
 
 
-def test_demo_warns_of_a_missing_vocabulary(tmp_path):
+def test_demo_refuses_a_missing_vocabulary(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with mock.patch.dict(os.environ):
         result = CliRunner().invoke(app, ["demo", str(tmp_path)], catch_exceptions=False)
-    assert f"Warning: {tmp_path} has no tokenizer.json" in result.output
+    assert result.exit_code == 1
+    assert "has no tokenizer.json" in result.output

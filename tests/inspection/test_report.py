@@ -64,7 +64,8 @@ def test_nunchakus_formats(scheme, stored, name, tmp_path):
 
 @pytest.mark.parametrize("format", ["awq", "svdquant-int4", "svdquant-nvfp4"])
 def test_stored_checkpoints_with_padded_biases_are_clean(format):
-    assert inspect(nunchaku.FOLDER / "version-1" / format).problems == []
+    (problem,) = inspect(nunchaku.FOLDER / "version-1" / format).problems
+    assert "has no tokenizer.json" in problem  # they are stored without one
 
 
 def test_a_bias_that_is_fused_on_disk(tmp_path):
@@ -117,6 +118,7 @@ def test_figures_are_what_an_engine_allocates(family, tmp_path):
 
 
 def without_weights(config, folder):
+    (folder / "tokenizer.json").write_text("{}")
     (folder / "config.json").write_text(json.dumps(config))
     torch.save({}, folder / "pytorch_model.bin")
     return folder

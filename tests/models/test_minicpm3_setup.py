@@ -30,7 +30,7 @@ def test_stock_runs_only_where_it_is_asked_for(folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("VLLM_MLA_DISABLE", "1")
         assert architecture() == "MiniCPM3ForCausalLM"
-    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    monkeypatch.setattr(vllm, "__version__", "0.98.0")
     assert architecture() == "LatentMiniCPM3ForCausalLM"
 
 

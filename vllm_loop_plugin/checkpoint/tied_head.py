@@ -3,6 +3,7 @@
 vLLM looks only for a dense head in safetensors, and fails if that is the one table stored.
 """
 
+import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -35,7 +36,11 @@ def untie_stored_head(model_config: "ModelConfig") -> None:
     if not claims_a_tie(model_config):
         return
     stored = StoredCheckpoint(model_config.model, model_config.revision)
-    if any(map(_HEAD.fullmatch, stored.tensors or stored.pickled_tensors)):
+    try:
+        names = list(stored.tensors or stored.pickled_tensors)
+    except (ValueError, RuntimeError, pickle.UnpicklingError):
+        return  # a load names the damaged file, and `--load-format dummy` needs none
+    if any(map(_HEAD.fullmatch, names)):
         model_config.word_embeddings_untied_by_checkpoint = True
         for config in _configs(model_config):
             config.tie_word_embeddings = False
