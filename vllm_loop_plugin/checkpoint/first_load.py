@@ -1,20 +1,18 @@
 """Watches the first load of any model of ours, also of a stock class on our quantization."""
 
 import weakref
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import nn
 from vllm.model_executor.model_loader import get_model_loader
 
 from vllm_loop_plugin import patches
 from vllm_loop_plugin.checkpoint.arrivals import Arrivals, is_plugin_class
+from vllm_loop_plugin.checkpoint.ledger import Weights
 from vllm_loop_plugin.checkpoint.tied_head import StoredHead
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
-
-Weights = Iterable[tuple[str, Tensor]]
 
 _loaded_once: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 

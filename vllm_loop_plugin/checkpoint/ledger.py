@@ -7,6 +7,8 @@ import torch
 
 from vllm_loop_plugin.checkpoint.headers import Shape
 
+Weights = Iterable[tuple[str, torch.Tensor]]
+
 PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 REMEDY = "Check that config.json and --hf-overrides describe these weights, or download them again."
 

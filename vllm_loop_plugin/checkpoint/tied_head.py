@@ -5,13 +5,13 @@ vLLM looks only for a dense head in safetensors, and fails if that is the one ta
 
 import pickle
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, REMEDY
+from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, REMEDY, Weights
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class StoredHead:
         weight = getattr(self._head, "weight", None)
         return self._embedding is not None and weight is self._embedding.weight
 
-    def watch(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def watch(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
             if self._is_claimed and self._embedding is not None and _HEAD.fullmatch(name):
                 if tensor.dtype in PLAIN_DTYPES:

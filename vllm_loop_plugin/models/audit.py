@@ -14,11 +14,9 @@ from vllm.config import VllmConfig
 from vllm_loop_plugin.checkpoint.arrivals import tower_prefixes
 from vllm_loop_plugin.checkpoint.downloads import check_pickles
 from vllm_loop_plugin.checkpoint.headers import Shape, read_shapes
-from vllm_loop_plugin.checkpoint.ledger import REMEDY, Ledger
+from vllm_loop_plugin.checkpoint.ledger import REMEDY, Ledger, Weights
 from vllm_loop_plugin.checkpoint.names import checkpoint_names
 from vllm_loop_plugin.models.manifest import needed_tensors
-
-Weights = Iterable[tuple[str, torch.Tensor]]
 
 
 class TensorAudit:

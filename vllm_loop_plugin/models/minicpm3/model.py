@@ -15,10 +15,11 @@ from vllm.platforms import current_platform
 from vllm.sequence import IntermediateTensors
 
 from vllm_loop_plugin.checkpoint.first_load import watch_first_load
+from vllm_loop_plugin.checkpoint.ledger import Weights
 from vllm_loop_plugin.compile_key import add_to_compile_key
 from vllm_loop_plugin.contracts import find_lost_override, require_overrides
 from vllm_loop_plugin.cpu_fixes import fix_cpu_engine
-from vllm_loop_plugin.models.audit import TensorAudit, Weights
+from vllm_loop_plugin.models.audit import TensorAudit
 from vllm_loop_plugin.models.minicpm3.attention import FUSED_INPUTS, fuses_inputs
 from vllm_loop_plugin.models.minicpm3.backends import find_backend_fault
 from vllm_loop_plugin.models.minicpm3.choice import Latent, choose_attention, refuse_unsupported

@@ -8,7 +8,8 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import PPMissingLayer, WeightsMapper
 
 from vllm_loop_plugin import compat
-from vllm_loop_plugin.models.audit import TensorAudit, Weights
+from vllm_loop_plugin.checkpoint.ledger import Weights
+from vllm_loop_plugin.models.audit import TensorAudit
 from vllm_loop_plugin.models.families import MTP_BASE, SENSENOVA
 from vllm_loop_plugin.models.substitution import substituting
 
