@@ -41,6 +41,7 @@ OURS = {
     "nvfp4": (Scheme.NVFP4, 16),
     "nvfp4 A4": (Scheme.NVFP4, 4),
     "awq": (Scheme.SMOOTHED_AWQ, 16),
+    "awq v1": (Scheme.AWQ, 16),
 }
 STOCK = ("machete", "marlin", "humming")
 CHECKED_ROWS = 256  # the last ones
@@ -48,7 +49,7 @@ FEW = [tokens for tokens in TOKENS if tokens <= 16]
 # (what is timed, what it is compared with, over which numbers of tokens)
 SUMMARIES = [
     *((ours, "cublas", tokens) for ours in ("int4", "nvfp4") for tokens in (FEW, [4096])),
-    ("awq", "stock", FEW),
+    *((ours, "stock", FEW) for ours in ("awq", "awq v1")),
     *((f"{ours} A4", ours, TOKENS) for ours in ("int4", "nvfp4")),
 ]
 

@@ -3,12 +3,12 @@
 import bz2
 import csv
 import gzip
+import importlib
 import io
 import json
 import lzma
 import sys
 
-import datasets
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -167,8 +167,14 @@ def test_a_space_after_a_separator_is_text_unless_the_header_has_one(read):
     assert read("id,text\n1,    return x", "a.csv") == ["    return x"]
 
 
+@pytest.fixture
+def datasets():
+    """An extra, so `make test-gpu` must be able to collect this file without it."""
+    return importlib.import_module("datasets")
+
+
 @pytest.mark.parametrize("name", ["a [1].parquet", "a.arrow"])
-def test_a_table_gives_what_its_json_lines_give(name, tmp_path):
+def test_a_table_gives_what_its_json_lines_give(name, datasets, tmp_path):
     records = [
         {"text": None, "prompt": MESSAGES[:1], "completion": MESSAGES[1:], "id": 1},
         {"text": "007", "prompt": None, "completion": None, "id": 2},
@@ -181,13 +187,13 @@ def test_a_table_gives_what_its_json_lines_give(name, tmp_path):
     assert read_documents(str(path)) == ([CHAT, "007"], ["id"])
 
 
-def test_a_long_table_is_sampled_from_all_over(tmp_path, monkeypatch):
+def test_a_long_table_is_sampled_from_all_over(datasets, tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "MOST_ROWS", 3)
     datasets.Dataset.from_dict({"text": list("abcdefghi")}).to_parquet(tmp_path / "a.parquet")
     assert read_documents(str(tmp_path / "a.parquet"))[0] == ["a", "d", "g"]
 
 
-def test_a_name_that_is_no_path_is_streamed_from_the_hub(tmp_path, monkeypatch):
+def test_a_name_that_is_no_path_is_streamed_from_the_hub(datasets, tmp_path, monkeypatch):
     def load_dataset(name, subset, split, streaming, **_):
         table = datasets.Dataset.from_dict({"text": [f"{name} {subset} {split} {streaming}"]})
         return table.to_iterable_dataset()
