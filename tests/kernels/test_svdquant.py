@@ -98,6 +98,29 @@ def test_unit_vectors_read_back_every_weight_exactly(kernel, is_hopper, scheme, 
 
 
 @gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.smoke
+def test_a_gpu_that_drops_subnormals_is_noticed(dtype, monkeypatch):
+    layer, device = Layer(64, 64, 0, Codes.SIGNED, False, dtype), torch.device("cuda", 0)
+    monkeypatch.setattr(linear, "keeps_subnormals", linear.keeps_subnormals.__wrapped__)
+    linear.compile_kernels(layer, device, batch_invariant=True)
+    monkeypatch.setattr(few_tokens, "multiply", lambda x, *_: torch.zeros_like(x))
+    with pytest.raises(RuntimeError, match="subnormal"):
+        linear.compile_kernels(layer, device, batch_invariant=True)
+
+
+@gpu
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+@pytest.mark.parametrize("scheme", [Scheme.INT4, Scheme.AWQ, Scheme.SMOOTHED_AWQ])
+@pytest.mark.smoke
+def test_tiny_and_huge_inputs_lose_no_precision(scheme, size):
+    weight = random_weight(scheme, 200, 1024, bias=False, device=DEVICE)
+    x = inputs(8, 1024) * size
+    y, expected = multiply(few_tokens, True, x, weight), reference.linear(x, weight)
+    assert distance(y.float() / size, expected.float() / size) < limit(BF16)
+
+
+@gpu
 @pytest.mark.parametrize("size", [64, 4096])
 @pytest.mark.parametrize("scheme", [Scheme.INT4, Scheme.UNSIGNED_INT4, Scheme.NVFP4])
 @pytest.mark.smoke

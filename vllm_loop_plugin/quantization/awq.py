@@ -53,7 +53,7 @@ class AwqLinearMethod(LinearMethodBase):
         try:
             compile_kernels(shape, weight.codes.device, batch_invariant=False)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing
-            tuned_paths(self._vllm_config).choose(_PATH, f"they do not compile ({error})")
+            tuned_paths(self._vllm_config).choose(_PATH, f"they do not work here ({error})")
             add_to_compile_key(self._vllm_config, "stock AWQ")
             self._runs_kernels = False
             self._stock.process_weights_after_loading(layer)

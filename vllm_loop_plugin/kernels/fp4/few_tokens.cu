@@ -31,23 +31,25 @@ constexpr int K_TILES = K / 16;
 constexpr int STEPS = (K_TILES + STEP_TILES - 1) / STEP_TILES;
 constexpr bool RAGGED = K_TILES % STEP_TILES != 0;
 
-// A stage: each warp's codes and scales, then the tokens' inputs, then any smoothing as one more
-// row. Rows are padded against bank conflicts.
+// A stage: each warp's codes, scales and any reciprocals of the smoothing, then the tokens' inputs,
+// whose rows are padded against bank conflicts.
 constexpr int WARP_CODE_BYTES = DEPTH * 512;
 constexpr int WARP_SCALE_BYTES = DEPTH / TILES_PER_SCALE * 64;
-constexpr int WARP_BYTES = WARP_CODE_BYTES + WARP_SCALE_BYTES;
+constexpr int WARP_SMOOTHING_BYTES = SMOOTHS * DEPTH * 32;
+constexpr int WARP_BYTES = WARP_CODE_BYTES + WARP_SCALE_BYTES + WARP_SMOOTHING_BYTES;
 constexpr int INPUT_OFFSET = WARPS_N * WARPS_K * WARP_BYTES;
 constexpr int INPUT_ROW_BYTES = STEP_TILES * 32 + 16;
-constexpr int STAGE_BYTES = INPUT_OFFSET + (TOKENS + SMOOTHS) * INPUT_ROW_BYTES;
+constexpr int STAGE_BYTES = INPUT_OFFSET + TOKENS * INPUT_ROW_BYTES;
 // The partial sums [WARPS_K][TOKENS][SUM_ROW] reuse the stages' memory.
 constexpr int SUM_ROW = COLUMNS + 4;
 
-static_assert(DEPTH % 2 == 0 && WARP_SCALE_BYTES <= 32 * 16, "a lane copies 16 bytes of scales");
+static_assert(DEPTH % 2 == 0 && WARP_SCALE_BYTES + WARP_SMOOTHING_BYTES <= 32 * 16,
+              "a lane copies 16 bytes of scales or reciprocals");
 
 #if !INTEGER
 // One warp's DEPTH tiles of a stage. Each pointer is already the lane's own.
 __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], const char* codes,
-                                               const char* scales, u32 inputs) {
+                                               const char* scales, u32 inputs, u32 reciprocals) {
 #pragma unroll
   for (int first = 0; first < DEPTH; first += 2) {
     u32 x[TOKENS / 8][4];
@@ -56,7 +58,7 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], 
       load_inputs(x[t], inputs + 8 * t * INPUT_ROW_BYTES + first * 32);
     }
 #if SMOOTHS
-    smooth(x, inputs + first * 32, INPUT_ROW_BYTES);
+    smooth(x, reciprocals + first * 32);
 #endif
 #pragma unroll
     for (int second = 0; second < 2; second++) {
@@ -110,6 +112,16 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
   const int column = min(first_column + 64 * warp_n, PADDED_N - 64);
   codes += ((size_t)weight_tile * PADDED_N + column) * 8 + 16 * lane;
   scales += (size_t)(weight_tile / TILES_PER_SCALE + lane / 4) * PADDED_N + column + lane % 4 * 16;
+  int scale_stride = STEP_TILES / TILES_PER_SCALE * PADDED_N;
+  int scale_tile = lane / 4 * TILES_PER_SCALE;
+#if SMOOTHS
+  // The loop is bound by its count of instructions, so the reciprocals get no copy of their own:
+  // lanes that have no scales to fetch take them.
+  if (const int byte = 16 * lane - WARP_SCALE_BYTES; byte >= 0) {
+    scales = reciprocals + 32 * weight_tile + byte;
+    scale_stride = 32 * STEP_TILES, scale_tile = byte / 32;
+  }
+#endif
   auto fetch_weights = [&](int stage) {
     const u32 to = stages + stage * STAGE_BYTES + warp * WARP_BYTES + 16 * lane;
 #pragma unroll
@@ -117,37 +129,30 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
       copy_weights(to + 512 * tile, codes + (size_t)tile * PADDED_N * 8,
                    !RAGGED || weight_tile + tile < K_TILES);
     }
-    if (16 * lane < WARP_SCALE_BYTES) {
-      copy_weights(to + WARP_CODE_BYTES, scales,
-                   !RAGGED || weight_tile + lane / 4 * TILES_PER_SCALE < K_TILES);
+    if (16 * lane < WARP_SCALE_BYTES + WARP_SMOOTHING_BYTES) {
+      copy_weights(to + WARP_CODE_BYTES, scales, !RAGGED || weight_tile + scale_tile < K_TILES);
     }
     weight_tile += STEP_TILES;
     codes += (size_t)STEP_TILES * PADDED_N * 8;
-    scales += (size_t)STEP_TILES / TILES_PER_SCALE * PADDED_N;
+    scales += scale_stride;
   };
 
   constexpr int ROW_COPIES = 2 * STEP_TILES, ROWS_AT_ONCE = THREADS / ROW_COPIES;
   static_assert(THREADS % ROW_COPIES == 0, "threads take whole rows of the input");
   const int input_row = threadIdx.x / ROW_COPIES, input_byte = threadIdx.x % ROW_COPIES * 16;
   int input_offset = first_step * STEP_TILES * 32 + input_byte;
-  x += (size_t)input_row * ROW * 2;
+  x += (size_t)input_row * ROW * 2 + input_offset;
   auto fetch_inputs = [&](int stage) {
     const u32 to = stages + stage * STAGE_BYTES + INPUT_OFFSET + input_row * INPUT_ROW_BYTES;
 #pragma unroll
     for (int row = 0; row < TOKENS; row += ROWS_AT_ONCE) {
       // Rows past the last token keep what they hold: no other token's sums see them.
       if (input_row + row < tokens) {
-        copy_inputs(to + row * INPUT_ROW_BYTES + input_byte, x + input_offset + row * ROW * 2,
+        copy_inputs(to + row * INPUT_ROW_BYTES + input_byte, x + row * ROW * 2,
                     !RAGGED || input_offset < K * 2);
       }
     }
-#if SMOOTHS
-    if (input_row == ROWS_AT_ONCE - 1) {
-      copy_inputs(to + (TOKENS - input_row) * INPUT_ROW_BYTES + input_byte,
-                  reciprocals + input_offset, !RAGGED || input_offset < K * 2);
-    }
-#endif
-    input_offset += STEP_TILES * 32;
+    input_offset += STEP_TILES * 32, x += STEP_TILES * 32;
   };
 
   // The weights start on their way while the kernel that makes `x` is still running.
@@ -187,6 +192,8 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
   const char* own_weights = shared + warp * WARP_BYTES;
   const u32 own_inputs =
       stages + INPUT_OFFSET + lane % 8 * INPUT_ROW_BYTES + warp_k * DEPTH * 32 + lane / 8 * 16;
+  const u32 own_reciprocals =
+      stages + warp * WARP_BYTES + WARP_CODE_BYTES + WARP_SCALE_BYTES + lane / 8 * 16;
 #pragma unroll 1
   for (int step = 0, stage = 0, free = STAGES - 1; step < steps; step++) {
     asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
@@ -195,12 +202,12 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
     asm volatile("cp.async.commit_group;");
     const char* weights = own_weights + stage * STAGE_BYTES;
     multiply_tiles(sums, weights + 16 * lane, weights + WARP_CODE_BYTES + lane / 4 * 8,
-                   own_inputs + stage * STAGE_BYTES);
+                   own_inputs + stage * STAGE_BYTES, own_reciprocals + stage * STAGE_BYTES);
     free = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
 
 #if SVDQUANT
-  if (!INTEGER) apply_factors(sums, factors + column);
+  rescale(sums, factors, column);
   branch.project_up(sums, column, part * WARPS_K + warp_k);
 #endif
 

@@ -38,8 +38,7 @@ __device__ __forceinline__ void prefetch(const void* from, int bytes, int share 
 // In the low bits of LIFT's mantissa, a code is the number LIFT + code.
 constexpr bool HAS_OFFSETS = INTEGER && GROUP == 16;
 constexpr u32 LIFT = BF16 ? 0x43004300 : 0x64006400;
-// The lifted code that means zero, and its negative twice.
-constexpr float ZERO = (BF16 ? 128 : 1024) + (HAS_OFFSETS ? 0 : 8);
+// The negative of the lifted code that means zero, twice.
 constexpr u32 MINUS_ZERO = (LIFT + (HAS_OFFSETS ? 0 : 0x00080008)) | 0x80008000;
 
 // Nibbles `pair` and `pair + 4` of a word.

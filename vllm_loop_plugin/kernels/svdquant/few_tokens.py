@@ -21,8 +21,9 @@ class Plan(NamedTuple):
 
 
 def _shared_bytes(layer: Layer, schedule: Schedule) -> int:
-    smoothing = layer.smooths * schedule.stages * (schedule.warps_k * schedule.depth * 32 + 16)
-    projections = schedule.warps_n * schedule.warps_k * schedule.tokens * 36 * 4
+    warps = schedule.warps_n * schedule.warps_k
+    smoothing = layer.smooths * schedule.stages * warps * schedule.depth * 32
+    projections = warps * schedule.tokens * 36 * 4
     return max(schedule.shared_bytes(shape_of(layer)) + smoothing, projections)
 
 

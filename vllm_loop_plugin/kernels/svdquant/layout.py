@@ -32,7 +32,7 @@ class Packed(NamedTuple):
     scales: Tensor
     factors: Tensor | None  # FP32 [N], with FP4 codes
     smoothing: Tensor | None  # [K]
-    reciprocals: Tensor | None  # of the smoothing
+    reciprocals: Tensor | None  # of the smoothing, times the boosts of few_tokens.cuh
     down: Tensor | None  # [rank, K]
     up: Tensor | None  # [N, rank]
     mailbox: Tensor | None  # int64; see branch.cuh
@@ -101,6 +101,8 @@ def pack(weight: Weight, dtype: torch.dtype) -> Packed:
     if weight.smoothing is not None:  # padded inputs stay zero even when they are shifted
         smoothing = pad(weight.smoothing.to(dtype), (0, k - true_k), value=math.inf)
         reciprocals = smoothing.reciprocal()
+        if not weight.is_fp4 and dtype == torch.bfloat16:
+            reciprocals.view(-1, 2, 8).mul_(reciprocals.new_tensor([[2.0**64], [2.0**60]]))
     if rank and weight.down is not None and weight.up is not None:
         down, up = _padded(weight.down.to(dtype), rank, k), _padded(weight.up.to(dtype), n, rank)
         letters = MOST_PRODUCERS * MOST_TOKENS * rank // 2

@@ -1,5 +1,6 @@
 """The product with a packed weight, as one `torch.library` op that picks a kernel by tokens."""
 
+import functools
 from bisect import bisect_left
 from types import ModuleType
 
@@ -10,7 +11,8 @@ from torch.nn.functional import pad
 from vllm_loop_plugin.kernels.ops import custom_op
 from vllm_loop_plugin.kernels.svdquant import dense, few_tokens, many_tokens
 from vllm_loop_plugin.kernels.svdquant.cuda_source import Card, Program, card_of, load_all
-from vllm_loop_plugin.kernels.svdquant.layout import Layer, Packed, describe
+from vllm_loop_plugin.kernels.svdquant.layout import Codes, Layer, Packed, describe, layer_of, pack
+from vllm_loop_plugin.kernels.svdquant.reference import Weight
 
 # A call takes the plan for the first of these that holds its tokens, or else for the last.
 SIZES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -33,8 +35,20 @@ def programs_for(layer: Layer, card: Card, batch_invariant: bool) -> set[Program
 
 
 def compile_kernels(layer: Layer, device: torch.device, batch_invariant: bool) -> None:
-    """So that none is compiled while serving."""
+    """So that none is compiled while serving. Raises RuntimeError if they cannot run here."""
     load_all(programs_for(layer, card_of(device), batch_invariant))
+    if layer.codes is not Codes.FP4 and not keeps_subnormals(layer.dtype, device):
+        raise RuntimeError("this GPU's tensor cores do not keep subnormal numbers")
+
+
+@functools.cache
+def keeps_subnormals(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the few-token kernel reads every integer code back; see `few_tokens.cuh`."""
+    codes = (torch.arange(64, device=device) % 16 - 8).to(torch.int8).expand(64, -1)
+    weight = Weight(codes, torch.ones(64, 1, dtype=dtype, device=device))
+    plan = few_tokens.plan(layer_of(weight, dtype, rounds=False), card_of(device), SIZES[0])
+    identity = torch.eye(64, dtype=dtype, device=device)
+    return few_tokens.multiply(identity, pack(weight, dtype), None, plan).T.equal(codes.to(dtype))
 
 
 def _output(x: Tensor, n: int, *_: object) -> Tensor:

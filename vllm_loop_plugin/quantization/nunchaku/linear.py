@@ -128,7 +128,7 @@ class NunchakuLinearMethod(LinearMethodBase):
                 shape = shape._replace(spreads=self.spreads)
                 compile_kernels(shape, weight.codes.device, self._is_invariant)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing, or older than the card
-            self.runs_kernels, self._why_not = False, f"they do not compile ({error})"
+            self.runs_kernels, self._why_not = False, f"they do not work here ({error})"
 
     def _keep(self, layer: Any, part: int, weight: reference.Weight) -> None:
         if self.runs_kernels:
