@@ -4,7 +4,12 @@
 # is the one in requirements/.
 set -euo pipefail
 venv=$1 build=$2 lock=requirements/$2.txt
-"${PYTHON:-python3}" -m venv "$venv"
+python=${PYTHON:-python3}
+if ! "$python" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))'; then
+  echo "vLLM needs Python 3.11 to 3.14, and $python is another. Name one: make PYTHON=python3.12 ..." >&2
+  exit 1
+fi
+"$python" -m venv "$venv"
 "$venv/bin/pip" install -q --no-deps --constraint "$lock" uv
 install() { "$venv/bin/uv" pip install -q --system-certs --no-deps --python "$venv/bin/python" "$@"; }
 

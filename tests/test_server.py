@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import httpx
 import openai
 import pytest
 from transformers import AutoTokenizer
@@ -169,6 +170,11 @@ def test_loop_settings_in_a_request_are_refused(fields, stream, served):
     ):
         with pytest.raises(openai.BadRequestError, match="the plan is fixed"):
             send()
+    body = {"model": served[0].model, "max_tokens": 1, "stream": stream}
+    body["messages"] = [{"role": "user", "content": QUESTION}]
+    assert httpx.post(f"{client.base_url}messages", json=body, timeout=120).is_success
+    refusal = httpx.post(f"{client.base_url}messages", json=body | fields)
+    assert (refusal.status_code, "the plan is fixed" in refusal.text) == (400, True)
 
 
 def assert_survives_any_request(server, folder, twin, seed):

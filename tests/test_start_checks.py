@@ -11,13 +11,15 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
-from tests.support import DEVICE, families, goldens, paths
+from tests.support import DEVICE, damage, families, goldens, paths
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model, single_rank
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.contracts import BrokenContractError, find_lost_override
 from vllm_loop_plugin.loop import visits
 from vllm_loop_plugin.loop.plan import Plan
+from vllm_loop_plugin.models.unavailable import refuse_our_models
+from vllm_loop_plugin.tuned_paths import TunedPaths
 
 LOOP = {"loop_settings": {"start": 1, "end": 3, "eval_count": 2}}
 
@@ -205,3 +207,31 @@ def test_the_line_does_not_wait_for_a_tower_that_is_skipped(tmp_path, warnings):
     )
     load_model(tmp_path, quantization="loop_fp4", language_model_only=True)
     assert paths.considered(warnings.text) == {"NVFP4 linear kernels"}
+
+
+def test_a_path_that_is_off_in_some_layers_is_not_simply_listed_as_on(warnings):
+    chosen = TunedPaths()
+    for path, why_not in [("kernels", None), ("routers", None), ("kernels", "one layer is odd")]:
+        chosen.choose(path, why_not)
+    chosen.log()
+    assert paths.logged(warnings.text).on == {"kernels (some layers)", "routers"}
+
+
+@pytest.mark.parametrize("method", ["loop_fp4", "nunchaku"])
+def test_our_methods_stop_when_the_plugin_could_not_register(method, qwen3, tmp_path, monkeypatch):
+    damage.write(method, tmp_path)
+    engine_config(qwen3)  # vLLM loads its plugins once
+    monkeypatch.setattr(ModelConfig, "__init__", ModelConfig.__init__)  # to restore it
+    monkeypatch.setattr(compat, "register_config_parser", lambda *_: None)
+    refuse_our_models("The plugin is broken.")
+    assert engine_config(qwen3).model_config.architecture == "Qwen3ForCausalLM"
+    with pytest.raises(ValueError, match="The plugin is broken"):
+        engine_config(tmp_path, **damage.FLAGS[method])
+
+
+def test_a_method_is_refused_if_vllm_changes_a_hook_of_its_config(tmp_path, monkeypatch):
+    damage.write("loop_fp4", tmp_path)
+    config_class = "vllm.model_executor.layers.quantization.base_config.QuantizationConfig"
+    monkeypatch.delattr(f"{config_class}.apply_vllm_mapper")
+    with pytest.raises(ValueError, match="overrides `apply_vllm_mapper`, which vLLM no longer"):
+        engine_config(tmp_path, quantization="loop_fp4")

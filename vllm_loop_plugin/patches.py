@@ -1,6 +1,7 @@
 """How the plugin replaces a function of vLLM or Humming, and the replacements that all need.
 
-Search for `wrap(` to find the others. None changes a model that is not ours.
+Search for `wrap(` to find the others. None changes a model that is not ours, though one
+whose config holds a misspelt or misplaced plan is refused.
 """
 
 import functools

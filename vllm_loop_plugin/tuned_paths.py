@@ -56,7 +56,9 @@ class TunedPaths:
         """Once for each start, on the first rank."""
         is_first = not torch.distributed.is_initialized() or _is_first_rank()
         if is_first and not self._is_logged:
-            logger.info("Tuned paths on: %s.", ", ".join(self._on) or "none")
+            off = {path for path, _ in self._off}
+            on = (f"{path} (some layers)" if path in off else path for path in self._on)
+            logger.info("Tuned paths on: %s.", ", ".join(on) or "none")
         self._is_logged = True
 
 

@@ -41,6 +41,7 @@ def install():
     """Call it before anything imports vLLM."""
     # As in a Ray actor that has no GPU yet: vLLM then keeps Triton without asking for a driver.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"  # or vLLM asks NVIDIA's server for kernels
     import vllm.platforms
 
     _load_extensions()

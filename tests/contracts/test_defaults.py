@@ -141,18 +141,17 @@ def test_a_reload_restores_every_parameter_in_place(name, flags, config_of, vllm
     assert "Attention: Failed to load" not in vllm_log.text
 
 
-def test_no_two_threads_build_the_same_humming_kernel():
+def test_no_two_threads_build_the_same_humming_kernel(config_of, monkeypatch):
     from humming.jit.runtime import KernelRuntime
 
-    from vllm_loop_plugin.patches import compile_humming_kernels_once
-
-    built = []
+    stock, built = KernelRuntime.compile_many, []
+    monkeypatch.setattr(KernelRuntime, "compile_many", getattr(stock, "unpatched", stock))
 
     def build(**options):
         built.append(options["tile"])
         return options["tile"]
 
-    compile_humming_kernels_once()
     tiles = [8, 16, 8, 32, 16]
-    assert KernelRuntime.compile_many([(build, {"tile": tile}) for tile in tiles], -1) == tiles
+    with loaded(config_of("gpt-oss")):
+        assert KernelRuntime.compile_many([(build, {"tile": tile}) for tile in tiles], -1) == tiles
     assert sorted(built) == [8, 16, 32]

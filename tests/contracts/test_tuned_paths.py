@@ -21,6 +21,8 @@ TALKER = {
     "fused Code2Wav",
 }
 LATENT = "latent cache (FlashAttention 3)"
+NO_DECODE_GRAPHS = {"decode_cudagraph_capture_request_sizes": []}
+ADAPTIVE = {"method": "mtp", "num_speculative_tokens": 2, "enable_adaptive_verification": True}
 
 
 @pytest.fixture
@@ -92,6 +94,8 @@ def assert_off(logged, reasons):
     ("name", "flags", "reasons"),
     [
         ("sensenova", {"enforce_eager": True}, {"steady decode": "CUDA graphs"}),
+        ("sensenova", {"compilation_config": NO_DECODE_GRAPHS}, {"steady decode": "CUDA graphs"}),
+        ("sensenova", {"speculative_config": ADAPTIVE}, {"steady decode": "adaptive verification"}),
         ("sensenova-awq", {"linear_backend": "marlin"}, {"AWQ kernels": "asks for marlin"}),
         ("nvfp4-qwen3", {"linear_backend": "humming"}, {"NVFP4 linear kernels": "run on Humming"}),
         ("minicpm3", {"enable_lora": True}, {"latent cache": "adapter", "fused layers": "latent"}),
@@ -155,3 +159,10 @@ def test_the_latent_cache_is_off_if_chunks_change_their_meaning(start, monkeypat
     monkeypatch.setattr(backends.mla, stock.__name__, starts_in_blocks)
     monkeypatch.setattr(model, "find_backend_fault", backends.find_backend_fault.__wrapped__)
     assert_off(start("minicpm3"), {"latent cache": "splits a cached", "fused layers": "latent"})
+
+
+def test_awq_is_named_if_vllm_builds_its_layers_in_another_way(config_of, warnings):
+    from vllm_loop_plugin.quantization.awq import take_over_awq_layers
+
+    take_over_awq_layers(torch.nn.Sequential(), config_of("sensenova-awq"))
+    assert "Tuned path off: AWQ kernels, because vLLM built no layer" in warnings.text

@@ -86,3 +86,18 @@ def test_a_later_update_may_bring_only_some_tensors(tmp_path):
     model, name = load_model(tmp_path, quantization="loop_fp4"), "model.norm.weight"
     model.load_weights([(name, 2 * tensors[name])])
     assert model.model.norm.weight.cpu().equal(2 * tensors[name])
+
+
+@pytest.mark.parametrize("lost", ["layers.1.layer_scalar", "layer_scalar"])
+def test_a_weight_that_vllm_keeps_as_a_buffer(lost, tmp_path):
+    sizes = {"num_hidden_layers": 2, "hidden_size_per_layer_input": 0, "global_head_dim": 64}
+    config = transformers.Gemma4TextConfig(**families.SIZES | sizes)
+    transformers.Gemma4ForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    formats = q.modelopt_config(ignore=["lm_head", "*attn*"])
+    q.quantize_folder(tmp_path, {"mlp.*_proj": q.nvfp4("modelopt")}, formats)
+    flags = {"quantization": "loop_fp4", "skip_tokenizer_init": True}
+    load_model(tmp_path, **flags)
+    kept = {k: t for k, t in oracle.read_tensors(tmp_path).items() if not k.endswith(lost)}
+    damage.store(kept, tmp_path, "safetensors")
+    with pytest.raises(ValueError, match=rf"lacks model\..*{lost}"):
+        load_model(tmp_path, **flags)

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 from vllm import SamplingParams
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.v1.metrics.perf import ExecutionContext, ModelMetrics
 
 import vllm_loop_plugin
@@ -42,6 +42,7 @@ def test_fp4_weights_get_exact_scales_unless_a_flag_names_a_method(kind, tmp_pat
         ({"loop_setting": PLAN}, "Did you mean 'loop_settings'"),
         ({"loopSettings": {"start": 1, "end": 4}}, "Did you mean 'loop_settings'"),
         ({"loop_config": {"start": 1, "end": 4, "count": 2}}, "Did you mean 'loop_settings'"),
+        ({"lop_settings": {"start": 1, "end": 4}}, "Did you mean 'loop_settings'"),
         ({"loop": PLAN}, "Did you mean 'loop_settings'"),
         ({"merge": {"slices": [[0, 4], [2, 6]]}}, "Did you mean 'loop_settings'"),
         (PLAN, "eval_count is 2, .*Put it inside 'loop_settings'"),
@@ -61,6 +62,7 @@ def test_a_stray_plan_in_config_json(keys, message, model_type, llama):
 def test_a_trainers_own_keys_are_left_alone(llama):
     merge = {"slices": [{"sources": [{"model": "a", "layer_range": [0, 4]}]}]}
     q.update_config(llama, mergekit=merge, start=1, end=4, eval_steps=5, rope_settings={"a": 1})
+    q.update_config(llama, log_settings={"level": "info"}, lookup_settings={"a": 1})
     trainer = {"val_count": 100, "eval_count": 3, "mhc": {"streams": 4}}
     q.update_config(llama, training=trainer, val_count=1, extra={"mhc": True, "end": 2})
     assert ModelConfig(str(llama)).architectures == ["LlamaForCausalLM"]
@@ -132,3 +134,15 @@ def test_utilisation_counts_layers_in_4_bits(llama):
     packed_flops, packed_bytes = figures(llama, quantization="loop_fp4")
     assert packed_flops == flops
     assert 4 * packed_bytes["attn.qkv_weight"] == dense_bytes["attn.qkv_weight"]
+
+
+def test_a_change_in_vllms_estimates_stops_only_those_who_ask_for_them(llama, monkeypatch):
+    looped = {"hf_overrides": {"loop_settings": PLAN}}
+    engine_config(llama)  # vLLM loads its plugins once
+    monkeypatch.setattr(VllmConfig, "__post_init__", VllmConfig.__post_init__)  # to restore it
+    monkeypatch.delattr("vllm.v1.metrics.perf._QUANT_WEIGHT_BYTE_SIZE")
+    vllm_loop_plugin.register()
+    assert engine_config(llama, **looped).model_config.architecture == "LoopedLlamaForCausalLM"
+    assert engine_config(llama, enable_mfu_metrics=True).observability_config.enable_mfu_metrics
+    with pytest.raises(ValueError, match="remove --enable-mfu-metrics"):
+        engine_config(llama, enable_mfu_metrics=True, **looped)

@@ -1,4 +1,4 @@
-"""Finds the parameters that a load left unwritten, in any model and from any file format.
+"""Finds the tensors that a load left unwritten, in any model and from any file format.
 
 vLLM checks no quantized model, and takes a fused layer as loaded once any part of it is. Here the
 start of each part is marked before the load, so no tensor's name has to be understood.
@@ -6,6 +6,7 @@ start of each part is marked before the load, so no tensor's name has to be unde
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from vllm_loop_plugin.checkpoint.names import (
 
 # Floats are marked with NaN. Integers have no such value, and get a run that chance will not give.
 _INTEGER_MARK = (113, 7, 91, 38, 126, 59, 20, 101)
+_STORED_BUFFERS = (".layer_scalar",)  # Gemma 4's, which defaults to 1
 
 
 def is_plugin_class(kind: type) -> bool:
@@ -118,6 +120,21 @@ def _can_mark(mark: _Mark) -> bool:
     return view.is_floating_point() or has_room
 
 
+def _missing_buffers(model: Any, loaded: Collection[str]) -> list[str]:
+    """Most buffers are constants. One is a weight if another layer's arrived, or by its name."""
+
+    def in_any_layer(name: str) -> str:
+        return re.sub(r"\.\d+\.", "..", name)
+
+    arrived = set(map(in_any_layer, loaded))
+    return [
+        name
+        for name, buffer in model.named_buffers()
+        if name not in loaded and not buffer.is_meta
+        if in_any_layer(name) in arrived or name.endswith(_STORED_BUFFERS)
+    ]
+
+
 class Arrivals:
     """Make it just before the load."""
 
@@ -142,7 +159,7 @@ class Arrivals:
     def refuse_missing(self, loaded: Collection[str] | None) -> None:
         """`loaded` is what the model's `load_weights` returned."""
         owners = {id(p): name for name, p in self._model.named_parameters()}
-        missing = []
+        missing = [] if loaded is None else _missing_buffers(self._model, loaded)
         for mark, shape, initial in zip(self._marks, self._shapes, self._initial, strict=True):
             name = owners.get(id(mark.parameter))
             if name is None or mark.parameter.shape != shape or not mark.is_intact():

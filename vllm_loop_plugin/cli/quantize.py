@@ -4,7 +4,7 @@ import os
 import shlex
 import signal
 import sys
-from enum import Enum
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 DEFAULT_RANK = 32
 
 
-class Format(str, Enum):
+class Format(StrEnum):
     SVDQUANT_INT4 = "svdquant-int4"
     SVDQUANT_NVFP4 = "svdquant-nvfp4"
     AWQ = "awq"

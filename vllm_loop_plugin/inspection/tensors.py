@@ -13,10 +13,11 @@ from vllm_loop_plugin.inspection.expected import decoder_prefix
 from vllm_loop_plugin.inspection.layers import by_layer, format_of
 from vllm_loop_plugin.inspection.model import Model
 from vllm_loop_plugin.inspection.source import Header, Headers
+from vllm_loop_plugin.quantization import NUNCHAKU
 from vllm_loop_plugin.quantization.dialects import scheme_of_layer
 from vllm_loop_plugin.quantization.formats import Fp4Format
 from vllm_loop_plugin.quantization.nunchaku import tensors as nunchaku
-from vllm_loop_plugin.quantization.nunchaku.format import NUNCHAKU, NunchakuFormat
+from vllm_loop_plugin.quantization.nunchaku.format import NunchakuFormat
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 _DTYPES = {

@@ -9,6 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from vllm_loop_plugin import compat
+from vllm_loop_plugin.contracts import require_overrides
 from vllm_loop_plugin.models.families import GPT_OSS_BASE
 from vllm_loop_plugin.quantization.experts import Fp4ExpertsMethod
 from vllm_loop_plugin.quantization.formats import REMEDY
@@ -38,6 +39,10 @@ def _split_stack(name: str, stack: Tensor, count: int) -> Iterator[tuple[str, in
 
 
 class Fp4GptOssForCausalLM(GptOss):
+    def __init__(self, vllm_config: Any, prefix: str = "") -> None:
+        require_overrides(type(self))
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+
     @override
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         layers = {

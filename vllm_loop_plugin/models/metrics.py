@@ -4,7 +4,9 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 from vllm_loop_plugin import patches
+from vllm_loop_plugin.contracts import BrokenContractError
 from vllm_loop_plugin.models.families import ARCHITECTURES
+from vllm_loop_plugin.models.ours import is_ours
 from vllm_loop_plugin.quantization.registry import METHODS
 
 if TYPE_CHECKING:
@@ -12,6 +14,25 @@ if TYPE_CHECKING:
 
 
 def count_visits_in_metrics() -> None:
+    """If vLLM's estimates have changed, only a start of ours that asks for them is refused."""
+    try:
+        _patch_estimates()
+    except (ImportError, AttributeError) as error:
+        _refuse_the_flag(f"its estimates of utilisation have changed ({error})")
+
+
+def _refuse_the_flag(fault: str) -> None:
+    from vllm.config import VllmConfig
+
+    def check(stock: Any, config: VllmConfig) -> None:
+        stock(config)
+        if config.observability_config.enable_mfu_metrics and is_ours(config.model_config):
+            raise BrokenContractError(fault, "To start anyway, remove --enable-mfu-metrics.")
+
+    patches.wrap(VllmConfig, "__post_init__", check)
+
+
+def _patch_estimates() -> None:
     from vllm.v1.metrics import perf
 
     def estimate(stock: Any, metrics: Any, vllm_config: "VllmConfig") -> None:

@@ -62,7 +62,9 @@ def _is_plan(word: str, value: object) -> bool:
 
 def _remedy(key: str, value: object, is_ours: bool) -> str | None:
     word = key.rpartition(".")[2].lower()
-    if meant := closest(word, _OBJECTS, 0.65) if is_ours else closest(word, _OBJECTS[:1], 0.85):
+    meant = closest(word, _OBJECTS, 0.65) if is_ours else closest(word, _OBJECTS[:1], 0.85)
+    has_plan_keys = isinstance(value, dict) and not value.keys().isdisjoint(PLAN_KEYS)
+    if meant and (is_ours or "loop" in word or has_plan_keys):  # not `log_settings`
         return f"Did you mean {meant!r}?"
     if _is_plan(word, value):
         return "Did you mean 'loop_settings'?"
@@ -70,6 +72,6 @@ def _remedy(key: str, value: object, is_ours: bool) -> str | None:
         return "Did you mean 'architectures'?"
     if is_ours:
         meant = closest(word, _PARENTS, 0.85)
-    elif word == "eval_count" or (word == "slices" and _is_slices(value)):
-        meant = word
+    else:
+        meant = word if word == "eval_count" or (word == "slices" and _is_slices(value)) else None
     return meant and f"Put it inside {_PARENTS[meant]!r}, as {meant!r}."

@@ -23,6 +23,7 @@ def _refuse(keys: Iterable[object], model_config: Any) -> None:
 
 
 def refuse_loop_settings_in_requests() -> None:
+    from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
     from vllm.entrypoints.pooling.base.serving import PoolingBaseServing
     from vllm.entrypoints.serve.engine.serving import BaseServing
     from vllm.sampling_params import SamplingParams
@@ -37,6 +38,14 @@ def refuse_loop_settings_in_requests() -> None:
         _refuse((key for each in fields for key in each), serving.model_config)
         return await stock(serving, request)
 
+    async def create_messages(
+        stock: Any, serving: Any, request: Any, raw_request: Any = None
+    ) -> Any:
+        """This route's request class drops the fields that it does not know."""
+        _refuse(await raw_request.json() if raw_request else (), serving.model_config)
+        return await stock(serving, request, raw_request)
+
     patches.wrap(SamplingParams, "verify", verify)
+    patches.wrap(AnthropicServingMessages, "create_messages", create_messages)
     for serving_class in (BaseServing, PoolingBaseServing):
         patches.wrap(serving_class, "_check_model", check_model)

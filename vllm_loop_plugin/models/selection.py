@@ -31,7 +31,8 @@ from vllm_loop_plugin.models.ours import is_ours
 from vllm_loop_plugin.models.overrides import refuse_stray_keys
 from vllm_loop_plugin.models.requests import refuse_loop_settings_in_requests
 from vllm_loop_plugin.models.talker.config import TALKER
-from vllm_loop_plugin.quantization.config import LOOP_FP4, select_loop_fp4
+from vllm_loop_plugin.quantization import LOOP_FP4
+from vllm_loop_plugin.quantization.config import select_loop_fp4
 from vllm_loop_plugin.quantization.exclusions import quant_method
 from vllm_loop_plugin.quantization.registry import METHODS
 from vllm_loop_plugin.tuned_paths import first_reason, warn_of_path_off

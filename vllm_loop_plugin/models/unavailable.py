@@ -1,4 +1,4 @@
-"""On a vLLM that the plugin cannot run on: stop our models, and leave all others alone."""
+"""On a vLLM that the plugin cannot run on: stop our models and methods, and no others."""
 
 import contextlib
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from vllm_loop_plugin.models.families import (
     TALKER_CONFIG_FORMAT,
     family_of,
 )
+from vllm_loop_plugin.quantization import LOOP_FP4, NUNCHAKU
 from vllm_loop_plugin.tuned_paths import warn_of_path_off
 
 if TYPE_CHECKING:
@@ -23,7 +24,11 @@ def refuse_our_models(message: str) -> None:
     def refuse(model_config: "ModelConfig") -> None:
         config = model_config.hf_config
         is_looped = family_of(config.model_type) and getattr(config, "loop_settings", None)
-        if is_looped or not ARCHITECTURES.isdisjoint(config.architectures or ()):
+        stored = getattr(config, "quantization_config", None) or {}
+        has_our_method = model_config.quantization in (LOOP_FP4, NUNCHAKU) or (
+            isinstance(stored, dict) and stored.get("quant_method") == NUNCHAKU
+        )
+        if is_looped or has_our_method or not ARCHITECTURES.isdisjoint(config.architectures or ()):
             raise ValueError(message)
         if MINICPM3_BASE in (config.architectures or ()):
             warn_of_path_off("latent cache", message.rstrip("."))

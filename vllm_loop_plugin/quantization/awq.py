@@ -13,6 +13,7 @@ from vllm_loop_plugin.contracts import find_lost_override
 from vllm_loop_plugin.kernels.svdquant import layout
 from vllm_loop_plugin.kernels.svdquant.linear import compile_kernels, svdquant_linear
 from vllm_loop_plugin.kernels.svdquant.reference import INT4_GROUP, Weight, from_nibbles
+from vllm_loop_plugin.quantization.exclusions import quant_method
 from vllm_loop_plugin.quantization.linear import current_situation
 from vllm_loop_plugin.tuned_paths import first_reason, tuned_paths
 
@@ -77,15 +78,18 @@ class AwqLinearMethod(LinearMethodBase):
 
 def take_over_awq_layers(model: nn.Module, vllm_config: Any) -> None:
     """Before loading. Ours replace vLLM's kernels only where they were measured faster."""
-    if "awq" not in str(vllm_config.model_config.quantization):
+    if quant_method(vllm_config.model_config.hf_config) != "awq":
         return
-    for layer in model.modules():
-        if isinstance(layer, LinearBase) and hasattr(layer, "qweight"):
-            if why_not := _why_not(layer, vllm_config):
-                tuned_paths(vllm_config).choose(_PATH, why_not)
-            else:
-                layer.quant_method = AwqLinearMethod(layer.quant_method)
-                patches.reload_layerwise(vllm_config)
+    linear = (layer for layer in model.modules() if isinstance(layer, LinearBase))
+    layers = [layer for layer in linear if hasattr(layer, "qweight")]
+    if not layers:
+        tuned_paths(vllm_config).choose(_PATH, "vLLM built no layer with AWQ's `qweight`")
+    for layer in layers:
+        if why_not := _why_not(layer, vllm_config):
+            tuned_paths(vllm_config).choose(_PATH, why_not)
+        else:
+            layer.quant_method = AwqLinearMethod(layer.quant_method)
+            patches.reload_layerwise(vllm_config)
 
 
 def _why_not(layer: Any, vllm_config: Any) -> str | None:

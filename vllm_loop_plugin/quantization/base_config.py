@@ -7,6 +7,7 @@ from typing_extensions import override
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from vllm_loop_plugin.checkpoint.names import FUSED_LAYERS
+from vllm_loop_plugin.contracts import require_overrides
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 
@@ -14,6 +15,7 @@ class FourBitConfig(QuantizationConfig):
     """Decides each layer by the names that its parts have in the checkpoint."""
 
     def __init__(self) -> None:
+        require_overrides(type(self))
         super().__init__()
         self._on_disk = ModulesOnDisk()
 

@@ -7,7 +7,7 @@ from typing_extensions import override
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
-from vllm_loop_plugin.quantization import modelopt
+from vllm_loop_plugin.quantization import LOOP_FP4, modelopt
 from vllm_loop_plugin.quantization.base_config import FourBitConfig
 from vllm_loop_plugin.quantization.detection import fp4_dialect, stored_quantization
 from vllm_loop_plugin.quantization.dialects import Dialect, read_dialect, scheme_of_layer
@@ -17,8 +17,6 @@ from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
-
-LOOP_FP4 = "loop_fp4"
 
 
 def select_loop_fp4(model_config: "ModelConfig", by_default: bool) -> None:

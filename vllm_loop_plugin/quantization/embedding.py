@@ -9,6 +9,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
+from vllm_loop_plugin.contracts import require_overrides
 from vllm_loop_plugin.kernels.int4_embedding import fused, reference
 from vllm_loop_plugin.settings import why_no_gpu_kernels
 from vllm_loop_plugin.tuned_paths import tuned_paths
@@ -16,6 +17,7 @@ from vllm_loop_plugin.tuned_paths import tuned_paths
 
 class Int4EmbeddingMethod(QuantizeMethodBase):
     def __init__(self, group_size: int) -> None:
+        require_overrides(type(self))
         self._group_size = group_size
         config = get_current_vllm_config()
         self._is_fused = tuned_paths(config).choose("INT4 embedding", why_no_gpu_kernels(config))

@@ -9,6 +9,7 @@ from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
+from vllm_loop_plugin import patches
 from vllm_loop_plugin.kernels.experts import few_tokens, humming, marlin, reference
 from vllm_loop_plugin.kernels.experts.reference import Activation, Experts, Projection, Routing
 from vllm_loop_plugin.kernels.fp4 import humming_layout
@@ -125,6 +126,7 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
             return marlin.pack(experts, self._dtype)
         if self.backend is Backend.REFERENCE:
             return experts
+        patches.compile_humming_kernels_once()
         try:
             experts = humming.pack(experts, self._dtype)
         except humming_layout.ScalesOutOfRangeError as error:

@@ -9,6 +9,7 @@ from vllm.model_executor.models.utils import PPMissingLayer, WeightsMapper
 
 from vllm_loop_plugin import compat
 from vllm_loop_plugin.checkpoint.ledger import Weights
+from vllm_loop_plugin.contracts import require_overrides
 from vllm_loop_plugin.models.audit import TensorAudit
 from vllm_loop_plugin.models.families import MTP_BASE, SENSENOVA
 from vllm_loop_plugin.models.substitution import substituting
@@ -21,6 +22,7 @@ _UNUSED = ("model.main_norm.",)
 
 class SenseNovaLoopMTP(Qwen3_5MTP):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        require_overrides(type(self))
         if vllm_config.model_config.architecture not in SENSENOVA:
             raise ValueError(
                 "The draft is a SenseNova-Loop checkpoint, whose MTP head fits no other model. "

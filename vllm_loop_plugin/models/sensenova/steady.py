@@ -22,11 +22,16 @@ def why_no_steady_decode(vllm_config: VllmConfig) -> str | None:
         from vllm_loop_plugin.models.sensenova.state import SteadyDecodeState
     except ImportError as error:
         return f"vLLM has moved what it builds on ({error})"
-    graphs = vllm_config.compilation_config.cudagraph_mode
+    compilation, drafts = vllm_config.compilation_config, vllm_config.speculative_config
+    graphs = compilation.cudagraph_mode
+    sizes = getattr(compilation, "decode_cudagraph_capture_request_sizes", None)
+    is_adaptive = getattr(drafts, "enable_adaptive_verification", False)
     return find_lost_override(SteadyDecodeState) or first_reason(
         (compat.why_not_v2_runner(vllm_config), "it needs vLLM's V2 model runner"),
         ("update_block_table" not in vars(Builder), "this vLLM cannot refresh DeltaNet's metadata"),
         (not graphs.has_full_cudagraphs(), NO_WHOLE_GRAPHS),
+        (graphs.separate_routine() and sizes == [], NO_WHOLE_GRAPHS),
+        (is_adaptive, "adaptive verification decides each step's lengths on the GPU"),
     )
 
 

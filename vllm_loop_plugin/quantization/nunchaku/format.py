@@ -7,8 +7,8 @@ from enum import Enum
 from typing import Any
 
 from vllm_loop_plugin.checkpoint.fields import Fields
+from vllm_loop_plugin.quantization import NUNCHAKU
 
-NUNCHAKU = "nunchaku"
 VERSIONS = (1, 2)  # they differ only in AWQ layers
 HIGHEST_RANK = 1024
 
