@@ -96,6 +96,8 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
                    int tokens) {
   extern __shared__ __align__(128) char shared[];
   const u32 stages = __cvta_generic_to_shared(shared);
+  // Do not make `warp` a uniform value. NVRTC 13.0 may then add it to the address of a copy with a
+  // cache hint, and encodes that as an illegal instruction.
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int warp_n = warp % WARPS_N, warp_k = warp / WARPS_N;
 #if SVDQUANT
