@@ -166,3 +166,13 @@ def test_awq_is_named_if_vllm_builds_its_layers_in_another_way(config_of, warnin
 
     take_over_awq_layers(torch.nn.Sequential(), config_of("sensenova-awq"))
     assert "Tuned path off: AWQ kernels, because vLLM built no layer" in warnings.text
+
+
+def test_awq_is_found_by_vllms_method_too(config_of, warnings, monkeypatch):
+    """vLLM also finds its config under `text_config`, or in a file of its own."""
+    from vllm_loop_plugin.quantization.awq import take_over_awq_layers
+
+    config = config_of("sensenova-awq")
+    monkeypatch.setattr(config.model_config.hf_config, "quantization_config", None)
+    take_over_awq_layers(torch.nn.Sequential(), config)
+    assert "Tuned path off: AWQ kernels" in warnings.text

@@ -78,7 +78,8 @@ class AwqLinearMethod(LinearMethodBase):
 
 def take_over_awq_layers(model: nn.Module, vllm_config: Any) -> None:
     """Before loading. Ours replace vLLM's kernels only where they were measured faster."""
-    if quant_method(vllm_config.model_config.hf_config) != "awq":
+    config = vllm_config.model_config
+    if "awq" not in str(config.quantization) and quant_method(config.hf_config) != "awq":
         return
     linear = (layer for layer in model.modules() if isinstance(layer, LinearBase))
     layers = [layer for layer in linear if hasattr(layer, "qweight")]
