@@ -17,8 +17,8 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 
 from vllm_loop_plugin.checkpoint.ledger import missing_tensors_error
 from vllm_loop_plugin.checkpoint.names import (
-    FUSED_LAYERS,
     checkpoint_names,
+    fused_parts,
     is_stored,
     part_of_shard,
 )
@@ -103,13 +103,12 @@ def _marks_of(model: Any, name: str, parameter: Any) -> Iterator[_Mark]:
         return
     elif isinstance(module, LinearBase) and getattr(parameter, "output_dim", None) is not None:
         dim, sizes = parameter.output_dim, module.output_partition_sizes
-        parent, dot, own = path.rpartition(".")
-        parts = (FUSED_LAYERS | getattr(model, "packed_modules_mapping", {})).get(own, [own])
+        parts = fused_parts(path, getattr(model, "packed_modules_mapping", {}))
         for shard, start in enumerate(itertools.accumulate([0, *sizes[:-1]])):
             part = parts[part_of_shard(shard, len(sizes), len(parts))]
             row = parameter.shape[dim] * start // sum(sizes)  # rows may be packed
             place = functools.partial(_row_of_shard, dim, row)
-            yield _Mark(f"{parent}{dot}{part}.{leaf}", parameter, place)
+            yield _Mark(f"{part}.{leaf}", parameter, place)
     else:
         yield _Mark(name, parameter, _first_value)
 

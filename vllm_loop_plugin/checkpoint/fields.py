@@ -25,6 +25,11 @@ def is_integer(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
+def one_line(error: BaseException, limit: int) -> str:
+    """A library's message, to quote as the cause inside one of ours."""
+    return " ".join(str(error).split())[:limit]
+
+
 def closest(key: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known key that `key` is probably a misspelling of."""
     return next(iter(difflib.get_close_matches(str(key)[:100], list(known), 1, cutoff)), None)

@@ -44,6 +44,12 @@ def checkpoint_names(prefix: str, mappers: Iterable[Any]) -> list[str]:
     return [name.removesuffix(".") for name in dict.fromkeys(names)]
 
 
+def fused_parts(path: str, packed_modules: dict[str, list[str]]) -> list[str]:
+    """The modules that vLLM fuses into a linear layer, or else the layer itself."""
+    parent, dot, name = path.rpartition(".")
+    return [parent + dot + part for part in (FUSED_LAYERS | packed_modules).get(name, [name])]
+
+
 def shard_rows(layer: Any) -> dict[Any, int]:
     """The outputs of each shard of one of vLLM's layers, by the id that its loader takes."""
     if hasattr(layer, "org_vocab_size"):

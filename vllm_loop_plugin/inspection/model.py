@@ -14,6 +14,7 @@ from vllm_loop_plugin.models import loop_config
 from vllm_loop_plugin.models.families import SENSENOVA_BASE, family_of
 from vllm_loop_plugin.models.talker.omni_config import OMNI, speaking_config
 from vllm_loop_plugin.models.talker.weights import code2wav_name, talker_name
+from vllm_loop_plugin.quantization import NUNCHAKU
 from vllm_loop_plugin.quantization.detection import MODELOPT_FILE, fp4_dialect, stored_quantization
 from vllm_loop_plugin.quantization.dialects import Dialect
 
@@ -46,7 +47,7 @@ class Model:
 
     @property
     def needs_the_plugin(self) -> bool:
-        has_our_method = self.fp4 or self.quantization.get("quant_method") == "nunchaku"
+        has_our_method = self.fp4 or self.quantization.get("quant_method") == NUNCHAKU
         is_minicpm3 = self.config.model_type == "minicpm3"
         return bool(self.is_looped or self.is_talker or is_minicpm3 or has_our_method)
 

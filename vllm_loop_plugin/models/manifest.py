@@ -13,9 +13,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm_loop_plugin.checkpoint.headers import Shape
 from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, Needed
 from vllm_loop_plugin.checkpoint.names import (
-    FUSED_LAYERS,
     MATRICES,
     SCALES_BY_ROW,
+    fused_parts,
     is_stored,
     part_of_shard,
     shard_rows,
@@ -26,7 +26,6 @@ from vllm_loop_plugin.quantization.nunchaku.linear import NunchakuLinearMethod
 
 
 def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
-    fused_layers = FUSED_LAYERS | model.packed_modules_mapping
     parallel = vllm_config.parallel_config
     for name, parameter in model.named_parameters():  # shared and tied ones come once
         path, _, leaf = name.rpartition(".")
@@ -44,11 +43,11 @@ def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
         elif not is_stored(module, leaf):
             continue
         elif isinstance(module.quant_method, NunchakuLinearMethod):  # its loader checks them
-            for tensor in _linear_tensors(module, path, leaf, fused_layers):
+            for tensor in _linear_tensors(module, path, leaf, model.packed_modules_mapping):
                 is_optional = leaf == "bias" and not module.has_bias
                 yield Needed(tensor.name, None, tensor.fused, is_optional=is_optional)
         elif isinstance(module, LinearBase):
-            tensors = _linear_tensors(module, path, leaf, fused_layers)
+            tensors = _linear_tensors(module, path, leaf, model.packed_modules_mapping)
             yield from (replace(tensor, is_dense=is_dense) for tensor in tensors)
         elif isinstance(module, VocabParallelEmbedding) and _is_table(parameter):
             # A tied checkpoint may store either table.
@@ -64,17 +63,16 @@ def _is_table(parameter: torch.Tensor) -> bool:
 
 
 def _linear_tensors(
-    linear: Any, path: str, leaf: str, fused_layers: dict[str, list[str]]
+    linear: Any, path: str, leaf: str, packed_modules: dict[str, list[str]]
 ) -> Iterator[Needed]:
     sizes = list(shard_rows(linear).values())
-    parent, dot, own_name = path.rpartition(".")
-    parts = fused_layers.get(own_name, [own_name])
+    parts = fused_parts(path, packed_modules)
     whole = _full_shape(linear, leaf, sum(sizes))
     owners = [part_of_shard(shard, len(sizes), len(parts)) for shard in range(len(sizes))]
     for index, part in enumerate(parts):
         rows = sum(size for size, owner in zip(sizes, owners, strict=True) if owner == index)
         shape = _full_shape(linear, leaf, rows)
-        yield Needed(f"{parent}{dot}{part}.{leaf}", shape, f"{path}.{leaf}", whole)
+        yield Needed(f"{part}.{leaf}", shape, f"{path}.{leaf}", whole)
 
 
 def _full_shape(linear: Any, leaf: str, rows: int) -> Shape | None:

@@ -14,6 +14,7 @@ from vllm_loop_plugin.models.families import (
     family_of,
 )
 from vllm_loop_plugin.quantization import LOOP_FP4, NUNCHAKU
+from vllm_loop_plugin.quantization.exclusions import quant_method
 from vllm_loop_plugin.tuned_paths import warn_of_path_off
 
 if TYPE_CHECKING:
@@ -24,10 +25,8 @@ def refuse_our_models(message: str) -> None:
     def refuse(model_config: "ModelConfig") -> None:
         config = model_config.hf_config
         is_looped = family_of(config.model_type) and getattr(config, "loop_settings", None)
-        stored = getattr(config, "quantization_config", None) or {}
-        has_our_method = model_config.quantization in (LOOP_FP4, NUNCHAKU) or (
-            isinstance(stored, dict) and stored.get("quant_method") == NUNCHAKU
-        )
+        is_asked_for = model_config.quantization in (LOOP_FP4, NUNCHAKU)
+        has_our_method = is_asked_for or quant_method(config) == NUNCHAKU
         if is_looped or has_our_method or not ARCHITECTURES.isdisjoint(config.architectures or ()):
             raise ValueError(message)
         if MINICPM3_BASE in (config.architectures or ()):

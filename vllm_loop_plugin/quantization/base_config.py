@@ -6,7 +6,7 @@ import torch
 from typing_extensions import override
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from vllm_loop_plugin.checkpoint.names import FUSED_LAYERS
+from vllm_loop_plugin.checkpoint.names import fused_parts
 from vllm_loop_plugin.contracts import require_overrides
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
@@ -33,7 +33,4 @@ class FourBitConfig(QuantizationConfig):
         self._on_disk.add_mapper(hf_to_vllm_mapper)
 
     def _parts(self, prefix: str) -> list[str]:
-        """The modules that vLLM fuses into a linear layer, or else the layer itself."""
-        parent, dot, name = prefix.rpartition(".")
-        fused = (FUSED_LAYERS | self.packed_modules_mapping).get(name, [name])
-        return [parent + dot + part for part in fused]
+        return fused_parts(prefix, self.packed_modules_mapping)

@@ -11,7 +11,7 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from vllm_loop_plugin.checkpoint.fields import Fields
+from vllm_loop_plugin.checkpoint.fields import Fields, one_line
 from vllm_loop_plugin.checkpoint.sensenova import RouterSettings, SenseNovaLoopConfig
 from vllm_loop_plugin.loop.plan import Plan
 from vllm_loop_plugin.models.families import (
@@ -110,7 +110,7 @@ def _blaming_the_config(model_type: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers has no one class for a wrong value
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        cause = f"{type(error).__name__}: {one_line(error, 300)}"
         raise ValueError(
             f"config.json is no valid {model_type} config ({cause}). Correct it, or download it "
             "again."

@@ -14,6 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vllm_loop_plugin.checkpoint.downloads import REMEDY
+from vllm_loop_plugin.checkpoint.fields import one_line
 from vllm_loop_plugin.checkpoint.headers import INDEX, SINGLE_FILE, read_header, read_index
 from vllm_loop_plugin.checkpoint.json_files import read_json
 from vllm_loop_plugin.quantizer.companions import MTP_FILES, SMALL_FILES
@@ -41,7 +42,7 @@ class Source:
         try:
             return Path(snapshot_download(self.name, allow_patterns=list(patterns)))
         except Exception as error:  # the Hub's errors share no base class with its HTTP client's
-            cause = " ".join(str(error).split())[:400]  # only its later lines say "gated"
+            cause = one_line(error, 400)  # only its later lines say "gated"
             raise ValueError(
                 f"{self.name} is no folder, and could not be fetched from the Hub ({cause}). "
                 "Check the name; for a gated model, run `hf auth login`."

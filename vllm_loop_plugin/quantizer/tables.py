@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_loop_plugin.checkpoint.downloads import refuse_unfinished
+from vllm_loop_plugin.checkpoint.fields import one_line
 from vllm_loop_plugin.quantizer.columns import Row
 
 SUFFIXES = (".parquet", ".arrow")
@@ -67,7 +68,7 @@ def _rows(name: str, load: Callable[[Any, str], Any], remedy: str) -> list[Row]:
         try:
             return list(_first_rows(load(datasets, cache).decode(False)))
         except Exception as error:  # Arrow, the Hub and its HTTP client share no base class
-            cause = " ".join(str(error.__cause__ or error).split())[:400]
+            cause = one_line(error.__cause__ or error, 400)
             raise ValueError(f"--calibration {name} cannot be read ({cause}). {remedy}") from None
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
-from vllm_loop_plugin.checkpoint.fields import brief
+from vllm_loop_plugin.checkpoint.fields import brief, one_line
 from vllm_loop_plugin.checkpoint.json_files import read_json_file
 from vllm_loop_plugin.quantizer.chats import MESSAGE_PARTS, ROLES, Document
 
@@ -25,7 +25,7 @@ def load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
     try:
         tokenizer = loader.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises no narrower class
-        cause = " ".join(str(error).split())[:200]
+        cause = one_line(error, 200)
         raise ValueError(
             f"{folder} has no tokenizer that can be read ({cause}). {remedy}"
         ) from None

@@ -18,6 +18,7 @@ from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import (
 from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3OmniMoeCode2Wav
 from vllm.platforms import current_platform
 
+from vllm_loop_plugin.checkpoint.fields import one_line
 from vllm_loop_plugin.models.talker.config import SpeechConfig
 from vllm_loop_plugin.models.talker.fusing import why_no_fused_code2wav
 from vllm_loop_plugin.models.talker.weights import code2wav_name, read_part
@@ -132,7 +133,7 @@ class Vocoder:
             except RuntimeError as error:
                 raise ValueError(
                     f"The code2wav tensors of {model_config.model} do not fit its config.json "
-                    f"({' '.join(str(error).split())[:300]}). Download them again."
+                    f"({one_line(error, 300)}). Download them again."
                 ) from None
         uses_graphs = is_cuda and not model_config.enforce_eager
         uses_kernels = why_no_fused_code2wav(vllm_config) is None

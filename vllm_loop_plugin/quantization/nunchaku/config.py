@@ -6,10 +6,10 @@ import torch
 from typing_extensions import override
 
 from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.quantization import NUNCHAKU
 from vllm_loop_plugin.quantization.base_config import FourBitConfig
 from vllm_loop_plugin.quantization.formats import REMEDY, split_layer
 from vllm_loop_plugin.quantization.nunchaku.format import (
-    NUNCHAKU,
     NunchakuFormat,
     Scheme,
     is_in_decoder,
