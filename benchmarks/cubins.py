@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from vllm_loop_plugin.kernels.svdquant.cuda_source import Program
+from vllm_loop_plugin.kernels.w4.svdquant.cuda_source import Program
 
 
 def compile_in_processes(programs: list[Program]) -> list[bytes]:

@@ -21,9 +21,9 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from benchmarks import timing
 from tests.support.configs import single_rank
-from vllm_loop_plugin.kernels.experts import reference
-from vllm_loop_plugin.quantization.config import LoopFp4Config
-from vllm_loop_plugin.quantization.experts import activation_of
+from vllm_loop_plugin.kernels.w4.experts import reference
+from vllm_loop_plugin.quantization.fp4.config import LoopFp4Config
+from vllm_loop_plugin.quantization.fp4.experts import activation_of
 
 
 class Model(NamedTuple):

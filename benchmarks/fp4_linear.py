@@ -26,8 +26,8 @@ from benchmarks.timing import (
 )
 from tests.support import quantize
 from tests.support.configs import single_rank
-from vllm_loop_plugin.kernels.fp4 import reference
-from vllm_loop_plugin.quantization.config import LoopFp4Config
+from vllm_loop_plugin.kernels.w4.fp4 import reference
+from vllm_loop_plugin.quantization.fp4.config import LoopFp4Config
 
 # (outputs, inputs): SenseNova-Loop's, then those that Llama-3.1-8B adds.
 SHAPES = [

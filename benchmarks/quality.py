@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from tests.support import SMOLLM, quantizer
 from tests.support import quantize as plain
-from vllm_loop_plugin.kernels.svdquant import reference
+from vllm_loop_plugin.kernels.w4.svdquant import reference
 
 WINDOWS, WINDOW = 8, 512
 

@@ -16,7 +16,7 @@ from benchmarks.timing import (
     describe_machine,
     median_microseconds,
 )
-from vllm_loop_plugin.kernels.routing import fused, reference
+from vllm_loop_plugin.families.sensenova.kernels.routing import fused, reference
 
 HIDDEN, STREAMS, ROWS, ITERATIONS = 4096, 2, 8, 20
 CALLS = 48

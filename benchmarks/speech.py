@@ -28,7 +28,7 @@ from benchmarks.omni import full_config
 from tests.support import DEVICE, HAS_GPU, omni
 from tests.support.server import serve
 from tests.support.talker_engine import TALKER_ENGINE, TALKER_ENVIRONMENT
-from vllm_loop_plugin.serving.fused_decoder import FusedDecoder
+from vllm_loop_plugin.speech.audio.fused_decoder import FusedDecoder
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then it takes a nap."
 FRAME_SECONDS = 0.08

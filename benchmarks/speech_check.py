@@ -47,7 +47,7 @@ def _distances(tensors: dict[str, torch.Tensor], spoken: omni.Spoken) -> dict[st
 
 
 def _speak_given(text: str, codes: list[list[int]], llm: Any) -> Any:
-    from vllm_loop_plugin.serving import offline
+    from vllm_loop_plugin.speech.api import offline
 
     prompter, _ = offline.parts_of(llm)
     script = prompter.script(offline.SpeechRequest(input=text, max_frames=len(codes)))

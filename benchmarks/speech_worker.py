@@ -6,7 +6,7 @@ from typing import Any
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from tests.support.talker_engine import TALKER_ENGINE
-from vllm_loop_plugin.models.talker.engine_config import WORKER
+from vllm_loop_plugin.speech.engine.engine_config import WORKER
 
 
 class PatientWorker(resolve_obj_by_qualname(TALKER_ENGINE.get("worker_cls", WORKER))):

@@ -28,12 +28,12 @@ from benchmarks.timing import copy_bytes_per_microsecond, describe_machine
 from tests.support import quantize
 from tests.support.configs import single_rank
 from tests.support.nunchaku import FORMATS, distance, random_weight
-from vllm_loop_plugin.kernels.svdquant import layout, reference
-from vllm_loop_plugin.kernels.svdquant.cuda_source import Card, Program, card_of, load_all
-from vllm_loop_plugin.kernels.svdquant.linear import programs_for
-from vllm_loop_plugin.quantization.nunchaku.config import NunchakuConfig
-from vllm_loop_plugin.quantization.nunchaku.format import NunchakuFormat, Scheme
-from vllm_loop_plugin.quantization.nunchaku.tensors import pack
+from vllm_loop_plugin.kernels.w4.svdquant import layout, reference
+from vllm_loop_plugin.kernels.w4.svdquant.cuda_source import Card, Program, card_of, load_all
+from vllm_loop_plugin.kernels.w4.svdquant.linear import programs_for
+from vllm_loop_plugin.quantization.svdquant.config import NunchakuConfig
+from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat, Scheme
+from vllm_loop_plugin.quantization.svdquant.tensors import pack
 
 OURS = {
     "int4": (Scheme.INT4, 16),

@@ -5,9 +5,9 @@ The longer reply is 16 times the shorter, so quadratic work would take 256 times
 
 import time
 
-from tests.parsers import awkward
-from tests.parsers.chat import Chat
-from vllm_loop_plugin.parsers.call_syntax import MAX_CHARS
+from tests.minicpm3.parsers import awkward
+from tests.minicpm3.parsers.chat import Chat
+from vllm_loop_plugin.minicpm3.parsers.call_syntax import MAX_CHARS
 
 
 def main() -> None:

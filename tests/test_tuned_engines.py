@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import vllm_loop_plugin
-from tests.models import test_drafts, test_talker
-from tests.quantization import test_experts_engine, test_nunchaku_engine
+from tests.families.sensenova import test_drafts
+from tests.quantization.fp4 import test_experts_engine
+from tests.quantization.svdquant import test_engine as test_nunchaku_engine
+from tests.speech import test_talker
 from tests.support import (
     HAS_GPU,
     families,
@@ -34,7 +36,7 @@ from tests.support.requests import (
     unequal_prompts,
 )
 from tests.support.talker_engine import on_talker_with_log
-from vllm_loop_plugin.quantization.nunchaku.format import Scheme
+from vllm_loop_plugin.quantization.svdquant.format import Scheme
 
 pytestmark = [
     pytest.mark.engine,

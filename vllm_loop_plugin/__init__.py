@@ -9,12 +9,12 @@ from typing import Any
 __version__ = "0.1.0"
 __all__ = ["register", "speak"]
 
-_MODELS = "vllm_loop_plugin.models"
+_CLASSES = "vllm_loop_plugin.loop.classes"
 
 
 def __getattr__(name: str) -> Any:
     if name == "speak":  # imports vLLM
-        from vllm_loop_plugin.serving.offline import speak
+        from vllm_loop_plugin.speech.api.offline import speak
 
         return speak
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -22,8 +22,8 @@ def __getattr__(name: str) -> Any:
 
 def register() -> None:
     """Give vLLM what the plugin has. Runs in every process: repeatable, and leaves CUDA alone."""
-    from vllm_loop_plugin import compat
-    from vllm_loop_plugin.contracts import BrokenContractError
+    from vllm_loop_plugin.base import compat
+    from vllm_loop_plugin.base.contracts import BrokenContractError
 
     problem = compat.too_old_vllm()
     if problem is None:
@@ -32,7 +32,7 @@ def register() -> None:
         except Exception as error:  # vLLM would stop every model for it
             problem = str(BrokenContractError(repr(error)))
     if problem is not None:
-        from vllm_loop_plugin.models.unavailable import refuse_our_models
+        from vllm_loop_plugin.loop.unavailable import refuse_our_models
 
         refuse_our_models(problem)
 
@@ -40,10 +40,11 @@ def register() -> None:
 def _register() -> None:
     from vllm import ModelRegistry
 
-    from vllm_loop_plugin import compat, patches
-    from vllm_loop_plugin.checkpoint.sensenova import SenseNovaLoopConfig
-    from vllm_loop_plugin.models.engine_config import LoopedEngineConfig
-    from vllm_loop_plugin.models.families import (
+    from vllm_loop_plugin.base import compat, patches
+    from vllm_loop_plugin.families.sensenova.config import SenseNovaLoopConfig
+    from vllm_loop_plugin.features import check_selection, select_model
+    from vllm_loop_plugin.loop.engine_config import LoopedEngineConfig
+    from vllm_loop_plugin.loop.family import (
         FAMILIES,
         GPT_OSS,
         GPT_OSS_BASE,
@@ -53,26 +54,25 @@ def _register() -> None:
         SENSENOVA,
         TALKER_CONFIG_FORMAT,
     )
-    from vllm_loop_plugin.models.metrics import count_visits_in_metrics
-    from vllm_loop_plugin.models.selection import check_selection, select_model
-    from vllm_loop_plugin.models.talker.config import TALKER, TalkerConfigParser
-    from vllm_loop_plugin.models.talker.engine_config import TalkerEngineConfig
-    from vllm_loop_plugin.parsers import register_parsers
+    from vllm_loop_plugin.loop.metrics import count_visits_in_metrics
+    from vllm_loop_plugin.minicpm3.parsers import register_parsers
     from vllm_loop_plugin.quantization.registry import METHODS
+    from vllm_loop_plugin.speech.config import TALKER, TalkerConfigParser
+    from vllm_loop_plugin.speech.engine.engine_config import TalkerEngineConfig
 
     models = {
-        LOOPED: f"{_MODELS}.looped:{LOOPED}",
-        **{family.looped: f"{_MODELS}.looped:{family.looped}" for family in FAMILIES.values()},
-        **dict.fromkeys(SENSENOVA, f"{_MODELS}.sensenova.model:{SENSENOVA[0]}"),
+        LOOPED: f"{_CLASSES}:{LOOPED}",
+        **{family.looped: f"{_CLASSES}:{family.looped}" for family in FAMILIES.values()},
+        **dict.fromkeys(SENSENOVA, f"{__name__}.families.sensenova.model:{SENSENOVA[0]}"),
     }
     for architecture, model_class in models.items():
         ModelRegistry.register_model(architecture, model_class)
         compat.register_config_hook(architecture, LoopedEngineConfig)
-    ModelRegistry.register_model(MTP, f"{_MODELS}.sensenova.mtp:{MTP}")
-    ModelRegistry.register_model(MINICPM3, f"{_MODELS}.minicpm3.model:{MINICPM3}")
-    ModelRegistry.register_model(GPT_OSS, f"{_MODELS}.gpt_oss:{GPT_OSS}")
+    ModelRegistry.register_model(MTP, f"{__name__}.families.sensenova.mtp:{MTP}")
+    ModelRegistry.register_model(MINICPM3, f"{__name__}.minicpm3.model:{MINICPM3}")
+    ModelRegistry.register_model(GPT_OSS, f"{__name__}.quantization.fp4.gpt_oss:{GPT_OSS}")
     compat.register_config_hook(GPT_OSS, compat.stock_config_hook(GPT_OSS_BASE))
-    ModelRegistry.register_model(TALKER, f"{_MODELS}.talker.model:{TALKER}")
+    ModelRegistry.register_model(TALKER, f"{__name__}.speech.talker.model:{TALKER}")
     compat.register_config_hook(TALKER, TalkerEngineConfig)
     compat.register_config_parser(TALKER_CONFIG_FORMAT, TalkerConfigParser)
     compat.register_hf_config(SenseNovaLoopConfig)

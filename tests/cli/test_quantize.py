@@ -19,7 +19,7 @@ from tests.support import families, oracle
 from tests.support import quantize as q
 from tests.support import quantizer as tools
 from tests.support.hub import NAME, mock_hub
-from vllm_loop_plugin.quantizer import output, pipeline
+from vllm_loop_plugin.tools.quantize import output, pipeline
 
 PROGRAM = [sys.executable, "-c", "from vllm_loop_plugin.cli import app; app()", "quantize"]
 SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}

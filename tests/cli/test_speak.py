@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from tests.support import omni
 from vllm_loop_plugin.cli import app
-from vllm_loop_plugin.serving import offline
+from vllm_loop_plugin.speech.api import offline
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ def environment():
 
 @pytest.fixture(autouse=True, scope="session")
 def kernels_compile_but_do_not_load():
-    with mock.patch("vllm_loop_plugin.kernels.nvrtc.Kernel"):
+    with mock.patch("vllm_loop_plugin.kernels.runtime.nvrtc.Kernel"):
         yield
 
 

@@ -11,12 +11,12 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.contracts.hopper import TensorsOnTheHost
-from tests.quantization.test_experts_engine import write_gpt_oss
+from tests.quantization.fp4.test_experts_engine import write_gpt_oss
 from tests.support import families, goldens, nunchaku, omni, published
 from tests.support import quantize as q
 from tests.support.configs import single_rank
-from vllm_loop_plugin.models.families import FAMILIES
-from vllm_loop_plugin.quantization.nunchaku.format import Scheme
+from vllm_loop_plugin.loop.family import FAMILIES
+from vllm_loop_plugin.quantization.svdquant.format import Scheme
 
 PLAN = {"slices": [[0, 4], [1, 4], [1, 2], [5, 6]]}
 VISITS = [0, 1, 2, 3, 1, 2, 3, 1, 5]
@@ -88,17 +88,17 @@ def build(config):
 
 # All that compiles or launches a kernel as weights load. What chooses a kernel still runs.
 _GPU_WORK = {
-    "vllm_loop_plugin.quantization.awq.compile_kernels": None,
-    "vllm_loop_plugin.quantization.nunchaku.linear.compile_kernels": None,
-    "vllm_loop_plugin.quantization.experts.Fp4ExpertsMethod._trials": [],
-    "vllm_loop_plugin.quantization.experts.find_fault": None,
-    "vllm_loop_plugin.models.talker.backbone.Backbone._find_fault": None,
+    "vllm_loop_plugin.quantization.svdquant.awq.compile_kernels": None,
+    "vllm_loop_plugin.quantization.svdquant.linear.compile_kernels": None,
+    "vllm_loop_plugin.quantization.fp4.experts.Fp4ExpertsMethod._trials": [],
+    "vllm_loop_plugin.quantization.fp4.experts.find_fault": None,
+    "vllm_loop_plugin.speech.talker.backbone.Backbone._find_fault": None,
     "vllm.model_executor.layers.quantization.auto_awq.AutoAWQMarlinLinearMethod."
     "process_weights_after_loading": None,
 }
 _PACKING = {
-    "vllm_loop_plugin.kernels.experts.humming.pack": lambda experts, dtype: experts,
-    "vllm_loop_plugin.quantization.linear.Fp4LinearMethod._prepare_and_prove": (
+    "vllm_loop_plugin.kernels.w4.experts.humming.pack": lambda experts, dtype: experts,
+    "vllm_loop_plugin.quantization.fp4.linear.Fp4LinearMethod._prepare_and_prove": (
         lambda self, layer, weight, _: self._keep(layer, *vars(weight).values())
     ),
 }

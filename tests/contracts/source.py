@@ -40,10 +40,10 @@ def vllm_bases(cls):
 @functools.cache
 def subclasses_of_vllm():
     """All of ours, also those that are made on demand."""
-    from vllm_loop_plugin.models import looped
-    from vllm_loop_plugin.models.families import FAMILIES
-    from vllm_loop_plugin.models.minicpm3.backends import backend_classes
-    from vllm_loop_plugin.models.minicpm3.choice import Latent
+    from vllm_loop_plugin.loop import classes as looped
+    from vllm_loop_plugin.loop.family import FAMILIES
+    from vllm_loop_plugin.minicpm3.backends import backend_classes
+    from vllm_loop_plugin.minicpm3.choice import Latent
 
     classes = [
         cls for module in modules() for cls in vars(module).values() if isinstance(cls, type)

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
 from tests.contracts import hopper
 from tests.contracts.models import VISITS, build, loaded, worker
-from vllm_loop_plugin.models.families import FAMILIES
+from vllm_loop_plugin.loop.family import FAMILIES
 
 COMPILED = CompilationMode.VLLM_COMPILE, CUDAGraphMode.FULL_AND_PIECEWISE
 BREAKABLE = CompilationMode.NONE, CUDAGraphMode.FULL_AND_PIECEWISE  # as vLLM runs Qwen3.5

@@ -4,10 +4,10 @@ import pytest
 import torch
 from vllm.config import ModelConfig
 
+from tests.checkpoint.test_tied_head import EMBEDDING, HEAD
 from tests.contracts.models import loaded, serve_config
 from tests.contracts.test_defaults import reload_weights, snapshot
-from tests.models.test_right_by_default import PLAN, figures
-from tests.models.test_tied_head import EMBEDDING, HEAD
+from tests.loop.test_right_by_default import PLAN, figures
 from tests.support import damage, families, omni
 from tests.support import quantize as q
 

@@ -143,7 +143,7 @@ def test_every_import_resolves_also_inside_functions():
 
 
 def test_vllm_has_every_overridden_method_with_its_arguments():
-    from vllm_loop_plugin.contracts import find_lost_override
+    from vllm_loop_plugin.base.contracts import find_lost_override
 
     classes = source.subclasses_of_vllm()
     assert len(classes) > 30

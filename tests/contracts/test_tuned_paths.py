@@ -40,7 +40,7 @@ def start(config_of, warnings):
 
 @pytest.fixture
 def without_nvrtc(monkeypatch):
-    from vllm_loop_plugin.kernels import nvrtc, ops
+    from vllm_loop_plugin.kernels.runtime import nvrtc, ops
 
     monkeypatch.setattr(nvrtc, "compile_cubin", mock.Mock(side_effect=ImportError("no cuda")))
     monkeypatch.setattr(ops, "find_hopper_fault", ops.find_hopper_fault.__wrapped__)
@@ -146,7 +146,7 @@ def test_steady_decode_is_off_without_its_method_of_vllms(start, monkeypatch):
 
 
 def test_the_latent_cache_is_off_if_chunks_change_their_meaning(start, monkeypatch):
-    from vllm_loop_plugin.models.minicpm3 import backends, model
+    from vllm_loop_plugin.minicpm3 import backends, model
 
     stock = backends.mla.build_mla_chunked_context_metadata
 
@@ -162,7 +162,7 @@ def test_the_latent_cache_is_off_if_chunks_change_their_meaning(start, monkeypat
 
 
 def test_awq_is_named_if_vllm_builds_its_layers_in_another_way(config_of, warnings):
-    from vllm_loop_plugin.quantization.awq import take_over_awq_layers
+    from vllm_loop_plugin.quantization.svdquant.awq import take_over_awq_layers
 
     take_over_awq_layers(torch.nn.Sequential(), config_of("sensenova-awq"))
     assert "Tuned path off: AWQ kernels, because vLLM built no layer" in warnings.text
@@ -170,7 +170,7 @@ def test_awq_is_named_if_vllm_builds_its_layers_in_another_way(config_of, warnin
 
 def test_awq_is_found_by_vllms_method_too(config_of, warnings, monkeypatch):
     """vLLM also finds its config under `text_config`, or in a file of its own."""
-    from vllm_loop_plugin.quantization.awq import take_over_awq_layers
+    from vllm_loop_plugin.quantization.svdquant.awq import take_over_awq_layers
 
     config = config_of("sensenova-awq")
     monkeypatch.setattr(config.model_config.hf_config, "quantization_config", None)

@@ -4,7 +4,7 @@ import torch
 
 from tests.support import families, nunchaku, oracle
 from tests.support import quantize as q
-from vllm_loop_plugin.quantization.nunchaku.format import Scheme
+from vllm_loop_plugin.quantization.svdquant.format import Scheme
 
 PLAN = {"start": 0, "end": 1, "eval_count": 2}
 # Each way for a model to be ours, and the flags that it needs.

@@ -8,9 +8,9 @@ import torch
 from safetensors import safe_open
 
 from tests.support import oracle, quantize
-from vllm_loop_plugin.kernels.svdquant.reference import Weight
-from vllm_loop_plugin.quantization.nunchaku.format import NunchakuFormat, Scheme
-from vllm_loop_plugin.quantization.nunchaku.tensors import pack, unpack
+from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight
+from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat, Scheme
+from vllm_loop_plugin.quantization.svdquant.tensors import pack, unpack
 
 FOLDER = Path(__file__).parent.parent / "data" / "nunchaku"
 VECTORS = (

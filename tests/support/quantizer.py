@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 from tests.support import families, oracle
 from tests.support import quantize as q
 from vllm_loop_plugin.cli import app
-from vllm_loop_plugin.kernels.svdquant.reference import dense
-from vllm_loop_plugin.quantization.nunchaku.format import NunchakuFormat
-from vllm_loop_plugin.quantization.nunchaku.tensors import unpack
+from vllm_loop_plugin.kernels.w4.svdquant.reference import dense
+from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat
+from vllm_loop_plugin.quantization.svdquant.tensors import unpack
 
 FORMATS = ("svdquant-int4", "svdquant-nvfp4", "awq")
 # A token a byte, for the small models.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from vllm.model_executor.model_loader import get_model_loader
 
-from vllm_loop_plugin import patches
+from vllm_loop_plugin.base import patches
 from vllm_loop_plugin.checkpoint.arrivals import Arrivals, is_plugin_class
 from vllm_loop_plugin.checkpoint.ledger import Weights
 from vllm_loop_plugin.checkpoint.tied_head import StoredHead

@@ -38,7 +38,7 @@ def demo(
     console.print(f"Starting vLLM on {model} (about a minute)...")
     try:
         llm = _start_engine(model)
-        from vllm_loop_plugin.models.loop_config import plan_of
+        from vllm_loop_plugin.loop.config import plan_of
 
         _show_plan(console, plan_of(llm.model_config.hf_config))
         console.print(f"\n> {prompt}", style="bold")
@@ -53,7 +53,7 @@ def _read_config(model: str) -> dict[str, Any]:
     from transformers import PreTrainedConfig
 
     from vllm_loop_plugin.checkpoint.tokenizer_files import NO_VOCABULARY, has_vocabulary
-    from vllm_loop_plugin.inspection.source import Source
+    from vllm_loop_plugin.tools.inspect.source import Source
 
     if not Path(model).exists():
         return PreTrainedConfig.get_config_dict(model)[0]
@@ -69,7 +69,7 @@ def _start_engine(model: str) -> "LLM":
     from vllm import LLM
     from vllm.platforms import current_platform
 
-    from vllm_loop_plugin.models.families import ARCHITECTURES, LOOPED
+    from vllm_loop_plugin.loop.family import ARCHITECTURES, LOOPED
 
     config = _read_config(model)
     text = config.get("text_config", config)

@@ -13,7 +13,7 @@ from rich.table import Table
 from vllm_loop_plugin.cli.plan_picture import LEGEND, plan_rows
 
 if TYPE_CHECKING:
-    from vllm_loop_plugin.inspection.report import Report
+    from vllm_loop_plugin.tools.inspect.report import Report
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def inspect(
     overrides = _json_object(hf_overrides)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from vllm_loop_plugin.inspection.report import inspect_model
+    from vllm_loop_plugin.tools.inspect.report import inspect_model
 
     report = inspect_model(model, overrides, gpu_memory, max_model_len)
     if as_json:

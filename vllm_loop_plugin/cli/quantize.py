@@ -13,7 +13,7 @@ import typer
 from vllm_loop_plugin.cli.errors import fail
 
 if TYPE_CHECKING:
-    from vllm_loop_plugin.quantizer.pipeline import Report
+    from vllm_loop_plugin.tools.quantize.pipeline import Report
 
 DEFAULT_RANK = 32
 
@@ -65,8 +65,8 @@ def quantize(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     import torch
 
-    from vllm_loop_plugin.quantizer import pipeline
-    from vllm_loop_plugin.quantizer.progress import Progress
+    from vllm_loop_plugin.tools.quantize import pipeline
+    from vllm_loop_plugin.tools.quantize.progress import Progress
 
     target = pipeline.target_format(format.value, DEFAULT_RANK if rank is None else rank)
     progress = Progress()

@@ -27,14 +27,14 @@ def speak(
     """Speak a text with Qwen3-Omni's Talker. Needs an NVIDIA GPU."""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    from vllm_loop_plugin.serving.formats import Encoder
+    from vllm_loop_plugin.speech.audio.formats import Encoder
 
     try:
         encoder = Encoder(_format_of(output))
         fields = {"input": text, "voice": voice, "seed": seed, "speed": speed}
         _check_before_the_wait(model, fields)
         typer.echo(f"Starting vLLM on {model} (about a minute)...", err=True)
-        from vllm_loop_plugin.serving import offline
+        from vllm_loop_plugin.speech.api import offline
 
         (speech,) = offline.speak(_start_engine(model), [fields])
         encoder.write(speech.audio)
@@ -46,7 +46,7 @@ def speak(
 
 
 def _format_of(output: Path) -> str:
-    from vllm_loop_plugin.serving.formats import MEDIA_TYPES
+    from vllm_loop_plugin.speech.audio.formats import MEDIA_TYPES
 
     name = output.suffix[1:].lower()
     if name not in MEDIA_TYPES:
@@ -60,10 +60,10 @@ def _check_before_the_wait(model: str, fields: dict[str, Any]) -> None:
     from vllm import EngineArgs
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
-    from vllm_loop_plugin.serving.prompts import Prompter
-    from vllm_loop_plugin.serving.request import SpeechRequest
-    from vllm_loop_plugin.serving.tempo import Tempo
+    from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+    from vllm_loop_plugin.speech.api.prompts import Prompter
+    from vllm_loop_plugin.speech.api.request import SpeechRequest
+    from vllm_loop_plugin.speech.audio.tempo import Tempo
 
     request = SpeechRequest.parse(fields)
     Tempo(request.speed)  # refuses if PyAV is missing
@@ -74,8 +74,8 @@ def _check_before_the_wait(model: str, fields: dict[str, Any]) -> None:
 def _start_engine(model: str) -> "LLM":
     from vllm import LLM
 
-    from vllm_loop_plugin.models.families import TALKER_CONFIG_FORMAT
-    from vllm_loop_plugin.models.talker.config import MAX_FRAMES
+    from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+    from vllm_loop_plugin.speech.config import MAX_FRAMES
 
     return LLM(
         model,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from vllm_loop_plugin.checkpoint.fields import Fields, brief, is_integer
+from vllm_loop_plugin.base.validation import Fields, brief, is_integer
 
 MAX_VISITS = 1024
 RANGE_KEYS = ("start", "end", "eval_count")

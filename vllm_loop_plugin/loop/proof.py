@@ -13,8 +13,8 @@ from torch import nn
 from vllm.config import CompilationConfig, CompilationMode
 from vllm.forward_context import get_forward_context
 
-from vllm_loop_plugin import compat
-from vllm_loop_plugin.contracts import BrokenContractError
+from vllm_loop_plugin.base import compat
+from vllm_loop_plugin.base.contracts import BrokenContractError
 
 logger = compat.get_logger(__name__)
 

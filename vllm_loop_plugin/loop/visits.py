@@ -8,7 +8,7 @@ from torch import nn
 from vllm.config import CompilationConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from vllm_loop_plugin.contracts import BrokenContractError
+from vllm_loop_plugin.base.contracts import BrokenContractError
 from vllm_loop_plugin.loop.plan import Plan
 
 _REPEAT = "repeat_"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from vllm_loop_plugin.settings import ASKED_FOR_THE_REFERENCE, NO_GPU
-from vllm_loop_plugin.tuned_paths import first_reason
+from vllm_loop_plugin.base.settings import ASKED_FOR_THE_REFERENCE, NO_GPU
+from vllm_loop_plugin.base.tuned_paths import first_reason
 
 
 class Backend(Enum):

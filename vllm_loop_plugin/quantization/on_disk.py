@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from vllm_loop_plugin.checkpoint.names import SCALE_NAMES, checkpoint_names
-from vllm_loop_plugin.quantization.formats import REMEDY
+from vllm_loop_plugin.quantization.fp4.formats import REMEDY
 
 _PLAIN = {"weight", "bias"}
 # Quantizers leave these dense, and do not always say so.

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin import compat, patches
+from vllm_loop_plugin.base import compat, patches
+from vllm_loop_plugin.base.contracts import BrokenContractError, agrees, require_overrides
+from vllm_loop_plugin.base.cpu_fixes import fix_cpu_engine
+from vllm_loop_plugin.base.tuned_paths import TunedPaths, tuned_paths
 from vllm_loop_plugin.checkpoint.first_load import watch_first_load
-from vllm_loop_plugin.contracts import BrokenContractError, agrees, require_overrides
-from vllm_loop_plugin.cpu_fixes import fix_cpu_engine
 from vllm_loop_plugin.quantization.backends import Backend
-from vllm_loop_plugin.tuned_paths import TunedPaths, tuned_paths
 
 # A wrong layout or scale misses by far more than rounding does.
 _TOLERANCES = dict.fromkeys(Backend, 0.1) | {Backend.NATIVE: 0.4}

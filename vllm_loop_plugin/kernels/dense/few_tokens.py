@@ -6,7 +6,7 @@ from importlib.resources import files
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.nvrtc import Kernel, compile_cubin
+from vllm_loop_plugin.kernels.runtime.nvrtc import Kernel, compile_cubin
 
 # Every block reads all the tokens, which for more of them costs more than the launches saved.
 MOST_TOKENS = 4

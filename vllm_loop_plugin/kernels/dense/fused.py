@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from vllm_loop_plugin.kernels.dense import few_tokens, triton_kernels
-from vllm_loop_plugin.kernels.ops import custom_op, pdl_options
+from vllm_loop_plugin.kernels.runtime.ops import custom_op, pdl_options
 
 _GATES_AT_ONCE = 1024
 

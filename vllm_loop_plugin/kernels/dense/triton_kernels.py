@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vllm_loop_plugin.kernels.triton_pdl import await_inputs
+from vllm_loop_plugin.kernels.runtime.triton_pdl import await_inputs
 
 
 @triton.jit

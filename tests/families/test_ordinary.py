@@ -1,0 +1,115 @@
+"""`LoopedForCausalLM` in a real engine, against the same layers copied out."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import HAS_GPU, SMOLLM, families, oracle
+from tests.support.engine import CHUNKS_OF_64, run_engine
+from tests.support.requests import (
+    BF16_LIMIT,
+    FP32_LIMIT,
+    Request,
+    assert_match,
+    distances,
+    unequal_prompts,
+)
+from vllm_loop_plugin.loop.family import FAMILIES
+
+pytestmark = pytest.mark.engine
+
+REPEAT = {"start": 1, "end": 4, "eval_count": 2}
+PLANS = dict.fromkeys(FAMILIES, REPEAT) | {
+    "mistral": {"slices": [[0, 4], [2, 6]]},
+    "qwen3": {"start": 0, "end": 6, "eval_count": 2},
+    "qwen3_moe": {"slices": [[0, 3], [1, 3], [4, 6]]},  # skips layer 3
+    "qwen3_5_text": {"slices": [[5, 8], [1, 4], [2, 8]]},  # skips layer 0, and starts late
+}
+
+
+def looped(plan):
+    return {"architectures": ["LoopedForCausalLM"], "loop_settings": plan}
+
+
+@pytest.mark.parametrize(
+    ("family", "args"),
+    [
+        *(pytest.param(family, {}, id=family) for family in FAMILIES),
+        pytest.param(
+            "qwen2",
+            {"tensor_parallel_size": 2},
+            id="qwen2-tp2",
+            marks=[pytest.mark.cpu, pytest.mark.full],
+        ),
+    ],
+)
+def test_family_matches_transformers(family, args, tmp_path):
+    model, plan = families.write_model(family, tmp_path), PLANS[family]
+    requests = unequal_prompts(150, 37) + families.IMAGE_REQUESTS.get(family, [])
+    run = run_engine(tmp_path, requests, hf_overrides=looped(plan), **CHUNKS_OF_64, **args)
+
+    assert_match(run.answers, oracle.answer(oracle.copy_out(model, plan), requests, tmp_path))
+    unlooped = distances(run.answers, oracle.answer(model, requests, tmp_path))
+    assert min(unlooped.values()) > 3 * BF16_LIMIT
+    if not args:
+        assert run.weight_bytes <= 1.001 * 2 * model.num_parameters()
+
+
+@pytest.mark.hub
+@pytest.mark.cpu
+def test_smollm_matches_transformers_with_its_real_weights():
+    plan = {"start": 12, "end": 18, "eval_count": 2}
+    text = "The lighthouse keeper climbed the stairs every evening to"
+    requests = [Request(AutoTokenizer.from_pretrained(SMOLLM).encode(text), forced_token=260)]
+    # `loop_settings` alone selects the loop.
+    run = run_engine(SMOLLM, requests, hf_overrides={"loop_settings": plan}, dtype="float32")
+
+    twin = oracle.copy_out(AutoModelForCausalLM.from_pretrained(SMOLLM), plan)
+    assert_match(run.answers, oracle.answer(twin, requests), FP32_LIMIT)
+
+
+def write_eight_bit(folder, config, tensors, dense_layers):
+    """W8A8 in compressed-tensors' layout: FP8 for a GPU, INT8 for a CPU."""
+    dtype, largest = (torch.float8_e4m3fn, 448) if HAS_GPU else (torch.int8, 127)
+    stored = dict(tensors)
+    for name, weight in tensors.items():
+        if name.endswith("_proj.weight") and int(name.split(".")[2]) not in dense_layers:
+            scale = weight.float().abs().amax(1, keepdim=True) / largest
+            stored |= {name: (weight / scale).round().to(dtype), f"{name}_scale": scale}
+    number = {"num_bits": 8, "type": "float" if HAS_GPU else "int", "symmetric": True}
+    scheme = {
+        "targets": ["Linear"],
+        "weights": number | {"strategy": "channel"},
+        "input_activations": number | {"strategy": "token", "dynamic": True},
+    }
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "format": f"{number['type']}-quantized",
+        "config_groups": {"group_0": scheme},
+        "ignore": ["lm_head", *(rf"re:model\.layers\.{layer}\." for layer in dense_layers)],
+    }
+    folder.mkdir()
+    save_file(stored, folder / "model.safetensors")
+    config = config.to_dict() | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_quantized_model_matches_its_copied_out_checkpoint_on_stock(tmp_path):
+    families.write_model("qwen3", tmp_path)
+    config, tensors = AutoConfig.from_pretrained(tmp_path), oracle.read_tensors(tmp_path)
+    visits = oracle.visits_of(REPEAT, 6)
+    ours = write_eight_bit(tmp_path / "ours", config, tensors, dense_layers=[2])
+    twin = write_eight_bit(
+        tmp_path / "twin",
+        oracle.copy_out_config(config, visits),
+        oracle.copy_out_tensors(tensors, visits),
+        dense_layers=[visit for visit, layer in enumerate(visits) if layer == 2],
+    )
+    # Eager on both sides: rounding to 8 bits magnifies any difference between compilations.
+    requests, args = unequal_prompts(90), {"tokenizer": str(tmp_path), "enforce_eager": True}
+    run = run_engine(ours, requests, hf_overrides=looped(REPEAT), **args)
+    assert_match(run.answers, run_engine(twin, requests, **args).answers)

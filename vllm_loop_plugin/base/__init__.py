@@ -1,0 +1,1 @@
+"""What every feature builds on: vLLM's versions and registries, patches, and settings."""

@@ -1,0 +1,38 @@
+"""vLLM's compile cache is keyed on `additional_config`, but not on code that builds models."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import vllm_loop_plugin
+from vllm_loop_plugin.base.contracts import BrokenContractError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_KEY = "vllm_loop_plugin_build"
+
+
+def add_to_compile_key(vllm_config: "VllmConfig", choice: str = "") -> None:
+    """Adds the plugin's build, and a `choice` that shapes the graph but is in no config."""
+    if isinstance(vllm_config.additional_config, dict):
+        parts = (vllm_config.additional_config.get(_KEY), _plugin_build(), choice)
+        digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        vllm_config.additional_config = vllm_config.additional_config | {_KEY: digest}
+
+
+def require_config_hook(vllm_config: "VllmConfig") -> None:
+    """Proves that vLLM ran our config hook, which refuses flags and is first to add to the key."""
+    settings = vllm_config.additional_config
+    if isinstance(settings, dict) and _KEY not in settings:
+        raise BrokenContractError("vLLM did not run the plugin's checks of the engine's settings")
+
+
+@functools.cache
+def _plugin_build() -> str:
+    """A digest of the source, since installs from Git share one version."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(vllm_loop_plugin.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,112 @@
+"""The tensors that a built model needs from its checkpoint, as they lie on disk."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from vllm_loop_plugin.checkpoint.headers import Shape
+from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, Needed
+from vllm_loop_plugin.checkpoint.names import (
+    MATRICES,
+    SCALES_BY_ROW,
+    fused_parts,
+    is_stored,
+    part_of_shard,
+    shard_rows,
+)
+from vllm_loop_plugin.checkpoint.tied_head import claims_a_tie
+from vllm_loop_plugin.loop.visits import is_repeat
+from vllm_loop_plugin.quantization.svdquant.linear import NunchakuLinearMethod
+
+
+def needed_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[Needed]:
+    parallel = vllm_config.parallel_config
+    for name, parameter in model.named_parameters():  # shared and tied ones come once
+        path, _, leaf = name.rpartition(".")
+        module = model.get_submodule(path)
+        if is_repeat(path) or parameter.numel() == 0:
+            continue
+        is_dense = leaf in ("weight", "bias") and parameter.dtype in PLAIN_DTYPES
+        if isinstance(module, RoutedExperts):
+            kind = leaf.partition("_")[2]
+            if is_stored(module, kind) and not parallel.enable_ep_weight_filter:
+                yield from _expert_tensors(module, path, leaf)
+        elif not hasattr(module, "quant_method"):
+            is_sharded = parallel.tensor_parallel_size > 1 and hasattr(parameter, "weight_loader")
+            yield Needed(name, None if is_sharded else tuple(parameter.shape), is_dense=is_dense)
+        elif not is_stored(module, leaf):
+            continue
+        elif isinstance(module.quant_method, NunchakuLinearMethod):  # its loader checks them
+            for tensor in _linear_tensors(module, path, leaf, model.packed_modules_mapping):
+                is_optional = leaf == "bias" and not module.has_bias
+                yield Needed(tensor.name, None, tensor.fused, is_optional=is_optional)
+        elif isinstance(module, LinearBase):
+            tensors = _linear_tensors(module, path, leaf, model.packed_modules_mapping)
+            yield from (replace(tensor, is_dense=is_dense) for tensor in tensors)
+        elif isinstance(module, VocabParallelEmbedding) and _is_table(parameter):
+            # A tied checkpoint may store either table.
+            is_optional = claims_a_tie(vllm_config.model_config)
+            shape = (module.org_vocab_size, parameter.shape[1])
+            yield Needed(name, shape, is_dense=is_dense, is_optional=is_optional)
+        else:
+            yield Needed(name, None)
+
+
+def _is_table(parameter: torch.Tensor) -> bool:
+    return parameter.dim() == 2 and getattr(parameter, "output_dim", None) == 0
+
+
+def _linear_tensors(
+    linear: Any, path: str, leaf: str, packed_modules: dict[str, list[str]]
+) -> Iterator[Needed]:
+    sizes = list(shard_rows(linear).values())
+    parts = fused_parts(path, packed_modules)
+    whole = _full_shape(linear, leaf, sum(sizes))
+    owners = [part_of_shard(shard, len(sizes), len(parts)) for shard in range(len(sizes))]
+    for index, part in enumerate(parts):
+        rows = sum(size for size, owner in zip(sizes, owners, strict=True) if owner == index)
+        shape = _full_shape(linear, leaf, rows)
+        yield Needed(f"{part}.{leaf}", shape, f"{path}.{leaf}", whole)
+
+
+def _full_shape(linear: Any, leaf: str, rows: int) -> Shape | None:
+    """A parameter's shape for `rows` outputs, before tensor parallelism cuts it."""
+    if leaf == "bias":
+        return (rows,)
+    parameter = getattr(linear, leaf)
+    output_dim, input_dim = (getattr(parameter, dim, None) for dim in ("output_dim", "input_dim"))
+    ranks = linear.input_size // getattr(linear, "input_size_per_partition", linear.input_size)
+    # Scales of 2-D blocks are rounded up, and some scales are not cut along the inputs.
+    is_plain_scale = ranks == 1 and not getattr(linear, "weight_block_size", None)
+    if output_dim is None or not (leaf in MATRICES or (leaf in SCALES_BY_ROW and is_plain_scale)):
+        return None
+    shape = list(parameter.shape)
+    shape[output_dim] = shape[output_dim] * rows // sum(linear.output_partition_sizes)
+    if input_dim is not None:
+        shape[input_dim] *= ranks
+    return tuple(shape)
+
+
+def _expert_tensors(experts: Any, path: str, leaf: str) -> Iterator[Needed]:
+    stack, _, kind = leaf.partition("_")
+    config, parent = experts.moe_config, path.removesuffix(".routed_experts")
+    shape = (config.intermediate_size, config.hidden_dim_unpadded)
+    projections: tuple[str, ...]
+    if stack == "w13":
+        projections, fused = (experts.ckpt_gate_proj_name, experts.ckpt_up_proj_name), "gate_up"
+    else:
+        projections, fused, shape = (experts.ckpt_down_proj_name,), "down", shape[::-1]
+    is_dense = kind == "weight" and getattr(experts, leaf).is_floating_point()
+    stacked = (config.num_logical_experts, len(projections) * shape[0], shape[1])
+    for expert in range(config.num_logical_experts):
+        for projection in projections:
+            name, fused_name = f"{parent}.{expert}.{projection}.{kind}", f"{parent}.{fused}_proj"
+            yield Needed(
+                name, shape if is_dense else None, fused_name, stacked if is_dense else None
+            )

@@ -1,0 +1,1 @@
+"""The looped model families, in a file or a folder each."""

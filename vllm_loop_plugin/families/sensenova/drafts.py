@@ -1,0 +1,77 @@
+"""Speculative decoding: which drafts a looped model takes, and what each needs of the target."""
+
+from typing import TYPE_CHECKING, Any
+
+from transformers import PreTrainedConfig
+
+from vllm_loop_plugin.checkpoint.headers import places_of_mtp_head
+from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.families.sensenova.config import RouterSettings
+from vllm_loop_plugin.families.sensenova.dflash import read_taps
+from vllm_loop_plugin.loop.family import MTP, MTP_BASE, SENSENOVA
+from vllm_loop_plugin.loop.plan import Plan
+from vllm_loop_plugin.quantization.exclusions import exclude_dense_layers
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_METHODS = ("ngram",)
+_SENSENOVA_METHODS = ("mtp", "dflash", *_METHODS)
+
+
+def select_mtp(config: PreTrainedConfig) -> None:
+    """Make a SenseNova-Loop config describe its head, as vLLM does with Qwen3.5's."""
+    config.model_type, config.architectures, config.n_predict = "qwen3_5_mtp", [MTP, MTP_BASE], 1
+    config.text_config.mtp_num_hidden_layers = 1
+
+
+def prepare_draft(vllm_config: "VllmConfig", plan: Plan) -> None:
+    target, speculation = vllm_config.model_config, vllm_config.speculative_config
+    methods = _SENSENOVA_METHODS if target.architecture in SENSENOVA else _METHODS
+    if speculation.method not in methods:
+        raise ValueError(
+            f"The method in --speculative-config is {speculation.method!r}, which has not been "
+            f"tested with this looped model. Remove the flag, or use {' or '.join(methods)}."
+        )
+    draft = speculation.draft_model_config
+    if speculation.method == "dflash":
+        routing = RouterSettings.of(target.hf_config)
+        two_stream_layers = routing.layers[:-1] if routing else ()
+        taps = read_taps(draft.hf_config.to_dict(), plan.visits, two_stream_layers)
+        draft.hf_config.eagle_aux_hidden_state_layer_ids = taps
+    elif speculation.method == "mtp":
+        _prepare_mtp(target, draft, is_dummy=vllm_config.load_config.load_format == "dummy")
+
+
+def _prepare_mtp(target: Any, draft: Any, is_dummy: bool) -> None:
+    if draft.architecture != MTP:
+        raise ValueError(
+            f"The MTP draft is {draft.model}, which is no SenseNova-Loop checkpoint. "
+            'Remove "model" from --speculative-config.'
+        )
+    # vLLM builds the head from the target's config, and the AWQ checkpoint's declares none.
+    target.hf_text_config.mtp_num_hidden_layers = 1
+    if draft.model == target.model:
+        draft.revision = target.revision
+    tensors = {} if is_dummy else find_mtp_head(StoredCheckpoint(draft.model, draft.revision))
+    draft.hf_config.mtp_files = sorted(set(tensors.values()))
+    exclude_dense_layers(target.hf_config, tensors)
+
+
+def find_mtp_head(checkpoint: StoredCheckpoint) -> dict[str, str]:
+    """The file of each tensor of the head: in the index, in `mtp/`, or beside the model's."""
+
+    def head_of(tensors: dict[str, str]) -> dict[str, str]:
+        return {name: file for name, file in tensors.items() if name.startswith("mtp.")}
+
+    if head := head_of(checkpoint.tensors):
+        return head
+    for files in places_of_mtp_head(checkpoint.files, checkpoint.tensors.values()):
+        if head := head_of(checkpoint.tensors_in(files)):
+            return head
+    raise ValueError(
+        f"--speculative-config asks for MTP, but {checkpoint.model} has no mtp.* tensors: not in "
+        "its index, in a file beside it, or in mtp/. Remove the flag, or download the head: "
+        "vLLM fetches it by itself only when MTP is asked for online. Offline, it must be in "
+        "HF_HUB_CACHE, not in --download-dir."
+    )

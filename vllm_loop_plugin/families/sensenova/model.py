@@ -1,0 +1,93 @@
+"""SenseNova-Loop on the Qwen3.5 that vLLM has for this platform."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+from typing_extensions import override
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.platforms import current_platform
+
+from vllm_loop_plugin.base import compat
+from vllm_loop_plugin.base.substitution import substituting
+from vllm_loop_plugin.families.sensenova.config import RouterSettings, embedding_group_size
+from vllm_loop_plugin.families.sensenova.embedding import Int4EmbeddingMethod
+from vllm_loop_plugin.families.sensenova.routed_layer import RoutedLayer, choose_routing_paths
+from vllm_loop_plugin.families.sensenova.steady_decode import (
+    STEADY_DECODE,
+    offer_steady_decode,
+    why_no_steady_decode,
+)
+from vllm_loop_plugin.loop.family import SENSENOVA_BASE
+from vllm_loop_plugin.loop.model import LoopedModel
+from vllm_loop_plugin.quantization.fp4.linear import Fp4LinearMethod
+from vllm_loop_plugin.quantization.svdquant.awq import AwqLinearMethod, take_over_awq_layers
+from vllm_loop_plugin.quantization.svdquant.linear import NunchakuLinearMethod
+
+Qwen3_5: Any = compat.native_model_class(SENSENOVA_BASE)
+
+
+def _packed_embedding(group_size: int, dense: Any) -> VocabParallelEmbedding:
+    method = Int4EmbeddingMethod(group_size)
+    return VocabParallelEmbedding(dense.num_embeddings, dense.embedding_dim, quant_method=method)
+
+
+def _spread_4_bit_layers(decoder: Any) -> None:
+    """Half of them start beside a router, which takes SMs for each token."""
+    for module in decoder.modules():
+        method = getattr(module, "quant_method", None)
+        if isinstance(method, AwqLinearMethod | Fp4LinearMethod | NunchakuLinearMethod):
+            method.spreads = True
+
+
+class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
+    unused_modules = ("loop_gate",)
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        group_size = embedding_group_size(vllm_config.model_config.hf_config)
+        packed = {"embed_tokens": functools.partial(_packed_embedding, group_size)}
+        with substituting(packed if group_size else {}):
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._lora_dtype = vllm_config.model_config.dtype if vllm_config.lora_config else None
+        if self._paths.choose(STEADY_DECODE, why_no_steady_decode(vllm_config)):
+            offer_steady_decode(self, self._paths)
+
+    def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
+        take_over_awq_layers(decoder, vllm_config)
+        routing = RouterSettings.of(vllm_config.model_config.hf_config)
+        if routing is not None:
+            _spread_4_bit_layers(decoder)
+            choose_routing_paths(routing, vllm_config)
+        for index, layer in enumerate(decoder.layers):
+            # Trained in FP32. vLLM would round it, and its CPU kernels need it rounded.
+            if layer.layer_type == "linear_attention" and current_platform.is_cuda():
+                layer.linear_attn.dt_bias.data = layer.linear_attn.dt_bias.data.float()
+            if routing is not None and index in routing.layers:
+                decoder.layers[index] = RoutedLayer(layer, index, routing, vllm_config)
+
+    def process_weights_after_loading(self) -> None:
+        # No earlier: a kernel that repacks the head may take the name `weight` for itself.
+        if self._lora_dtype is not None:
+            for table in (self.language_model.model.embed_tokens, self.language_model.lm_head):
+                compat.let_lora_wrap(table, self._lora_dtype)
+        super().process_weights_after_loading()
+
+    @override
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: object,
+    ) -> Any:
+        output = super().forward(
+            input_ids, positions, intermediate_tensors, inputs_embeds, **kwargs
+        )
+        # A draft asks for the state after so many visits. One more stands for the final norm.
+        decoder = self.language_model.model
+        if decoder.end_layer + 1 in decoder.aux_hidden_state_layers:
+            hidden_states, features = output
+            return hidden_states, [*features, hidden_states]
+        return output

@@ -1,0 +1,49 @@
+"""SenseNova-Loop's MTP head: Qwen3.5's, read from wherever the checkpoint keeps it."""
+
+from typing import Any
+
+from typing_extensions import override
+from vllm.config import VllmConfig
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models.utils import PPMissingLayer, WeightsMapper
+
+from vllm_loop_plugin.base import compat
+from vllm_loop_plugin.base.contracts import require_overrides
+from vllm_loop_plugin.base.substitution import substituting
+from vllm_loop_plugin.checkpoint.audit import TensorAudit
+from vllm_loop_plugin.checkpoint.ledger import Weights
+from vllm_loop_plugin.loop.family import MTP_BASE, SENSENOVA
+
+Qwen3_5MTP: Any = compat.native_model_class(MTP_BASE)
+
+# The AWQ checkpoint's copy of the target's final norm, which the target has applied already.
+_UNUSED = ("model.main_norm.",)
+
+
+class SenseNovaLoopMTP(Qwen3_5MTP):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        require_overrides(type(self))
+        if vllm_config.model_config.architecture not in SENSENOVA:
+            raise ValueError(
+                "The draft is a SenseNova-Loop checkpoint, whose MTP head fits no other model. "
+                "Name another one in --speculative-config."
+            )
+        # vLLM puts the target's in their place, and these may be packed.
+        shared = dict.fromkeys(("embed_tokens", "lm_head"), lambda _: PPMissingLayer())
+        with substituting(shared):
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+
+        draft = vllm_config.speculative_config.draft_model_config
+        files = draft.hf_config.mtp_files
+        self.allow_patterns_overrides = files[:1]  # vLLM stops at the first that exists
+        self.secondary_weights = [
+            DefaultModelLoader.Source(draft.model, draft.revision, allow_patterns_overrides=[file])
+            for file in files[1:]
+        ]
+        renamer = WeightsMapper(orig_to_new_prefix={"mtp.": "model."})
+        self._audit = TensorAudit(self, vllm_config, renamer, "model.", _UNUSED)
+
+    @override
+    def load_weights(self, weights: Weights) -> set[str]:
+        own = ((name, tensor) for name, tensor in weights if name.startswith("mtp."))
+        return self._audit.load(super().load_weights, own)

@@ -1,0 +1,132 @@
+"""A Qwen3.5 layer whose residual is several streams, read and written through routers."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.distributed import tensor_model_parallel_all_reduce
+
+from vllm_loop_plugin.base.contracts import BrokenContractError
+from vllm_loop_plugin.base.settings import (
+    uses_gpu_kernels,
+    why_no_gpu_kernels,
+    why_no_hopper_kernels,
+)
+from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
+from vllm_loop_plugin.families.sensenova.config import RouterSettings
+from vllm_loop_plugin.families.sensenova.kernels.routing import fused, one_pass, reference
+
+
+class Streams(NamedTuple):
+    """What routed layers pass on in place of the residual, with the merge still pending."""
+
+    values: Tensor  # [tokens, streams, hidden]
+    logits: Tensor  # [tokens, rows], from the router of the sublayer that just ran
+
+
+def choose_routing_paths(settings: RouterSettings, vllm_config: VllmConfig) -> None:
+    paths, model = tuned_paths(vllm_config), vllm_config.model_config
+    if paths.choose("fused routers", why_no_gpu_kernels(vllm_config)):
+        fits = one_pass.fits(settings.streams, model.get_hidden_size(), model.dtype)
+        why_not = why_no_hopper_kernels(vllm_config) or first_reason(
+            (not fits, "its kernel needs two BF16 streams of at most 4096 values"),
+            (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set"),
+        )
+        paths.choose("one-pass routing of long prompts", why_not)
+
+
+class Router(nn.Module):
+    """One sublayer's router. It stays in FP32, and whole on every rank."""
+
+    def __init__(self, settings: RouterSettings, vllm_config: VllmConfig) -> None:
+        super().__init__()
+        width = settings.streams * vllm_config.model_config.get_hidden_size()
+        self.weight = nn.Parameter(torch.empty(settings.rows, width, dtype=torch.float32), False)
+        self.bias = nn.Parameter(torch.empty(settings.rows, dtype=torch.float32), False)
+        self.pre_scale = settings.pre_scale
+        self.iterations = settings.iterations
+        self.is_fused = uses_gpu_kernels(vllm_config)
+        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+
+    def forward(
+        self, update: Tensor, residual: Streams | Tensor | None, norm: Any
+    ) -> tuple[Tensor, Streams]:
+        """Stands where a plain layer adds and norms: returns the sublayer's input."""
+        values, logits = residual if isinstance(residual, Streams) else (residual, None)
+        inputs = (update, values, logits, self.weight, self.bias, norm.weight)
+        settings = (norm.variance_epsilon, self.pre_scale, self.iterations)
+        if self.is_fused:
+            normed, *streams = fused.route(*inputs, *settings, self.batch_invariant)
+        else:
+            normed, *streams = reference.route(*inputs, *settings)
+        return normed, Streams(*streams)
+
+    def collapse(self, update: Tensor, streams: Streams) -> Tensor:
+        collapse = fused.collapse if self.is_fused else reference.collapse
+        return collapse(update, streams.values, streams.logits, self.iterations)
+
+
+class RoutedLayer(nn.Module):
+    """Takes over a stock layer's modules, under the same names, and its place in the decoder."""
+
+    use_attn_reduce_scatter_for_moe = False  # the stock decoder asks its first layer
+
+    def __init__(
+        self, stock: Any, index: int, settings: RouterSettings, vllm_config: VllmConfig
+    ) -> None:
+        super().__init__()
+        self.layer_type = stock.layer_type
+        if self.layer_type == "linear_attention":
+            self.linear_attn = stock.linear_attn
+        else:
+            self.self_attn = stock.self_attn
+        self.mlp = stock.mlp
+        self.input_layernorm = stock.input_layernorm
+        self.post_attention_layernorm = stock.post_attention_layernorm
+        self.mhc_attn = Router(settings, vllm_config)
+        self.mhc_ffn = Router(settings, vllm_config)
+
+        self.collapses = index == settings.layers[-1]
+        self.ends_model = index == vllm_config.model_config.hf_text_config.num_hidden_layers - 1
+        # vLLM may leave the sum over ranks to the next norm, which a router now replaces.
+        down_proj = stock.mlp.down_proj
+        self.outputs_are_partial = down_proj.tp_size > 1 and not down_proj.reduce_results
+        self._check_against(stock)
+
+    def _check_against(self, stock: Any) -> None:
+        """This layer replaces the stock one's `forward`, so it must know of all that is in it."""
+        parts = dict(stock.named_children()) | dict(stock.named_parameters(recurse=False))
+        if unknown := parts.keys() - self._modules.keys():
+            raise BrokenContractError(f"Qwen3.5's layer has {min(unknown)}, which routers skip")
+        is_linear = self.layer_type == "linear_attention"
+        output = self.linear_attn.out_proj if is_linear else self.self_attn.o_proj
+        if output.tp_size > 1 and output.reduce_results == self.outputs_are_partial:
+            raise BrokenContractError(
+                "Qwen3.5's attention and MLP sum over ranks in different ways"
+            )
+
+    def forward(
+        self, positions: Tensor, hidden_states: Tensor, residual: Streams | Tensor | None
+    ) -> tuple[Tensor, Streams | Tensor | None]:
+        if residual is not None:
+            hidden_states = self._sum_ranks(hidden_states)
+        x, streams = self.mhc_attn(hidden_states, residual, self.input_layernorm)
+        if self.layer_type == "linear_attention":
+            update = self.linear_attn(hidden_states=x)
+        else:
+            update = self.self_attn(hidden_states=x, positions=positions)
+
+        x, streams = self.mhc_ffn(self._sum_ranks(update), streams, self.post_attention_layernorm)
+        update = self.mlp(x)
+        if not self.collapses:
+            return update, streams
+
+        hidden_states = self.mhc_ffn.collapse(self._sum_ranks(update), streams)
+        if self.ends_model:  # the final norm needs something to add
+            return torch.zeros_like(hidden_states), hidden_states
+        return hidden_states, None
+
+    def _sum_ranks(self, output: Tensor) -> Tensor:
+        return tensor_model_parallel_all_reduce(output) if self.outputs_are_partial else output

@@ -1,0 +1,51 @@
+"""Whether a run gets `state.SteadyDecodeState`, a module that only a GPU's worker can import."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from vllm_loop_plugin.base import compat
+from vllm_loop_plugin.base.contracts import find_lost_override
+from vllm_loop_plugin.base.settings import why_no_gpu_kernels
+from vllm_loop_plugin.base.tuned_paths import TunedPaths, first_reason
+
+STEADY_DECODE = "steady decode"
+NO_WHOLE_GRAPHS = "decoding does not run in whole CUDA graphs"
+
+
+def why_no_steady_decode(vllm_config: VllmConfig) -> str | None:
+    if reason := why_no_gpu_kernels(vllm_config):
+        return reason
+    try:
+        from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder as Builder
+
+        from vllm_loop_plugin.families.sensenova.decode_state import SteadyDecodeState
+    except ImportError as error:
+        return f"vLLM has moved what it builds on ({error})"
+    compilation, drafts = vllm_config.compilation_config, vllm_config.speculative_config
+    graphs = compilation.cudagraph_mode
+    sizes = getattr(compilation, "decode_cudagraph_capture_request_sizes", None)
+    is_adaptive = getattr(drafts, "enable_adaptive_verification", False)
+    return find_lost_override(SteadyDecodeState) or first_reason(
+        (compat.why_not_v2_runner(vllm_config), "it needs vLLM's V2 model runner"),
+        ("update_block_table" not in vars(Builder), "this vLLM cannot refresh DeltaNet's metadata"),
+        (not graphs.has_full_cudagraphs(), NO_WHOLE_GRAPHS),
+        (graphs.separate_routine() and sizes == [], NO_WHOLE_GRAPHS),
+        (is_adaptive, "adaptive verification decides each step's lengths on the GPU"),
+    )
+
+
+def offer_steady_decode(model: Any, paths: TunedPaths) -> None:
+    """vLLM asks a model for the class of its state, and has done so by the first forward pass."""
+    from vllm_loop_plugin.families.sensenova.decode_state import SteadyDecodeState
+
+    def get_model_state_cls() -> type:
+        unasked.remove()
+        return SteadyDecodeState
+
+    def warn(*_: object) -> None:
+        unasked.remove()
+        paths.choose(STEADY_DECODE, "vLLM did not ask the model for its state")
+
+    unasked = model.register_forward_pre_hook(warn)
+    model.get_model_state_cls = get_model_state_cls

@@ -1,0 +1,1 @@
+"""How every kernel is compiled, launched and registered with PyTorch."""

@@ -1,0 +1,1 @@
+"""GEMM kernels for 4-bit weights."""

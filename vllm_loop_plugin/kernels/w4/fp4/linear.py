@@ -1,0 +1,118 @@
+"""The product with a packed weight, as one `torch.library` op that picks a kernel by tokens."""
+
+import functools
+import json
+
+import torch
+from torch import Tensor
+
+from vllm_loop_plugin.kernels.runtime.ops import custom_op
+from vllm_loop_plugin.kernels.w4.fp4 import few_tokens, many_tokens, reference
+from vllm_loop_plugin.kernels.w4.fp4.cuda_source import Shape
+from vllm_loop_plugin.kernels.w4.fp4.humming_layout import (
+    Packed,
+    layer_config,
+    pack,
+    smallest_factor,
+)
+
+_HUMMING_MODES = {
+    invariant: json.dumps({"gemm_type": "dense", "use_batch_invariant": invariant})
+    for invariant in (False, True)
+}
+
+
+def _output(x: Tensor, codes: Tensor, scales: Tensor, factors: Tensor, *_: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], factors.shape[0])
+
+
+@custom_op(fake=_output)
+def fp4_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    factors: Tensor,
+    factor_runs: Tensor,
+    common_factor: Tensor,
+    locks: Tensor,
+    bias: Tensor | None,
+    use_own_kernels: bool,
+    batch_invariant: bool,
+    spreads: bool = False,
+) -> Tensor:
+    """[..., K] -> [..., N]. The tensors between `x` and `bias` are a `Packed`.
+
+    `bias` must be a stored weight: it may be read before the kernel ahead has ended.
+    For `spreads`, see `schedule.spread`.
+    """
+    weight = Packed(codes, scales, factors, factor_runs, common_factor, locks)
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) == 0:
+        return _output(x, *weight)
+    if not rows.is_contiguous() or rows.data_ptr() % 16:
+        rows = rows.clone(memory_format=torch.contiguous_format)
+    shape = Shape(len(factors), rows.shape[1], weight.group, x.dtype)
+    if use_own_kernels and len(rows) <= few_tokens.VARIANTS[-1]:
+        y, bias = few_tokens.multiply(rows, weight, shape, bias, spreads), None
+    elif use_own_kernels and many_tokens.pays(shape, len(rows)):
+        y = many_tokens.multiply(rows, weight, shape)
+    else:
+        y = _multiply_with_humming(rows, weight, shape, batch_invariant)
+    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], -1)
+
+
+def _multiply_with_humming(
+    x: Tensor, weight: Packed, shape: Shape, batch_invariant: bool
+) -> Tensor:
+    from humming.ops import humming_gemm
+
+    # Humming writes 8 outputs at a time; the padded weight has rows for them.
+    config = layer_config(*shape._replace(n=shape.n + -shape.n % 8), x.device)
+    y = humming_gemm(
+        layer_config=config.to_str(),
+        compute_config=_HUMMING_MODES[batch_invariant],
+        inputs=x,
+        weight=weight.codes,
+        weight_scale=weight.scales,
+        weight_scale_2=weight.common_factor,
+        locks=weight.locks,
+    )[:, : shape.n].contiguous()
+    runs = weight.factor_runs.tolist()
+    common = smallest_factor(factor for *_, factor in runs)
+    for first, end, factor in runs:
+        if first < end and factor != common:
+            y[:, int(first) : int(end)] *= factor / common
+    return y
+
+
+def prepare_humming(weight: Packed, shape: Shape, batch_invariant: bool) -> None:
+    """Humming compiles for all sizes at its first call, which vLLM's warm-up may never make."""
+    x = weight.codes.new_zeros(64, shape.k, dtype=shape.dtype)
+    _multiply_with_humming(x, weight, shape, batch_invariant)
+
+
+def prepare_own_kernels(shape: Shape, device: torch.device, spreads: bool) -> str | None:
+    """Compiles them for a layer, or says why they cannot be used."""
+    if fault := find_fault(shape.group, shape.dtype, device):
+        return fault
+    few_tokens.variants_for(shape, device, spreads)
+    many_tokens.decoder_for(shape, device)
+    return None
+
+
+@functools.cache
+def find_fault(group: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Another version of Humming may pack weights otherwise, and NVRTC may be missing."""
+    shape, generator = Shape(320, 256, group, dtype), torch.Generator(device).manual_seed(0)
+    draw = functools.partial(torch.randint, generator=generator, device=device, dtype=torch.uint8)
+    scales = draw(116, 127, (shape.n, shape.k // group))
+    codes, factors = draw(256, (shape.n, shape.k // 2)), scales[:, 0].float() / 2**16
+    weight = reference.Fp4Weight(codes, scales, factors)
+    x = torch.randn(5, shape.k, generator=generator, device=device, dtype=dtype)
+    try:
+        got = few_tokens.multiply(x, pack(weight, dtype), shape, None).float()
+    except (ImportError, RuntimeError) as error:
+        return str(error)
+    expected = reference.linear(x.float(), weight)
+    is_right = (got - expected).norm() < 0.01 * expected.norm()
+    return None if is_right else "this version of Humming has another layout"

@@ -1,0 +1,51 @@
+"""Refuses loop settings in a request. vLLM would take any field, and ignore it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vllm_loop_plugin.base import patches
+from vllm_loop_plugin.base.validation import brief, closest
+from vllm_loop_plugin.loop.ours import is_ours
+
+_SETTINGS = ("loop_settings", "eval_count", "slices", "mhc", "hf_overrides")
+
+
+def _refuse(keys: Iterable[object], model_config: Any) -> None:
+    from vllm.exceptions import VLLMValidationError
+
+    for key in map(str, keys):
+        is_setting = key.lower().startswith("loop") or closest(key.lower(), _SETTINGS, 0.85)
+        if is_setting and is_ours(model_config):
+            raise VLLMValidationError(
+                f"The request sets {brief(key)}, but the plan is fixed when the engine starts. "
+                "Remove it, and give loop_settings to --hf-overrides."
+            )
+
+
+def refuse_loop_settings_in_requests() -> None:
+    from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+    from vllm.entrypoints.pooling.base.serving import PoolingBaseServing
+    from vllm.entrypoints.serve.engine.serving import BaseServing
+    from vllm.sampling_params import SamplingParams
+
+    def verify(stock: Any, params: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+        _refuse(params.extra_args or (), model_config)
+        return stock(params, model_config, *args, **kwargs)
+
+    async def check_model(stock: Any, serving: Any, request: Any) -> Any:
+        """Every route asks this first, so a stream is refused before it begins."""
+        fields = (getattr(request, name, None) or {} for name in ("model_extra", "vllm_xargs"))
+        _refuse((key for each in fields for key in each), serving.model_config)
+        return await stock(serving, request)
+
+    async def create_messages(
+        stock: Any, serving: Any, request: Any, raw_request: Any = None
+    ) -> Any:
+        """This route's request class drops the fields that it does not know."""
+        _refuse(await raw_request.json() if raw_request else (), serving.model_config)
+        return await stock(serving, request, raw_request)
+
+    patches.wrap(SamplingParams, "verify", verify)
+    patches.wrap(AnthropicServingMessages, "create_messages", create_messages)
+    for serving_class in (BaseServing, PoolingBaseServing):
+        patches.wrap(serving_class, "_check_model", check_model)

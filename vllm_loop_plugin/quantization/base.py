@@ -1,0 +1,36 @@
+"""What the plugin's quantization configs share."""
+
+from typing import Any
+
+import torch
+from typing_extensions import override
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from vllm_loop_plugin.base.contracts import require_overrides
+from vllm_loop_plugin.checkpoint.names import fused_parts
+from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
+
+
+class FourBitConfig(QuantizationConfig):
+    """Decides each layer by the names that its parts have in the checkpoint."""
+
+    def __init__(self) -> None:
+        require_overrides(type(self))
+        super().__init__()
+        self._on_disk = ModulesOnDisk()
+
+    @override
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    @override
+    def get_min_capability(cls) -> int:
+        return 75
+
+    @override
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self._on_disk.add_mapper(hf_to_vllm_mapper)
+
+    def _parts(self, prefix: str) -> list[str]:
+        return fused_parts(prefix, self.packed_modules_mapping)

@@ -1,0 +1,148 @@
+"""`--quantization loop_fp4`. This module is imported in every process, so it imports little."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from typing_extensions import override
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.quantization import LOOP_FP4
+from vllm_loop_plugin.quantization.base import FourBitConfig
+from vllm_loop_plugin.quantization.fp4.detection import fp4_dialect, stored_quantization
+from vllm_loop_plugin.quantization.fp4.formats import Fp4Format
+from vllm_loop_plugin.quantization.fp4.producers import modelopt
+from vllm_loop_plugin.quantization.fp4.producers.dialects import (
+    Dialect,
+    read_dialect,
+    scheme_of_layer,
+)
+from vllm_loop_plugin.quantization.fp4.producers.experts_only import ExpertsOnly
+from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+
+def select_loop_fp4(model_config: "ModelConfig", by_default: bool) -> None:
+    """Check a checkpoint for which the method is named, or pick it for one that has FP4 layers."""
+    asked = str(model_config.quantization).lower() == LOOP_FP4
+    if not (asked or (by_default and model_config.quantization is None)):
+        return
+    config = model_config.hf_config
+    stored = stored_quantization(
+        config, lambda file: get_hf_file_to_dict(file, model_config.model, model_config.revision)
+    )
+    if dialect := fp4_dialect(stored, config.model_type):
+        config.quantization_config, model_config.quantization = dialect.config, LOOP_FP4
+    elif asked:
+        kind = stored.get("quant_algo") or stored.get("format") or stored.get("quant_method")
+        raise ValueError(
+            f"--quantization is {LOOP_FP4}, but the checkpoint has no FP4 layer in a format that "
+            f"it reads: it is {kind or 'not quantized'}. Remove the flag."
+        )
+
+
+class LoopFp4Config(FourBitConfig):
+    """FP4 linear layers and experts get our methods, and layers in any other format vLLM's own."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__()
+        self._dialect = dialect
+        self._ties_head = False
+        self.weight_block_size = dialect.config.get("weight_block_size")  # DeepSeek-V4 asks
+        # Where only experts are FP4, one config of vLLM's serves all other layers.
+        self._stock = dialect.stock_config("", None) if isinstance(dialect, ExpertsOnly) else None
+        if not isinstance(dialect, modelopt.ModelOpt):  # attention layers look for this
+            self.kv_cache_scheme = dialect.config.get("kv_cache_scheme")
+
+    @override
+    def get_name(self) -> Any:
+        return LOOP_FP4
+
+    @staticmethod
+    @override
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    @override
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> Any:
+        return LOOP_FP4 if user_quant == LOOP_FP4 else None
+
+    @classmethod
+    @override
+    def from_config(cls, config: dict[str, Any]) -> "LoopFp4Config":
+        dialect = read_dialect(config)
+        assert dialect is not None, "select_loop_fp4 has checked the config"
+        return cls(dialect)
+
+    @override
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        configs = (hf_config, hf_config.get_text_config())
+        self._ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
+        self._on_disk = ModulesOnDisk(StoredCheckpoint(model_name, revision).tensors)
+
+    @override
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+        if self._stock is not None:
+            self._stock.apply_vllm_mapper(hf_to_vllm_mapper)
+
+    @override
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+        from vllm.model_executor.layers.linear import LinearBase
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+        from vllm_loop_plugin.quantization.fp4.experts import Fp4ExpertsMethod
+
+        scheme = None
+        if isinstance(layer, RoutedExperts):
+            names = (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name)
+            parts = [f"{prefix}.0.{name}" for name in names if name]
+            scheme = self._scheme(prefix, parts)
+            if scheme is None:
+                self._on_disk.check(parts, is_quantized=False)
+            if isinstance(scheme, Fp4Format):
+                return Fp4ExpertsMethod(scheme, layer)
+        elif self._stock is not None:
+            self._stock.packed_modules_mapping = self.packed_modules_mapping
+            return self._stock.get_quant_method(layer, prefix)
+        elif isinstance(layer, ParallelLMHead) and self._ties_head:
+            self._on_disk.check([prefix], is_quantized=False)
+        elif isinstance(layer, LinearBase | ParallelLMHead):
+            return self._linear_method(layer, prefix, isinstance(layer, LinearBase))
+        elif self._on_disk.has_scales(prefix):  # an embedding
+            scheme = self._scheme(prefix, [prefix])
+        if scheme is not None or isinstance(layer, AttentionLayerBase):
+            return self._dialect.stock_config(prefix, scheme).get_quant_method(layer, prefix)
+        return None
+
+    def _linear_method(self, layer: torch.nn.Module, prefix: str, needs_method: bool) -> Any:
+        from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+        from vllm_loop_plugin.quantization.fp4.linear import Fp4LinearMethod
+
+        parts = self._parts(prefix)
+        present = self._on_disk.present(parts)
+        scheme = self._scheme(prefix, present)
+        method = None
+        if isinstance(scheme, Fp4Format):
+            method = Fp4LinearMethod(scheme, [self._on_disk.names(part)[-1] for part in parts])
+        elif scheme is not None:
+            method = self._dialect.stock_config(prefix, scheme).get_quant_method(layer, prefix)
+        is_quantized = not isinstance(method, UnquantizedLinearMethod | None)
+        self._on_disk.check([prefix, *present], is_quantized, getattr(layer, "has_bias", False))
+        return method or (UnquantizedLinearMethod() if needs_method else None)
+
+    def _scheme(self, prefix: str, parts: list[str]) -> Any:
+        if all(map(self._on_disk.is_dense_after_all, parts)):
+            return None
+        spelt = {part: self._on_disk.names(part) for part in parts}
+        return scheme_of_layer(self._dialect, self._on_disk.names(prefix), spelt)

@@ -1,0 +1,169 @@
+"""vLLM's method for a layer of FP4 experts."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+
+from vllm_loop_plugin.base import patches
+from vllm_loop_plugin.kernels.w4.experts import few_tokens, humming, marlin, reference
+from vllm_loop_plugin.kernels.w4.experts.reference import Activation, Experts, Projection, Routing
+from vllm_loop_plugin.kernels.w4.fp4 import humming_layout
+from vllm_loop_plugin.kernels.w4.fp4.linear import find_fault
+from vllm_loop_plugin.kernels.w4.fp4.reference import NVFP4_GROUP
+from vllm_loop_plugin.quantization.backends import Backend, choose_expert_backend
+from vllm_loop_plugin.quantization.fp4.expert_loading import ExpertLoader
+from vllm_loop_plugin.quantization.fp4.formats import Fp4Format, unsupported
+from vllm_loop_plugin.quantization.fp4.linear import current_situation
+from vllm_loop_plugin.quantization.startup import (
+    join_engine,
+    prove_backend,
+    report_backend,
+    sample_inputs,
+)
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_ACTIVATIONS = {
+    "silu": Activation(),
+    "gelu_tanh": Activation(slope=_GELU_SLOPE, cubic=0.044715 * _GELU_SLOPE),
+    "swigluoai": Activation(slope=1.702, offset=1.0, limit=7.0),
+    "swigluoai_uninterleave": Activation(),
+}
+
+
+def activation_of(layer: Any) -> Activation:
+    name = layer.activation.value
+    if name not in _ACTIVATIONS:
+        raise unsupported(f"the activation {name} of {layer.layer_name}")
+    given = {"limit": layer.swiglu_limit} if name != "gelu_tanh" else {}
+    if name == "swigluoai_uninterleave":
+        given |= {"slope": layer.swiglu_alpha, "offset": layer.swiglu_beta}
+    return _ACTIVATIONS[name]._replace(**{k: float(v) for k, v in given.items() if v is not None})
+
+
+class Fp4ExpertsMethod(FusedMoEMethodBase):
+    def __init__(self, fp4: Fp4Format, layer: Any) -> None:
+        super().__init__(layer.moe_config)
+        config, parallel = get_current_vllm_config(), layer.moe_config.moe_parallel_config
+        adapted = config.lora_config and (config.lora_config.target_modules or ["experts"])
+        if adapted and "experts" in adapted:
+            raise unsupported("LoRA on experts (--lora-target-modules can leave them out)")
+        if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
+            raise unsupported(f"--all2all-backend {parallel.all2all_backend}")
+        is_gathered = parallel.dp_size > 1 or parallel.pcp_size > 1 or parallel.sp_size > 1
+        if self.moe.has_hash_routing and is_gathered:  # vLLM gathers the rows but not their ids
+            raise unsupported("routing by token id with data, context or sequence parallelism")
+        self.fp4, self._activation = fp4, activation_of(layer)
+        # A `Projection`'s tensors on the layer. vLLM offloads them by the checkpoint's names.
+        self._names = (fp4.codes, "weight_scale", "factors", "bias", "common_factors")
+        self._is_dummy = config.load_config.load_format == "dummy"
+        self._situation = current_situation(fp4.name, layer.params_dtype)
+        self.backend = choose_expert_backend(self._situation, config.kernel_config.moe_backend)
+        self._why_not = self._situation.why_not_fp4_kernels(config.kernel_config.moe_backend)
+        self._paths = join_engine(self, config)
+        self._paths.wait_for(layer)
+
+    @override
+    def create_weights(self, layer: Any, *, params_dtype: torch.dtype, **_: Any) -> None:
+        self._dtype, self._loader = params_dtype, ExpertLoader(layer, self.fp4, params_dtype)
+
+    @override
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    @property
+    @override
+    def topk_indices_dtype(self) -> torch.dtype:
+        return torch.int32
+
+    def _describe(self, gate_up: Projection, down: Projection) -> Experts:
+        sizes = (self._loader.hidden, self._loader.width, self.fp4.group)
+        return Experts(gate_up, down, self._activation, *sizes)
+
+    @override
+    def process_weights_after_loading(self, layer: Any) -> None:
+        plain = self._describe(*self._loader.finish(layer, self._is_dummy))
+        trials = [] if self.backend is Backend.REFERENCE else self._trials(layer, plain)
+        experts = self._pack(plain, layer)
+        for stack, projection in (("w13", experts.gate_up), ("w2", experts.down)):
+            for name, tensor in zip(self._names, projection, strict=True):
+                parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
+                layer.register_parameter(f"{stack}_{name}", parameter)
+        # This also compiles every kernel, whatever sizes vLLM's warm-up has.
+        for x, routing, expected in trials:
+            prove_backend(self.backend, layer.layer_name, self._mix(layer, x, routing), expected)
+        report_backend(self._paths, f"{self.fp4.name} expert", self.backend, self._why_not)
+        self._paths.ready(layer)
+
+    def _trials(self, layer: Any, plain: Experts) -> list[tuple[Tensor, Routing, Tensor]]:
+        """Inputs for few tokens and for many, each with the reference's result."""
+        device, local_ids = plain.down.codes.device, layer.expert_map
+        ids = torch.arange(layer.top_k, device=device)
+        if local_ids is not None:  # this rank's experts first
+            ids = (local_ids < 0).int().argsort(stable=True)[ids]
+        x = sample_inputs(64, plain.hidden, self._dtype, device)
+        ids = ids.int().repeat(len(x), 1)
+        weights = torch.full_like(ids, 1 / layer.top_k, dtype=torch.float32)
+        expected = reference.mix(x, plain, Routing(ids, weights, local_ids))
+        return [(x[:n], Routing(ids[:n], weights[:n], local_ids), expected[:n]) for n in (1, 64)]
+
+    def _pack(self, experts: Experts, layer: Any) -> Experts:
+        device, group = experts.down.codes.device, experts.group
+        if self.backend is Backend.MARLIN:
+            if group != NVFP4_GROUP and self._dtype != torch.bfloat16:
+                raise unsupported("MXFP4 experts on Marlin without --dtype bfloat16")
+            if group == NVFP4_GROUP and any(
+                marlin.loses_scales(p, self._dtype) for p in experts[:2]
+            ):
+                raise ValueError(
+                    f"Marlin would zero the small block scales of {layer.layer_name}. Install "
+                    "humming-kernels, and leave out --moe-backend marlin."
+                )
+            return marlin.pack(experts, self._dtype)
+        if self.backend is Backend.REFERENCE:
+            return experts
+        patches.compile_humming_kernels_once()
+        try:
+            experts = humming.pack(experts, self._dtype)
+        except humming_layout.ScalesOutOfRangeError as error:
+            raise ValueError(f"In {layer.layer_name}, {error}. Use --dtype bfloat16.") from None
+        layer.register_buffer("locks", humming_layout.new_locks(device), persistent=False)
+        if self.backend is Backend.HOPPER and (fault := find_fault(group, self._dtype, device)):
+            self.backend, self._why_not = Backend.HUMMING, fault
+        return experts
+
+    @override
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: Any = None,
+    ) -> Tensor:
+        """vLLM runs any shared experts itself."""
+        if len(x) == 0:
+            return torch.empty_like(x)
+        if layer.apply_router_weight_on_input:  # only with one expert for each token
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        ids, weights = topk_ids.int().contiguous(), topk_weights.float().contiguous()
+        return self._mix(layer, x.contiguous(), Routing(ids, weights, layer.expert_map))
+
+    def _mix(self, layer: Any, x: Tensor, routing: Routing) -> Tensor:
+        gate_up, down = (
+            Projection(*(getattr(layer, f"{stack}_{name}") for name in self._names))
+            for stack in ("w13", "w2")
+        )
+        problem = (x, self._describe(gate_up, down), routing)
+        if self.backend is Backend.REFERENCE:
+            return reference.mix(*problem)
+        if self.backend is Backend.MARLIN:
+            return marlin.mix(*problem)
+        if self.backend is Backend.HOPPER and len(x) <= few_tokens.MOST_TOKENS:
+            return few_tokens.mix(*problem)
+        return humming.mix(*problem, layer.locks, self._situation.batch_invariant)

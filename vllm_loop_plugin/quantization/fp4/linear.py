@@ -1,0 +1,182 @@
+"""vLLM's method for an FP4 linear layer or output head."""
+
+import importlib.util
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.platforms import current_platform
+
+from vllm_loop_plugin.base import compat, patches
+from vllm_loop_plugin.base.compile_key import add_to_compile_key
+from vllm_loop_plugin.base.settings import Settings
+from vllm_loop_plugin.kernels.w4.fp4 import humming_layout, reference
+from vllm_loop_plugin.kernels.w4.fp4.cuda_source import Shape
+from vllm_loop_plugin.kernels.w4.fp4.linear import fp4_linear, prepare_humming, prepare_own_kernels
+from vllm_loop_plugin.quantization.backends import Backend, Situation, choose_backend
+from vllm_loop_plugin.quantization.fp4.formats import Fp4Format
+from vllm_loop_plugin.quantization.fp4.linear_loading import Fp4Loader
+from vllm_loop_plugin.quantization.startup import (
+    join_engine,
+    prove_backend,
+    report_backend,
+    sample_inputs,
+)
+
+_PROOF_SIZE = 64  # tokens and outputs
+_LARGEST_NVFP4 = 448 * 6  # in units of the global scale
+
+
+def current_situation(scheme: str | None, dtype: torch.dtype) -> Situation:
+    """`scheme` begins the keys of `linear_backend_per_quant` that apply."""
+    config = get_current_vllm_config()
+    by_format = config.kernel_config.linear_backend_per_quant or {}
+    asked = (name for key, name in by_format.items() if scheme and key.startswith(scheme.lower()))
+    is_nvidia = current_platform.is_cuda()
+    return Situation(
+        capability=current_platform.get_device_capability().to_int() if is_nvidia else None,
+        has_humming=importlib.util.find_spec("humming") is not None,
+        is_16_bit=dtype.itemsize == 2,
+        kernels=Settings.parse(config.additional_config).kernels,
+        linear_backend=next(asked, config.kernel_config.linear_backend),
+        batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+    )
+
+
+class Fp4LinearMethod(LinearMethodBase):
+    """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
+
+    spreads = False  # a model may set it before loading; see `kernels.fp4.schedule.spread`
+
+    def __init__(self, fp4: Fp4Format, part_names: list[str]) -> None:
+        self.fp4, self._part_names = fp4, part_names
+        self._vllm_config = get_current_vllm_config()
+        self._is_dummy = self._vllm_config.load_config.load_format == "dummy"
+        self._factor_runs: Tensor | None = None
+        self._paths = join_engine(self, self._vllm_config)
+
+    @override
+    def create_weights(
+        self,
+        layer: nn.Module,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        self._dtype, self._situation = params_dtype, current_situation(self.fp4.name, params_dtype)
+        self._widths = output_partition_sizes
+        self._paths.wait_for(layer)
+        choose_backend(self._situation, self.fp4.fp4_inputs)  # refuses before weights are read
+        shape = (sum(output_partition_sizes), input_size_per_partition)
+        stock_loader = extra_weight_attrs["weight_loader"]
+        self._loader = Fp4Loader(layer, self.fp4, self._part_names, shape, input_size, stock_loader)
+
+    @override
+    def process_weights_after_loading(self, layer: Any) -> None:
+        weight = self._loader.finish(layer, self._is_dummy)
+        input_scales = [scale for scale in self._loader.input_scales if 0 < scale < math.inf]
+        can_be_w4a4 = (
+            self.fp4.fp4_inputs
+            and bool(input_scales or not self.fp4.input_scale)
+            and len(weight.factors.unique()) == 1
+        )
+        self.backend = choose_backend(self._situation, can_be_w4a4)
+        self._why_not = self._situation.why_not_fp4_kernels(self._situation.linear_backend)
+        if self.backend is not Backend.REFERENCE:
+            self._prepare_and_prove(layer, weight, max(input_scales, default=1.0))
+        if self.backend is Backend.REFERENCE:
+            self._keep(layer, weight.codes, weight.scales, weight.factors)
+        if hasattr(layer, "org_vocab_size"):
+            compat.let_lora_wrap(layer, self._dtype)
+        add_to_compile_key(self._vllm_config, self.backend.name)
+        report_backend(self._paths, f"{self.fp4.name} linear", self.backend, self._why_not)
+        self._paths.ready(layer)
+
+    def _prepare_and_prove(
+        self, layer: Any, weight: reference.Fp4Weight, input_scale: float
+    ) -> None:
+        """Compares some outputs of each shard, at more tokens than our few-token kernel takes."""
+        x = sample_inputs(_PROOF_SIZE, weight.shape[1], self._dtype, weight.codes.device)
+        if self.backend is Backend.NATIVE:  # inputs beyond their calibrated range would be clipped
+            x *= min(1.0, input_scale * _LARGEST_NVFP4 / 8)
+        step = -(-weight.shape[0] // _PROOF_SIZE)
+        rows = (t[::step].contiguous() for t in (weight.codes, weight.scales, weight.factors))
+        expected = reference.linear(x, reference.Fp4Weight(*rows))
+        if self.backend is Backend.NATIVE:
+            self._prepare_native(layer, weight, input_scale)
+        else:
+            self._pack(layer, weight)
+        if self.backend is not Backend.REFERENCE:
+            got = self.apply(layer, x)[:, ::step]
+            prove_backend(self.backend, self._part_names[0], got, expected)
+
+    def _keep(self, layer: nn.Module, codes: Tensor, scales: Tensor, factors: Tensor) -> None:
+        # Under the checkpoint's names, by which vLLM offloads them and finds a layer's device.
+        _set_parameters(layer, **{self.fp4.codes: codes}, weight_scale=scales, factors=factors)
+
+    def _pack(self, layer: nn.Module, weight: reference.Fp4Weight) -> None:
+        try:
+            packed = humming_layout.pack(weight, self._dtype, len(self._widths))
+        except humming_layout.ScalesOutOfRangeError as error:
+            self.backend, self._why_not = Backend.REFERENCE, f"in {self._part_names[0]}, {error}"
+            return
+        if self._factor_runs is not None and not self._factor_runs.equal(packed.factor_runs):
+            raise ValueError(
+                f"{self._part_names[0]} was reloaded with other global scales, but the old ones "
+                "are part of the CUDA graphs. Restart the engine on the new checkpoint."
+            )
+        self._keep(layer, packed.codes, packed.scales, packed.factors)
+        layer.register_buffer("common_factor", packed.common_factor, persistent=False)
+        layer.register_buffer("locks", packed.locks, persistent=False)
+        self._factor_runs = packed.factor_runs
+        shape = Shape(*weight.shape, weight.group, self._dtype)
+        if self.backend is Backend.HOPPER and (
+            fault := prepare_own_kernels(shape, packed.codes.device, self.spreads)
+        ):
+            self.backend, self._why_not = Backend.HUMMING, fault
+        patches.compile_humming_kernels_once()
+        prepare_humming(packed, shape, self._situation.batch_invariant)
+
+    def _prepare_native(self, layer: Any, weight: reference.Fp4Weight, input_scale: float) -> None:
+        """Hands the layer to vLLM as if it had come from compressed-tensors."""
+        from vllm.model_executor.layers.quantization.compressed_tensors import schemes
+
+        layer.logical_widths, layer.params_dtype = self._widths, self._dtype
+        layer.output_size_per_partition, layer.input_size_per_partition = weight.shape
+        _set_parameters(layer, weight_packed=weight.codes, weight_scale=weight.scales)
+        if weight.group == reference.NVFP4_GROUP:
+            _set_parameters(
+                layer,
+                weight_scale=weight.scales.view(torch.float8_e4m3fn),
+                weight_global_scale=1 / weight.factors[:1],
+                input_global_scale=weight.factors.new_tensor([1 / input_scale]),
+            )
+            self._native = schemes.CompressedTensorsW4A4Fp4()
+        else:
+            self._native = schemes.CompressedTensorsW4A4Mxfp4()
+        self._native.process_weights_after_loading(layer)
+
+    @override
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.backend is Backend.NATIVE:
+            return self._native.apply_weights(layer, x, bias)
+        weight = (getattr(layer, self.fp4.codes), layer.weight_scale, layer.factors)
+        if self.backend is Backend.REFERENCE:
+            return reference.linear(x, reference.Fp4Weight(*weight), bias)
+        assert self._factor_runs is not None
+        packed = (*weight, self._factor_runs, layer.common_factor, layer.locks)
+        flags = (self.backend is Backend.HOPPER, self._situation.batch_invariant, self.spreads)
+        return fp4_linear(x, *packed, bias, *flags)
+
+
+def _set_parameters(layer: nn.Module, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))

@@ -1,0 +1,117 @@
+"""Ordinary AWQ layers on the kernels for Nunchaku's AWQ, which decode faster on Hopper."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from typing_extensions import override
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+
+from vllm_loop_plugin.base import compat, patches
+from vllm_loop_plugin.base.compile_key import add_to_compile_key
+from vllm_loop_plugin.base.contracts import find_lost_override
+from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
+from vllm_loop_plugin.kernels.w4.svdquant import layout
+from vllm_loop_plugin.kernels.w4.svdquant.linear import compile_kernels, svdquant_linear
+from vllm_loop_plugin.kernels.w4.svdquant.reference import INT4_GROUP, Weight, from_nibbles
+from vllm_loop_plugin.quantization.exclusions import quant_method
+from vllm_loop_plugin.quantization.fp4.linear import current_situation
+
+_PATH = "AWQ kernels"
+
+
+def _unpack(words: Tensor) -> Tensor:
+    """int32 [rows, N / 8] -> int8 [N, rows]. A word has its four even outputs first."""
+    nibbles = from_nibbles(words, is_signed=False)
+    return nibbles.unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
+
+
+def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Weight:
+    """A zero point becomes an offset, and a group becomes several of the kernels' size."""
+    parts = len(qweight) // len(scales) // INT4_GROUP
+    zeros, scales = (each.repeat_interleave(parts, 1) for each in (_unpack(qzeros), scales.T))
+    return Weight(_unpack(qweight), scales, offsets=-zeros * scales)
+
+
+class AwqLinearMethod(LinearMethodBase):
+    """One for each layer. vLLM's method makes and loads it, and runs it if ours cannot compile."""
+
+    spreads = False  # as for `Fp4LinearMethod`
+
+    def __init__(self, stock: Any) -> None:
+        self._stock, self._runs_kernels = stock, True
+        self._vllm_config = get_current_vllm_config()
+
+    @override
+    def create_weights(self, *args: Any, **kwargs: Any) -> None:
+        self._stock.create_weights(*args, **kwargs)
+
+    @override
+    def process_weights_after_loading(self, layer: Any) -> None:
+        weight = read_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)
+        dtype, self._outputs = weight.scales.dtype, len(weight.codes)
+        shape = layout.layer_of(weight, dtype, rounds=False)._replace(spreads=self.spreads)
+        try:
+            compile_kernels(shape, weight.codes.device, batch_invariant=False)
+        except (ImportError, RuntimeError) as error:  # NVRTC may be missing
+            tuned_paths(self._vllm_config).choose(_PATH, f"they do not work here ({error})")
+            add_to_compile_key(self._vllm_config, "stock AWQ")
+            self._runs_kernels = False
+            self._stock.process_weights_after_loading(layer)
+            return
+        packed = layout.pack(weight, dtype)
+        # vLLM offloads a parameter, and finds a layer's device, by the name that it had.
+        layer.qweight = nn.Parameter(packed.codes, requires_grad=False)
+        layer.scales = nn.Parameter(packed.scales, requires_grad=False)
+        del layer.qzeros
+        tuned_paths(self._vllm_config).choose(_PATH)
+
+    @override
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not self._runs_kernels:
+            return self._stock.apply(layer, x, bias)
+        absent: Any = [None] * (len(layout.Packed._fields) - 2)  # factors, smoothing and branch
+        flags = (False, False, False, self.spreads)
+        arguments: Any = (layer.qweight, layer.scales, *absent, bias, *flags)
+        return svdquant_linear(x, self._outputs, *arguments)
+
+
+def take_over_awq_layers(model: nn.Module, vllm_config: Any) -> None:
+    """Before loading. Ours replace vLLM's kernels only where they were measured faster."""
+    config = vllm_config.model_config
+    if "awq" not in str(config.quantization) and quant_method(config.hf_config) != "awq":
+        return
+    linear = (layer for layer in model.modules() if isinstance(layer, LinearBase))
+    layers = [layer for layer in linear if hasattr(layer, "qweight")]
+    if not layers:
+        tuned_paths(vllm_config).choose(_PATH, "vLLM built no layer with AWQ's `qweight`")
+    for layer in layers:
+        if why_not := _why_not(layer, vllm_config):
+            tuned_paths(vllm_config).choose(_PATH, why_not)
+        else:
+            layer.quant_method = AwqLinearMethod(layer.quant_method)
+            patches.reload_layerwise(vllm_config)
+
+
+def _why_not(layer: Any, vllm_config: Any) -> str | None:
+    situation = current_situation("mixed_precision", layer.params_dtype)
+    if reason := situation.why_not_hopper(situation.linear_backend):
+        return reason
+    direct = compat.asks_for_direct_reload(vllm_config)
+    return find_lost_override(AwqLinearMethod) or first_reason(
+        (direct, f"{direct} needs the checkpoint's layout"),
+        (not _has_the_checkpoints_layout(layer), "they need zero points and groups of 64 or more"),
+    )
+
+
+def _has_the_checkpoints_layout(layer: Any) -> bool:
+    """Whether vLLM loads the tensors as `read_awq` takes them, whichever method it has chosen."""
+    config = getattr(layer.quant_method, "quant_config", None)
+    group = getattr(config, "group_size", -1)
+    if not getattr(config, "zero_point", False) or group % INT4_GROUP:
+        return False
+    k, n = layer.input_size_per_partition, layer.output_size_per_partition
+    shapes = {"qweight": (k, n // 8), "qzeros": (k // group, n // 8), "scales": (k // group, n)}
+    return all(
+        getattr(getattr(layer, name, None), "shape", None) == s for name, s in shapes.items()
+    )

@@ -1,0 +1,166 @@
+"""vLLM's method for an SVDQuant or AWQ linear layer."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+from vllm_loop_plugin.base.compile_key import add_to_compile_key
+from vllm_loop_plugin.base.settings import Settings
+from vllm_loop_plugin.kernels.w4.svdquant import layout, reference
+from vllm_loop_plugin.kernels.w4.svdquant.linear import compile_kernels, svdquant_linear
+from vllm_loop_plugin.quantization.backends import Backend, why_no_nunchaku_kernels
+from vllm_loop_plugin.quantization.fp4.linear import current_situation
+from vllm_loop_plugin.quantization.startup import join_engine
+from vllm_loop_plugin.quantization.svdquant.format import Scheme
+from vllm_loop_plugin.quantization.svdquant.loading import NunchakuLoader
+from vllm_loop_plugin.quantization.svdquant.tensors import read_codes
+
+# vLLM offloads a parameter, and finds a layer's device, by the name that it had while loading.
+_NAMES = {"codes": "qweight", "scales": "wscales"}
+_PLAIN_FIELDS = ("codes", "scales", "offsets", "factors", "smoothing", "down", "up")
+
+
+def _attribute(field: str, part: int) -> str:
+    return _NAMES.get(field, field) + (f"_{part}" if part else "")
+
+
+class NunchakuLinearMethod(LinearMethodBase):
+    """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
+
+    spreads = False  # as for `Fp4LinearMethod`
+
+    def __init__(self, scheme: Scheme, rank: int, part_names: list[str]) -> None:
+        self.scheme, self._rank, self._part_names = scheme, rank, part_names
+        self._vllm_config = get_current_vllm_config()
+        bits = Settings.parse(self._vllm_config.additional_config).svdquant_activation_bits
+        # Latent attention reads this layer's matrix off its product with an identity.
+        is_read_back = part_names[0].endswith(".kv_b_proj")
+        if is_read_back and scheme is Scheme.UNSIGNED_INT4:
+            raise ValueError(
+                f"{part_names[0]} is in unsigned_layers, but attention needs it without a bias. "
+                "Quantize the checkpoint again with signed activations for it."
+            )
+        if scheme is Scheme.AWQ and self._vllm_config.lora_config:
+            raise ValueError(
+                f"--enable-lora is set, but {part_names[0]} is AWQ of format version 1. Its "
+                "smoothing was folded into the model's norms and is lost, so an adapter would give "
+                "wrong results. Remove the flag, or run `vllm-loop quantize` on the original again."
+            )
+        self._rounds = bits == 4 and not scheme.is_awq and not is_read_back
+        self._is_shifted = self._rounds and scheme is Scheme.UNSIGNED_INT4
+        self._adds_shift = not self._rounds and scheme is Scheme.UNSIGNED_INT4
+        self._layout: list[tuple[int, int]] = []  # outputs and rank of each product
+        self._paths = join_engine(self, self._vllm_config)
+
+    @override
+    def create_weights(
+        self,
+        layer: nn.Module,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        self._dtype, self._inputs = params_dtype, input_size_per_partition
+        self._paths.wait_for(layer)
+        situation = current_situation(None, params_dtype)
+        self._why_not = why_no_nunchaku_kernels(situation)
+        self.runs_kernels = self._why_not is None
+        self._is_invariant = situation.batch_invariant
+        self._loader = NunchakuLoader(
+            layer,
+            self.scheme,
+            self._rank,
+            self._part_names,
+            output_partition_sizes,
+            input_size_per_partition,
+            extra_weight_attrs["weight_loader"],
+        )
+
+    @override
+    def process_weights_after_loading(self, layer: Any) -> None:
+        weights = self._loader.finish(layer, self._vllm_config.load_config.load_format == "dummy")
+        before, self._layout = self._layout, [(len(each.codes), each.rank) for each in weights]
+        if before and before != self._layout:
+            raise ValueError(
+                f"{self._part_names[0]} was reloaded with projections that share their smoothing "
+                "or branch in another way. Restart the engine on the new checkpoint."
+            )
+        if self._adds_shift:
+            self._keep_shift(layer, weights)
+            weights = [replace(each, is_unsigned=False) for each in weights]
+        self._compile(weights)
+        for part, weight in enumerate(weights):
+            self._keep(layer, part, weight)
+        add_to_compile_key(self._vllm_config, f"{self.runs_kernels} {self._layout}")
+        self._paths.choose(
+            f"{self.scheme.value} kernels (W4A{4 if self._rounds else 16})",
+            self._why_not and f"{self._why_not}. The layers run on {Backend.REFERENCE.value}",
+        )
+        if len(weights) > 1:
+            self._paths.choose("one product for fused projections", "their smoothing differs")
+        self._paths.ready(layer)
+
+    def _keep_shift(self, layer: Any, weights: list[reference.Weight]) -> None:
+        """To 16-bit activations the shift only adds a constant, which the bias mostly cancels.
+
+        Their sum is made here, in FP32. A kernel reads its bias before the launch ahead of it has
+        ended, so `apply` must not compute one.
+        """
+        zeros = layer.bias.new_zeros(self._inputs, dtype=torch.float32)
+        shift = torch.cat([reference.linear(zeros, each) for each in weights])
+        for name, values in {"shift": shift, "shift_and_bias": shift + layer.bias}.items():
+            layer.register_parameter(
+                name, nn.Parameter(values.to(self._dtype), requires_grad=False)
+            )
+
+    def _compile(self, weights: list[reference.Weight]) -> None:
+        try:
+            for weight in weights if self.runs_kernels else ():
+                shape = layout.layer_of(weight, self._dtype, self._rounds)
+                shape = shape._replace(spreads=self.spreads)
+                compile_kernels(shape, weight.codes.device, self._is_invariant)
+        except (ImportError, RuntimeError) as error:  # NVRTC may be missing, or older than the card
+            self.runs_kernels, self._why_not = False, f"they do not work here ({error})"
+
+    def _keep(self, layer: Any, part: int, weight: reference.Weight) -> None:
+        if self.runs_kernels:
+            kept = layout.pack(weight, self._dtype)._asdict()
+            mailbox = kept.pop("mailbox")
+            layer.register_buffer(_attribute("mailbox", part), mailbox, persistent=False)
+        else:
+            nibbles = reference.to_nibbles(reference.in_groups(weight.codes, 2).flatten(1))
+            kept = {field: getattr(weight, field) for field in _PLAIN_FIELDS} | {"codes": nibbles}
+        for field, tensor in kept.items():
+            parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
+            layer.register_parameter(_attribute(field, part), parameter)
+
+    @override
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._adds_shift:  # with tensor parallelism, only one rank is given the bias
+            bias = layer.shift if bias is None else layer.shift_and_bias
+        outputs, first = [], 0
+        for part, (n, _) in enumerate(self._layout):
+            own = None if bias is None else bias[first : first + n]
+            outputs.append(self._multiply(layer, part, n, x, own))
+            first += n
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+
+    def _multiply(self, layer: Any, part: int, n: int, x: Tensor, bias: Tensor | None) -> Tensor:
+        fields = layout.Packed._fields if self.runs_kernels else _PLAIN_FIELDS
+        kept = [getattr(layer, _attribute(field, part)) for field in fields]
+        if self.runs_kernels:
+            flags = (self._rounds, self._is_shifted, self._is_invariant, self.spreads)
+            arguments: Any = (*kept, bias, *flags)
+            return svdquant_linear(x, n, *arguments)
+        codes = read_codes(kept[0], self.scheme)[:, : self._inputs]
+        weight = reference.Weight(codes, *kept[1:])
+        weight = replace(weight, bias=bias, is_unsigned=self._is_shifted)
+        return reference.linear(x, weight, 4 if self._rounds else 16)

@@ -1,0 +1,176 @@
+"""Loads one layer: unpacks each tensor as it arrives, and only then cuts and places it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.utils import set_weight_attrs
+
+from vllm_loop_plugin.checkpoint.names import ShardId, module_of_shard, shard_rows, shards_of
+from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight, in_groups, to_nibbles
+from vllm_loop_plugin.quantization.fp4.formats import REMEDY
+from vllm_loop_plugin.quantization.svdquant import tensors
+from vllm_loop_plugin.quantization.svdquant.format import Scheme
+from vllm_loop_plugin.quantization.svdquant.fusing import joined
+
+_BY_INPUT = ("smooth_factor", "proj_down")  # each shard has its own
+_OUTER_SCALES = ("wtscale", "wcscales")
+
+
+class NunchakuLoader:
+    """The parameters hold plain tensors, so that vLLM's own loader can cut them for each rank."""
+
+    def __init__(
+        self,
+        layer: Any,
+        scheme: Scheme,
+        rank: int,
+        part_names: list[str],
+        widths: list[int],
+        local_inputs: int,
+        stock_loader: Callable[..., None],
+    ) -> None:
+        self._scheme, self._rank, self._part_names = scheme, rank, part_names
+        self._stock_loader, self._rows, self._widths = stock_loader, shard_rows(layer), widths
+        self._inputs, self._local_inputs, self._dtype = (
+            layer.input_size,
+            local_inputs,
+            layer.params_dtype,
+        )
+        self._first_input = 0 if local_inputs == self._inputs else layer.tp_rank * local_inputs
+        self._has_bias = layer.has_bias or scheme is Scheme.UNSIGNED_INT4
+        self._arrived: set[tuple[str, Any]] = set()
+        if local_inputs != self._inputs and local_inputs % scheme.group:
+            raise ValueError(
+                f"{part_names[0]} has {local_inputs} inputs on each rank, but {scheme.value} needs "
+                f"a multiple of {scheme.group}. Use a smaller --tensor-parallel-size."
+            )
+
+        n, groups, dtype = sum(widths), -(-local_inputs // scheme.group), self._dtype
+        words = tensors.code_type(scheme)
+        by_row, matrix = {"output_dim": 0}, {"output_dim": 0, "input_dim": 1}
+        plain: dict[str, tuple[tuple[int, ...], torch.dtype, dict[str, int]]] = {
+            "qweight": ((n, groups * scheme.group // (2 * words.itemsize)), words, matrix),
+            "wscales": ((n, groups), torch.float8_e4m3fn if scheme.group == 16 else dtype, matrix),
+            "wzeros": ((n, groups), dtype, matrix),
+            "proj_up": ((n, rank), dtype, by_row),
+            "proj_down": ((len(widths), rank, local_inputs), dtype, {}),
+            "smooth_factor": ((len(widths), local_inputs), dtype, {}),
+            **dict.fromkeys(_OUTER_SCALES, ((n,), torch.float32, by_row)),
+        }
+        self._names = [name for name in tensors.known_names(scheme) if name != "bias"]
+        self._kinds = [name for name in self._names if name in plain]
+        for name in self._names:  # the others only need a place to land
+            shape, kind_of_number, dims = plain.get(name, ((0,), dtype, {}))
+            layer.register_parameter(name, self._new(layer, name, shape, kind_of_number, dims))
+        self._claim_bias(layer, self._new(layer, "bias", (n,), dtype, by_row))
+
+    def _new(
+        self, layer: Any, name: str, shape: tuple[int, ...], dtype: Any, dims: dict[str, int]
+    ) -> nn.Parameter:
+        kind = tensors.OLDER_NAMES.get(name, name)
+
+        # vLLM's reloading needs a function with a name, and an argument called `param`.
+        def load(param: Tensor, loaded_weight: Tensor, shard_id: ShardId = None) -> None:
+            self._load(
+                name, param if kind == name else getattr(layer, kind), loaded_weight, shard_id
+            )
+
+        parameter = nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
+        set_weight_attrs(parameter, dims | {"weight_loader": load})
+        return parameter
+
+    @staticmethod
+    def _claim_bias(layer: Any, bias: Any) -> None:
+        """A layer makes its bias last, and asks no method. But the stored one is permuted, and
+        vLLM would drop it unseen where there is none, so the layer gets `bias` for that.
+        """
+
+        def register_once(name: str, stock: nn.Parameter | None) -> None:
+            assert name == "bias", name
+            del layer.register_parameter
+            layer.register_parameter(name, bias if stock is None else stock)
+
+        layer.register_parameter = register_once
+        if layer.has_bias:
+            layer.weight_loader = bias.weight_loader  # which it gives to its own
+
+    def _module(self, shard: Any) -> str:
+        return module_of_shard(shard, self._rows, self._part_names)
+
+    def _load(self, suffix: str, parameter: Tensor, tensor: Tensor, shard_id: ShardId) -> None:
+        shards = shards_of(shard_id, self._rows)
+        rows, kind = (
+            [self._rows[shard] for shard in shards],
+            tensors.OLDER_NAMES.get(suffix, suffix),
+        )
+        if kind == "smooth_factor_orig":
+            return
+        module, sizes = self._module(shards[0]), (sum(rows), self._inputs)
+        tensors.check_sizes(module, self._scheme, *sizes)
+        if not parameter.is_meta:
+            tensor = tensor.to(parameter.device)
+        name = f"{module}.{suffix}"
+        values = tensors.unpack_tensor(name, kind, tensor, self._scheme, *sizes, self._rank)
+        if kind == "bias" and not self._has_bias and values.any():
+            raise ValueError(f"Tensor {name} is not zero, but that layer has no bias. {REMEDY}")
+        if kind == "qweight":
+            values = to_nibbles(in_groups(values, self._scheme.group).flatten(1))
+            values = values.view(parameter.dtype)
+        elif values.dtype != parameter.dtype:
+            values = values.to(parameter.dtype)
+            if not tensors.is_usable(kind, values):
+                raise ValueError(f"Tensor {name} does not fit {self._dtype}. Use --dtype bfloat16.")
+
+        if kind in _BY_INPUT:
+            own = values.narrow(-1, self._first_input, self._local_inputs)
+            for shard in shards:
+                parameter.data[list(self._rows).index(shard)].copy_(own)
+        else:
+            pieces = (values.expand(sum(rows)) if kind == "wtscale" else values).split(rows)
+            for shard, piece in zip(shards, pieces, strict=True):
+                self._stock_loader(parameter, piece, *([] if shard is None else [shard]))
+        self._arrived |= {(kind, shard) for shard in shards}
+
+    def finish(self, layer: Any, is_dummy: bool) -> list[Weight]:
+        """Takes the parameters off the layer, but for a real bias.
+
+        Returns its outputs in order, as one weight for each smoothing among the shards.
+        """
+        loaded = {kind: getattr(layer, kind).data for kind in self._kinds}
+        arrived, self._arrived = self._arrived, set()  # for a reload
+        if is_dummy:
+            _fill_for_dummy(loaded, self._local_inputs)
+        shards = []
+        for index, ends in enumerate(pairwise(accumulate(self._widths, initial=0))):
+            shard = list(self._rows)[index]
+            present = set(loaded) if is_dummy else {kind for kind, s in arrived if s == shard}
+            if not is_dummy:
+                tensors.check_kinds(self._module(shard), present, self._scheme, self._has_bias)
+            own = {
+                kind: tensor[index] if kind in _BY_INPUT else tensor[slice(*ends)]
+                for kind, tensor in loaded.items()
+                if kind in present
+            }
+            codes = tensors.read_codes(own["qweight"], self._scheme)[:, : self._local_inputs]
+            shards.append(replace(tensors.assemble(own, self._scheme), codes=codes))
+        for name in self._names:
+            delattr(layer, name)
+        if not self._has_bias:
+            layer.bias = None
+        return joined(shards)
+
+
+def _fill_for_dummy(loaded: dict[str, Tensor], inputs: int) -> None:
+    """vLLM fills floats with values around zero, and gives each shard a branch of its own."""
+    loaded["qweight"].view(torch.uint8).random_(256)
+    scale = 0.01 * inputs**-0.5
+    values = {"wscales": 1 if "wtscale" in loaded else scale, "wzeros": -7.5 * scale}
+    for kind, value in (values | {"wtscale": scale, "wcscales": 1, "smooth_factor": 1}).items():
+        if kind in loaded:
+            loaded[kind].fill_(value)
+    if "proj_down" in loaded:
+        loaded["proj_down"][1:] = loaded["proj_down"][0]

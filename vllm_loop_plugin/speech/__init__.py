@@ -1,0 +1,1 @@
+"""Text to speech with Qwen3-Omni's Talker."""

@@ -1,0 +1,131 @@
+"""The rows before the Talker's own: the user's turns, as text, hidden states or finished rows."""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
+import safetensors.torch
+import torch
+
+from vllm_loop_plugin.base.validation import brief
+from vllm_loop_plugin.speech.api.request import BadRequest
+from vllm_loop_plugin.speech.config import SpeechConfig
+from vllm_loop_plugin.speech.utterance import NOTHING
+
+# Larger values could overflow FP16, and a cache block's NaNs would reach its next user.
+_LARGEST_VALUE = 60_000
+
+
+@dataclass(frozen=True)
+class Context:
+    text_ids: list[int]  # NOTHING where a row is given
+    given: torch.Tensor | None = None  # FP32
+    is_projected: bool = False
+    positions: torch.Tensor | None = None  # [3, rows]
+
+
+def read_context(given: object, speech: SpeechConfig, hidden_size: int, most_rows: int) -> Context:
+    """`given` maps names to tensors, or is a safetensors file in base64."""
+    tensors = _Tensors(given, most_rows)
+    if "rows" in tensors:
+        tensors.allow_only("rows", "positions")
+        rows = tensors.values("rows", None, hidden_size)
+        return Context([NOTHING] * len(rows), rows, True, tensors.positions(len(rows)))
+
+    tensors.allow_only("token_ids", "hidden_states", "mask", "positions")
+    ids = tensors.integers("token_ids", speech.text_vocab_size, None)
+    states = tensors.values("hidden_states", len(ids), speech.thinker_hidden_size)
+    if "mask" in tensors:
+        is_media = tensors.integers("mask", 2, len(ids)).bool()
+    else:
+        is_media = torch.isin(ids, torch.tensor([*speech.media_tokens.values()]))
+    positions, turns = tensors.positions(len(ids)), _user_turns(ids.tolist(), speech)
+    kept = torch.cat([torch.arange(turn.start, turn.stop) for turn in turns])
+    for kind in ("image", "video"):
+        if positions is None and speech.media_tokens[kind] in ids[kept]:
+            _refuse(f"positions is missing, which the {kind} needs. Add the Thinker's three axes")
+    return Context(
+        text_ids=ids.masked_fill(is_media, NOTHING)[kept].tolist(),
+        given=states[kept[is_media[kept]]],
+        positions=None if positions is None else _without_gaps(positions, turns),
+    )
+
+
+def _without_gaps(positions: torch.Tensor, turns: list[slice]) -> torch.Tensor:
+    """The positions of `turns`, as if no other turns lay between them."""
+    moved, start = [], 0
+    for turn in turns:
+        moved.append(positions[:, turn] - positions[:, turn].min() + start)
+        start = int(moved[-1].max()) + 1
+    return torch.cat(moved, 1)
+
+
+def _user_turns(ids: list[int], speech: SpeechConfig) -> list[slice]:
+    opening = [speech.text_tokens["im_start"], speech.text_tokens["user"]]
+    starts = [index for index, token in enumerate(ids) if token == opening[0]]
+    turns = map(slice, starts, [*starts[1:], len(ids)])
+    user_turns = [turn for turn in turns if ids[turn.start : turn.start + 2] == opening]
+    if not user_turns:
+        _refuse("token_ids has no user turn. Give the Thinker's prompt, with its chat template")
+    return user_turns
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise BadRequest(f"context: {problem}.", "context")
+
+
+class _Tensors:
+    def __init__(self, given: object, most_rows: int) -> None:
+        if isinstance(given, str):
+            try:
+                unwrapped = "".join(given.split())  # `base64` breaks its lines
+                given = safetensors.torch.load(base64.b64decode(unwrapped, validate=True))
+            except Exception as error:  # safetensors lets several kinds through
+                _refuse(f"this is no safetensors file in base64 ({error!s:.100})")
+        if not isinstance(given, Mapping):
+            _refuse(f"{brief(given)} holds no tensors. Send a safetensors file in base64")
+        self._given, self._most_rows = given, most_rows
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._given
+
+    def allow_only(self, *names: str) -> None:
+        for name in self._given:
+            if name not in names:
+                _refuse(f"{brief(name)} has no place beside {names[0]}. Give {', '.join(names)}")
+
+    def values(self, name: str, *shape: int | None) -> torch.Tensor:
+        values = self._shaped(name, shape).float()
+        if not values.abs().max() <= _LARGEST_VALUE:
+            _refuse(f"{name} has a value that is NaN or beyond ±{_LARGEST_VALUE}")
+        return values
+
+    def integers(self, name: str, limit: int, *shape: int | None) -> torch.Tensor:
+        values = self._shaped(name, shape).double()
+        if not ((values >= 0) & (values < limit) & (values == values.round())).all():
+            _refuse(f"{name} must hold whole numbers from 0 to {limit - 1}")
+        return values.long()
+
+    def positions(self, rows: int) -> torch.Tensor | None:
+        return self.integers("positions", self._most_rows, 3, rows) if "positions" in self else None
+
+    def _shaped(self, name: str, shape: tuple[int | None, ...]) -> torch.Tensor:
+        """None in `shape` stands for any number of rows."""
+        if name not in self:
+            _refuse(f"{name} is missing. Give token_ids and hidden_states, or rows")
+        try:
+            tensor = torch.as_tensor(self._given[name]).detach().cpu()
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            _refuse(f"{name} is {brief(self._given[name])}, which is no tensor")
+        fits = tensor.dim() == len(shape) and all(
+            1 <= size <= self._most_rows if wanted is None else size == wanted
+            for size, wanted in zip(tensor.shape, shape, strict=True)
+        )
+        if not fits or tensor.is_complex():
+            sizes = (f"1 to {self._most_rows}" if size is None else str(size) for size in shape)
+            _refuse(
+                f"{name} has shape {list(tensor.shape)}, but must be real with shape "
+                f"[{', '.join(sizes)}]"
+            )
+        return tensor

@@ -1,0 +1,182 @@
+"""Turns a request for speech into the Talker's prompts, and checks it against the model."""
+
+import json
+import secrets
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from tokenizers import Tokenizer
+
+from vllm_loop_plugin.base.validation import brief
+from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.speech.api.context import Context, read_context
+from vllm_loop_plugin.speech.api.request import BadRequest, SpeechRequest
+from vllm_loop_plugin.speech.api.script import Script
+from vllm_loop_plugin.speech.api.sentences import split_text
+from vllm_loop_plugin.speech.config import MAX_FRAMES, SpeechConfig, is_talker
+from vllm_loop_plugin.speech.utterance import NOTHING, Sampling, Utterance
+
+DEFAULT_VOICE = "ethan"
+DEFAULT_USER_TURN = "Read this aloud."
+# OpenAI's clients send these by default. No voice resembles its alias.
+_ALIASES = {
+    "ethan": ("alloy", "cedar", "echo", "onyx"),
+    "chelsie": ("coral", "marin", "nova", "sage", "shimmer"),
+    "aiden": ("ash", "ballad", "fable", "verse"),
+}
+_PREDICTOR_SAMPLING = Sampling(temperature=1.0, top_k=50, top_p=0.8)
+_LOWEST_TEMPERATURE = 1e-5  # greedy below, as in vLLM
+# A part of a long text gets this many frames (1.28 s) for each token. People need about four, so
+# slow speech, numbers and pauses fit too.
+_FRAMES_PER_TOKEN = 16
+_SMALLEST_PART = 16  # in tokens; parts of a word or two would not sound like a sentence
+
+
+def require_talker(model_config: Any) -> None:
+    if not is_talker(model_config):
+        raise BadRequest(
+            f"{model_config.served_model_name} is no Talker, so it cannot speak. Start vLLM on "
+            f"Qwen3-Omni with --config-format {TALKER_CONFIG_FORMAT}.",
+            "model",
+        )
+
+
+def _without_special_tokens(tokenizer: Any) -> Tokenizer:
+    """`split_special_tokens` would still match added tokens such as <think>."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(
+            "Speech needs the checkpoint's tokenizer. Remove --skip-tokenizer-init and "
+            "--tokenizer-mode."
+        )
+    stored = json.loads(tokenizer.backend_tokenizer.to_str())
+    bare: dict[str, Any] = dict.fromkeys(["truncation", "padding", "post_processor"])
+    return Tokenizer.from_str(json.dumps(stored | bare | {"added_tokens": []}))
+
+
+class Prompter:
+    def __init__(self, model_config: Any, tokenizer: Any) -> None:
+        require_talker(model_config)
+        self._model_config = model_config
+        self._tokenizer = _without_special_tokens(tokenizer)
+        self.speech = SpeechConfig.of(model_config.hf_config)
+        if not self._encode("\n"):  # transformers makes an empty tokenizer where it finds no files
+            raise ValueError(
+                f"{model_config.tokenizer} has no tokenizer files. Download them, or name their "
+                "folder with --tokenizer."
+            )
+        voices = self.speech.voices
+        self.default_voice = DEFAULT_VOICE if DEFAULT_VOICE in voices else next(iter(voices))
+        self.aliases = {
+            alias: voice if voice in voices else self.default_voice
+            for voice, aliases in _ALIASES.items()
+            for alias in aliases
+            if alias not in voices
+        }
+
+    def script(self, request: SpeechRequest) -> Script:
+        text, codec = self.speech.text_tokens, self.speech.codec_tokens
+        context = self._context(request)
+        opening = [*context.text_ids, text["im_start"], text["assistant"], *self._encode("\n")]
+        codec_ids = [NOTHING] * len(opening)
+        codec_ids += [codec["nothink"], codec["think_bos"], codec["think_eos"]]
+        codec_ids += [self._speaker(request.voice), codec["pad"], codec["bos"]]
+        positions, length = context.positions, len(codec_ids)
+        if positions is not None:
+            own = torch.arange(length - positions.shape[1]) + positions.max() + 1
+            positions = torch.cat([positions, own.expand(3, -1)], 1)
+            length = max(length, int(own[-1]) + 1)
+        limit = self._model_config.max_model_len
+        if length >= limit:
+            raise BadRequest(
+                f"The prompt takes {length} positions, which leaves none of {limit} for speech. "
+                "Shorten user_turns or context, or raise --max-model-len.",
+                "user_turns" if request.context is None else "context",
+            )
+        first, rest = _sampling(request)
+        shared = Utterance(  # all but the text
+            text_ids=[*opening, *[text["tts_pad"]] * 4, text["tts_bos"]],
+            codec_ids=codec_ids,
+            trailing_ids=[text["tts_eos"], text["tts_pad"]],
+            given_at=[row for row, token in enumerate(context.text_ids) if token == NOTHING],
+            given_rows=b"" if context.given is None else context.given.numpy().tobytes(),
+            is_projected=context.is_projected,
+            positions=None if positions is None else positions.tolist(),
+            seed=secrets.randbits(63) if request.seed is None else request.seed,
+            first=first,
+            rest=rest,
+            banned_codes=self._banned(request.banned_codes),
+        )
+        room = min(MAX_FRAMES, limit - length)
+        parts = [
+            replace(
+                shared,
+                text_ids=[*shared.text_ids, spoken[0]],
+                trailing_ids=[*spoken[1:], *shared.trailing_ids],
+            )
+            for spoken in self._parts(request, room)
+        ]
+        return Script(parts, room, request.max_frames)
+
+    def _parts(self, request: SpeechRequest, room: int) -> list[list[int]]:
+        """The tokens of `input`, in parts that can each be said in `room` frames."""
+        text, tokens = request.input, self._encode(request.input, "input")
+        if not tokens:
+            raise BadRequest("input has no tokens. Give some text to speak.", "input")
+        if request.max_frames is not None and request.max_frames <= room:
+            # The request's own limit comes first. Each frame reads one token, so those that are
+            # left out here would never be read.
+            return [tokens[:MAX_FRAMES]]
+        most_tokens = max(room // _FRAMES_PER_TOKEN, _SMALLEST_PART)
+        if len(tokens) <= most_tokens:
+            return [tokens]
+        offsets = self._tokenizer.encode(text, add_special_tokens=False).offsets
+        texts = split_text(text, [start for start, _ in offsets], most_tokens)
+        return [part for each in texts if (part := self._encode(each, "input"))]
+
+    def _encode(self, text: str, field: str | None = None) -> list[int]:
+        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+        if max(ids, default=0) >= self.speech.text_vocab_size:
+            raise BadRequest("The tokenizer has tokens that the model lacks. Use its own.", field)
+        return ids
+
+    def _context(self, request: SpeechRequest) -> Context:
+        config, text = self._model_config, self.speech.text_tokens
+        if request.context is not None:
+            if request.user_turns is not None:
+                raise BadRequest("context holds the user's turns. Remove user_turns.", "user_turns")
+            hidden_size = config.hf_config.hidden_size
+            return read_context(request.context, self.speech, hidden_size, config.max_model_len)
+        ids = []
+        for turn in [DEFAULT_USER_TURN] if request.user_turns is None else request.user_turns:
+            ids += [text["im_start"], text["user"], *self._encode(f"\n{turn}", "user_turns")]
+            ids += [text["im_end"], *self._encode("\n")]
+        return Context(ids)
+
+    def _speaker(self, voice: str | None) -> int:
+        name = self.default_voice if voice is None else voice.lower()
+        name = self.aliases.get(name, name)
+        if name not in self.speech.voices:
+            raise BadRequest(
+                f"voice is {brief(voice)}. Use one of: {', '.join(sorted(self.speech.voices))}; "
+                f"or an alias: {', '.join(sorted(self.aliases))}.",
+                "voice",
+            )
+        return self.speech.voices[name]
+
+    def _banned(self, codes: list[int]) -> list[int]:
+        size, end = self.speech.codebook_size, self.speech.codec_tokens["eos"]
+        if not set(codes) < {*range(size), end}:
+            raise BadRequest(
+                f"banned_codes is {brief(codes)}. List some, but not all, of the codes 0 to "
+                f"{size - 1} and the end code {end}.",
+                "banned_codes",
+            )
+        return codes
+
+
+def _sampling(request: SpeechRequest) -> tuple[Sampling, Sampling]:
+    temperature = request.temperature if request.temperature >= _LOWEST_TEMPERATURE else 0.0
+    top_p = max(request.top_p, 1e-6)  # not 0 in FP32
+    first = Sampling(temperature, request.top_k, top_p, request.repetition_penalty)
+    return first, Sampling() if request.greedy_predictor or not temperature else _PREDICTOR_SAMPLING

@@ -1,0 +1,1 @@
+"""Turns the Talker's codes into a waveform, and encodes it."""

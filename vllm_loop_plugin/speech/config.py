@@ -1,0 +1,119 @@
+"""`--config-format qwen3_omni_talker`: the Talker's part of a Qwen3-Omni `config.json`.
+
+vLLM's own parser keeps only the Thinker's part.
+"""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+from typing_extensions import override
+from vllm.transformers_utils.config_parser_base import ConfigParserBase
+
+from vllm_loop_plugin.checkpoint.json_files import read_json
+from vllm_loop_plugin.speech.omni_config import speaking_config
+
+TALKER = "Qwen3OmniTalkerForSpeech"
+MAX_FRAMES = 4096  # 328 s, the publisher's limit
+
+_BACKBONE_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "hidden_act",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+    "rms_norm_eps",
+    "attention_bias",
+    "num_experts",
+    "num_experts_per_tok",
+    "norm_topk_prob",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+)
+_TEXT_TOKENS = ("im_start", "im_end", "user", "assistant", "tts_pad", "tts_bos", "tts_eos")
+_MEDIA = ("audio", "image", "video")
+_CODEC_TOKENS = ("pad", "bos", "nothink", "think_bos", "think_eos")
+
+
+@dataclass(frozen=True)
+class SpeechConfig:
+    """All that is not the backbone's."""
+
+    num_codebooks: int
+    codebook_size: int
+    text_vocab_size: int
+    thinker_hidden_size: int
+    voices: dict[str, int]
+    text_tokens: dict[str, int]
+    media_tokens: dict[str, int]  # the Thinker's placeholders
+    codec_tokens: dict[str, int]
+    predictor: dict[str, Any]
+    code2wav: dict[str, Any]
+
+    @classmethod
+    def of(cls, hf_config: Any) -> "SpeechConfig":
+        return cls(**hf_config.speech)
+
+
+def is_talker(model_config: Any) -> bool:
+    return TALKER in model_config.architectures
+
+
+class TalkerConfigParser(ConfigParserBase):
+    @override
+    def parse(
+        self,
+        model: str | Path,
+        trust_remote_code: bool,
+        revision: str | None = None,
+        code_revision: str | None = None,
+        **kwargs: Any,
+    ) -> tuple[dict[str, Any], PreTrainedConfig]:
+        if Path(model).is_dir():  # transformers would not say what is wrong with the file
+            file = Path(model, "config.json")
+            read_json(str(file), file.read_bytes())
+        stored, _ = PreTrainedConfig.get_config_dict(
+            model, revision=revision, token=kwargs.get("token")
+        )
+        return stored, talker_config(stored, str(model))
+
+
+def talker_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
+    """The backbone as the Qwen3-MoE that it is, with a `SpeechConfig` under `speech`."""
+    from transformers import Qwen3MoeConfig
+
+    omni = speaking_config(stored, name)
+    talker, backbone = omni.talker_config, omni.talker_config.text_config
+    predictor = talker.code_predictor_config
+    speech = SpeechConfig(
+        num_codebooks=talker.num_code_groups,
+        codebook_size=predictor.vocab_size,
+        text_vocab_size=omni.thinker_config.text_config.vocab_size,
+        thinker_hidden_size=talker.thinker_hidden_size,
+        voices={voice.lower(): code for voice, code in talker.speaker_id.items()},
+        text_tokens={token: getattr(omni, f"{token}_token_id") for token in _TEXT_TOKENS},
+        media_tokens={kind: getattr(omni.thinker_config, f"{kind}_token_id") for kind in _MEDIA},
+        codec_tokens={token: getattr(talker, f"codec_{token}_id") for token in _CODEC_TOKENS}
+        | {"eos": talker.codec_eos_token_id},
+        predictor=predictor.to_dict(),
+        code2wav=omni.code2wav_config.to_dict(),
+    )
+    rope = backbone.rope_parameters
+    config = Qwen3MoeConfig(
+        **{key: getattr(backbone, key) for key in _BACKBONE_KEYS},
+        head_dim=getattr(backbone, "head_dim", None),
+        rope_parameters={"rope_type": "default", "rope_theta": rope["rope_theta"]},
+        architectures=[TALKER],
+        dtype=omni.dtype or "bfloat16",
+        tie_word_embeddings=False,
+        speech=asdict(speech),
+        capture_layers=[],
+    )
+    axes = {"mrope_section": rope["mrope_section"], "mrope_interleaved": True}
+    config.ignore_keys_at_rope_validation = set(axes)
+    config.rope_parameters |= axes
+    return config

@@ -1,0 +1,109 @@
+"""Sets up the engine for the Talker, and refuses what would not work, before any worker starts."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from typing_extensions import override
+from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.model_executor.models.config import VerifyAndUpdateConfig
+from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from vllm_loop_plugin.base import compat
+from vllm_loop_plugin.base.compile_key import add_to_compile_key
+from vllm_loop_plugin.base.settings import Settings, uses_gpu_kernels
+from vllm_loop_plugin.base.validation import brief, is_integer
+from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+WORKER = "vllm_loop_plugin.speech.engine.worker.TalkerWorker"
+FIXED_WEIGHTS = "tables are made from its weights once, at the start"
+_ADMISSION = "vllm_loop_plugin.speech.utterance:OnlyUtterances"
+
+
+class TalkerEngineConfig(VerifyAndUpdateConfig):
+    @staticmethod
+    @override
+    def verify_and_update_config(vllm_config: "VllmConfig") -> None:
+        Settings.parse(vllm_config.additional_config)
+        _refuse_unsupported(vllm_config)
+        _check_capture_layers(vllm_config)
+        add_to_compile_key(vllm_config)
+        model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
+        model_config.logits_processors = [_ADMISSION]
+        # A frame's codes come back in the place of log-probabilities.
+        if model_config.max_logprobs != -1:
+            codebooks = model_config.hf_config.speech["num_codebooks"]
+            model_config.max_logprobs = max(model_config.max_logprobs, codebooks)
+        # Token ids say too little of a row: requests would get each other's caches.
+        vllm_config.cache_config.enable_prefix_caching = False
+        if uses_gpu_kernels(vllm_config):
+            _prefer_our_kernels(vllm_config)
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = WORKER
+        if vllm_config.load_config.load_format in ("auto", "hf", "safetensors"):
+            vllm_config.load_config.load_format = TALKER_CONFIG_FORMAT
+
+
+def _prefer_our_kernels(vllm_config: "VllmConfig") -> None:
+    """Changes only what the user left open, and only where the backbone can then be fused."""
+    kernels, compilation = vllm_config.kernel_config, vllm_config.compilation_config
+    if (
+        not current_platform.is_device_capability(90)
+        or vllm_config.model_config.dtype != torch.bfloat16
+        or vllm_config.model_config.quantization
+        or vllm_config.parallel_config.world_size_across_dp > 1
+    ):
+        return
+    if kernels.moe_backend == "auto":
+        kernels.moe_backend = "triton"  # leaves the weights as our kernels read them
+    is_open = compat.is_unset(compilation.mode) and compat.is_unset(compilation.cudagraph_mode)
+    if is_open and vllm_config.optimization_level > 0:
+        # They do the fusing, which saves over a minute of compiling. Prompts are short enough
+        # for whole graphs.
+        compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.FULL
+
+
+def _check_capture_layers(vllm_config: "VllmConfig") -> None:
+    config = vllm_config.model_config.hf_config
+    layers, last = config.capture_layers, config.num_hidden_layers
+    if not isinstance(layers, list) or not all(is_integer(n) and 0 <= n <= last for n in layers):
+        raise ValueError(
+            f"capture_layers is {brief(layers)}. Set it to a list of integers from 0 (the input) "
+            f"to {last} (the last layer's output)."
+        )
+
+
+def _refuse_unsupported(vllm_config: "VllmConfig") -> None:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    if parallel.worker_cls == "auto" and not current_platform.is_cuda():
+        raise ValueError("The Talker needs an NVIDIA GPU, and vLLM found none.")
+    if parallel.worker_cls != "auto" and not hasattr(
+        resolve_obj_by_qualname(parallel.worker_cls), "take_trace"
+    ):
+        raise ValueError(f"--worker-cls must be a subclass of {WORKER}. Remove the flag.")
+    has_connector = vllm_config.kv_transfer_config or vllm_config.cache_config.kv_offloading_size
+    own_sampler = "the Talker has a sampler of its own"
+    for asked, flag, reason in [
+        (vllm_config.speculative_config, "--speculative-config", "a draft has one code in 16"),
+        (vllm_config.lora_config, "--enable-lora", "adapters would miss the predictor"),
+        (has_connector, "A KV connector", "it would tell caches apart by their token ids"),
+        (parallel.pipeline_parallel_size > 1, "--pipeline-parallel-size", "frames feed back"),
+        (parallel.prefill_context_parallel_size > 1, "Context parallelism", "rows are not split"),
+        (parallel.enable_dbo, "--enable-dbo", "rows are not split"),
+        (parallel.enable_batch_sharded_sampling, "Batch-sharded sampling", own_sampler),
+        (vllm_config.watermark_config, "--watermark-config", own_sampler),
+        (model.return_sampling_mask, "--return-sampling-mask", own_sampler),
+        (set(model.logits_processors or ()) - {_ADMISSION}, "--logits-processors", own_sampler),
+        (getattr(model, "masked_token_ids", None), "--masked-token-ids", own_sampler),
+        (model.override_generation_config, "--override-generation-config", own_sampler),
+        (vllm_config.weight_transfer_config, "--weight-transfer-config", FIXED_WEIGHTS),
+        (model.enable_prompt_embeds, "--enable-prompt-embeds", "rows come in `context`"),
+        (model.runner_type != "generate", f"--runner {model.runner_type}", "it only speaks"),
+    ]:
+        if asked:
+            raise ValueError(f"{flag} does not work with the Talker: {reason}. Remove the flag.")
+    if problem := compat.why_not_v2_runner(vllm_config):
+        raise ValueError(f"The Talker needs vLLM's V2 model runner, {problem}.")

@@ -1,0 +1,65 @@
+"""vLLM's GPU worker, with what a model's state cannot learn or do by itself."""
+
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from typing_extensions import override
+from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.v1.worker.gpu_worker import Worker
+
+from vllm_loop_plugin.base import compat
+from vllm_loop_plugin.base.contracts import require_overrides
+from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.speech.engine.engine_config import FIXED_WEIGHTS
+from vllm_loop_plugin.speech.utterance import OnlyUtterances
+from vllm_loop_plugin.speech.weights import read_part, talker_name
+
+if TYPE_CHECKING:
+    _AnyWorker = Any
+else:
+    _AnyWorker = object
+
+# Code2Wav runs in the front end's process, which vLLM's budget does not know of.
+_CODE2WAV_BYTES = 4 << 30
+
+
+class TalkerLoader(DefaultModelLoader):
+    """vLLM's loader would download the Thinker's 63 GB too."""
+
+    @override
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        self.counter_before_loading_weights = time.perf_counter()
+        return read_part(model_config, self.load_config, talker_name)
+
+
+class TalkerWorkerMixin(_AnyWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require_overrides(type(self), TalkerLoader, OnlyUtterances)
+        compat.register_model_loader(TALKER_CONFIG_FORMAT, TalkerLoader)
+        super().__init__(*args, **kwargs)
+
+    @override
+    def execute_model(self, scheduler_output: Any) -> Any:
+        # The runner tells the state of both in the same way.
+        self.model_runner.model_state.before_step(
+            scheduler_output.preempted_req_ids or (), scheduler_output.finished_req_ids
+        )
+        return super().execute_model(scheduler_output)
+
+    @override
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError(f"The Talker cannot reload: {FIXED_WEIGHTS}. Start a new engine.")
+
+    def take_trace(self, name: str) -> bytes:
+        return self.model_runner.model_state.traces.take(name)
+
+
+class TalkerWorker(TalkerWorkerMixin, Worker):
+    @override
+    def determine_available_memory(self) -> int:
+        # No earlier: vLLM sets the budget anew if it falls back to a cache of fixed size.
+        most = self.init_snapshot.free_memory - _CODE2WAV_BYTES
+        self.requested_memory: int = min(self.requested_memory, most)
+        return super().determine_available_memory()

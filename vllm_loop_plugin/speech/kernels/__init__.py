@@ -1,0 +1,1 @@
+"""GPU kernels that only speech uses."""

@@ -1,0 +1,40 @@
+"""When our kernels may read a module's weights in place of its layers, and how they take them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+from vllm_loop_plugin.base.settings import why_no_gpu_kernels, why_no_hopper_kernels
+from vllm_loop_plugin.speech.kernels.talker import linear
+from vllm_loop_plugin.speech.kernels.talker.reference import HeadNorms, Norm
+
+
+def is_plain(layer: Any) -> bool:
+    return isinstance(layer.quant_method, UnquantizedLinearMethod) and layer.bias is None
+
+
+def why_not_fusable(modules: Iterable[Any], vllm_config: Any) -> str | None:
+    """Why `linear.linear` cannot stand for each linear layer among them, if it cannot."""
+    layers = [module for module in modules if isinstance(module, LinearBase)]
+    if reason := why_no_hopper_kernels(vllm_config):
+        return reason
+    if vllm_config.parallel_config.tensor_parallel_size > 1:
+        return "the model is split over ranks"
+    if not all(map(is_plain, layers)):
+        return "its layers are quantized or have biases"
+    fits = all(linear.fits(layer.weight) for layer in layers)
+    return None if fits else "its kernels need BF16 weights of the published sizes"
+
+
+def why_no_fused_code2wav(vllm_config: Any) -> str | None:
+    is_16_bit = vllm_config.model_config.dtype.itemsize == 2
+    return why_no_gpu_kernels(vllm_config) or (None if is_16_bit else "it needs a 16-bit --dtype")
+
+
+def norm_of(norm: Any) -> Norm:
+    return norm.weight, norm.variance_epsilon
+
+
+def head_norms_of(attention: Any) -> HeadNorms:
+    return attention.q_norm.weight, *norm_of(attention.k_norm)

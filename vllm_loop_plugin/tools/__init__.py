@@ -1,0 +1,1 @@
+"""The work behind each `vllm-loop` command."""

@@ -1,0 +1,1 @@
+"""Reads calibration text, and cuts it into windows of tokens."""

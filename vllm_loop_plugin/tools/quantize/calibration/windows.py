@@ -1,0 +1,110 @@
+"""From documents to windows of tokens, all of one length."""
+
+import json
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+
+from vllm_loop_plugin.base.validation import brief, one_line
+from vllm_loop_plugin.checkpoint.json_files import read_json_file
+from vllm_loop_plugin.tools.quantize.calibration.chats import MESSAGE_PARTS, ROLES, Document
+
+WINDOW, FEWEST_TOKENS, MOST_TOKENS = 512, 256, 65536
+_PIECE_CHARACTERS = 8192
+
+
+def load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
+    """Never the checkpoint's own code: `tokenizer.json` does without it."""
+    loader = PreTrainedTokenizerFast if tokenizer_needs_code(folder, config) else AutoTokenizer
+    remedy = "Add the model's tokenizer.json and tokenizer_config.json."
+    try:
+        tokenizer = loader.from_pretrained(folder, config=config, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises no narrower class
+        cause = one_line(error, 200)
+        raise ValueError(
+            f"{folder} has no tokenizer that can be read ({cause}). {remedy}"
+        ) from None
+    # Without its files, a tokenizer may still load, knowing only the special tokens.
+    if not set(tokenizer.encode("text")) - set(tokenizer.all_special_ids):
+        raise ValueError(f"{folder} has no tokenizer that can be read. {remedy}")
+    return tokenizer
+
+
+def tokenizer_needs_code(folder: Path, config: PreTrainedConfig) -> bool:
+    """Whether transformers, and so vLLM, loads it only with `--trust-remote-code`."""
+    if "auto_map" not in read_json_file(folder / "tokenizer_config.json"):
+        return False
+    try:
+        AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    except Exception as error:
+        return "trust_remote_code" in str(error)
+    return False
+
+
+def _pieces(documents: Sequence[Document]) -> Iterator[Document]:
+    for document in documents:
+        if isinstance(document, str):
+            starts = range(0, len(document), _PIECE_CHARACTERS)
+            yield from (document[start : start + _PIECE_CHARACTERS] for start in starts)
+        elif document.messages:
+            yield document
+
+
+def _render(document: Document, tokenizer: Any) -> str:
+    if isinstance(document, str):
+        return f"{document}\n\n"
+    messages, tools = document
+    if not tokenizer.chat_template:
+        parts = [tools, *(message.get(key) for message in messages for key in MESSAGE_PARTS)]
+        texts = (p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts if p)
+        return "".join(f"{text}\n\n" for text in texts)
+    remedy = "Correct that chat, or give it as text."
+    try:
+        text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    except Exception as error:  # a template raises what it likes
+        raise ValueError(
+            f"The model's chat template refuses {brief(messages)}: {error}. {remedy}"
+        ) from None
+    for message in messages:  # many templates pass over a role that they do not know
+        if message["role"] not in ROLES and message["content"].strip() not in text:
+            raise ValueError(
+                f"The model's chat template drops the message {brief(message)}. "
+                f"Give it one of the roles {', '.join(ROLES)}."
+            )
+    return text
+
+
+def make_windows(documents: Sequence[Document], tokenizer: Any, config: PreTrainedConfig) -> Tensor:
+    """Token ids [windows, tokens]. Of too much text, a sample from all over is taken."""
+    pieces = list(_pieces(documents))
+    random.Random(0).shuffle(pieces)
+    tokens: list[int] = []
+    for piece in pieces:
+        text = _render(piece, tokenizer)[: 4 * _PIECE_CHARACTERS]
+        # JSON can spell half of a surrogate pair, which no tokenizer takes.
+        text = text.encode(errors="replace").decode()
+        tokens += tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if len(tokens) >= MOST_TOKENS:
+            break
+    if len(tokens) < FEWEST_TOKENS:
+        raise ValueError(
+            f"The calibration text has {len(tokens)} tokens, and at least {FEWEST_TOKENS} are "
+            f"needed. Give more (up to {MOST_TOKENS} are used), or leave out --calibration."
+        )
+    if max(tokens) >= config.vocab_size:
+        raise ValueError(
+            f"The tokenizer gives token {max(tokens)}, but the model has only "
+            f"{config.vocab_size}. Use the model's own tokenizer files."
+        )
+    # A model that was trained with a first token behaves quite differently without it.
+    first = [t for t in tokenizer.encode("text")[:1] if t == tokenizer.bos_token_id]
+    longest = min(WINDOW, config.max_position_embeddings) - len(first)
+    tokens = tokens[: MOST_TOKENS // (longest + len(first)) * longest]
+    count = -(-len(tokens) // longest)
+    length = len(tokens) // count
+    return torch.tensor([first + tokens[i * length : (i + 1) * length] for i in range(count)])

@@ -1,0 +1,61 @@
+"""How far a written checkpoint is from its original, from the files as they lie on disk."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from vllm_loop_plugin.kernels.w4.svdquant.reference import dense
+from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat
+from vllm_loop_plugin.quantization.svdquant.tensors import known_names, unpack, unpack_tensor
+from vllm_loop_plugin.tools.quantize.decoder import Decoder
+from vllm_loop_plugin.tools.quantize.source import Source
+
+_TOKENS_AT_ONCE = 256  # bounds the memory of logits
+
+
+def _reader(written: Source, device: torch.device) -> Callable[[str, torch.Size], Tensor]:
+    """Gives each tensor as the original names and shapes it."""
+    target = NunchakuFormat.parse(written.config["quantization_config"])
+
+    def read(name: str, shape: torch.Size) -> Tensor:
+        module, _, leaf = name.rpartition(".")
+        scheme = target.scheme(module)
+        if scheme is None or f"{module}.qweight" not in written:
+            return written[name]
+        if leaf == "bias":
+            return unpack_tensor(name, leaf, written[name], scheme, shape[0], 0, target.rank)
+        kinds = known_names(scheme)
+        stored = {k: written[f"{module}.{k}"] for k in kinds if f"{module}.{k}" in written}
+        on_device = {kind: tensor.to(device) for kind, tensor in stored.items()}
+        return dense(unpack(on_device, scheme, shape[0], shape[1], target.rank))
+
+    return read
+
+
+def kl_divergence(
+    decoder: Decoder, written: Source, windows: Tensor, advance: Callable[[], None]
+) -> float:
+    """The mean over tokens of KL(original || quantized), in nats, with 16-bit activations."""
+    original, read = decoder.embed(windows), _reader(written, decoder.device)
+    quantized = list(original)
+    for index in decoder.plan.visits:
+        decoder.run(decoder.layer(index), index, original)
+        decoder.run(decoder.layer(index, read), index, quantized)
+        advance()
+    for index in set(range(decoder.plan.num_stored)) - set(decoder.plan.visits):
+        decoder.layer(index, read)  # vLLM loads a skipped layer too, so it must be readable
+    total = 0.0
+    chunks = (
+        torch.cat(each).flatten(0, 1).split(_TOKENS_AT_ONCE) for each in (original, quantized)
+    )
+    for states in zip(*chunks, strict=True):
+        expected, got = (decoder.logits(state).log_softmax(-1) for state in states)
+        total += float((expected.exp() * (expected - got)).sum())
+    if not math.isfinite(total):
+        raise ValueError(
+            "The model's outputs overflow, before or after quantizing, so the loss cannot be "
+            "measured and nothing was written. Check that the original model gives sensible text."
+        )
+    return total / windows.numel()

@@ -1,0 +1,71 @@
+"""Quantizes the linear modules of one stored layer, and gives its tensors as they are written."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight
+from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat
+from vllm_loop_plugin.quantization.svdquant.tensors import awq_can_hold, pack
+from vllm_loop_plugin.tools.quantize.rounding.awq import fit_awq
+from vllm_loop_plugin.tools.quantize.rounding.svdquant import fit_svdquant
+from vllm_loop_plugin.tools.quantize.statistics import Input
+
+# Gated DeltaNet's gates have one output a head: a branch would be larger than they are.
+_THIN = ("in_proj_a", "in_proj_b")
+
+
+@dataclass
+class QuantizedLayer:
+    """Names are relative to the layer."""
+
+    tensors: dict[str, Tensor]  # on the CPU: those of the quantized modules
+    quantized: list[str]
+    dense: list[str]
+    weights: int = 0
+    bits: int = 0  # without the layout's padding and copies
+    stored_bits: int = 0
+
+
+def quantize_layer(
+    layer: nn.Module, inputs: list[Input], target: NunchakuFormat, dtype: torch.dtype
+) -> QuantizedLayer:
+    """Modules that share an input are one matrix, so that vLLM can run them in one launch."""
+    result, is_awq = QuantizedLayer({}, [], []), bool(target.awq_layers)
+    linears = {name: m for name, m in layer.named_modules() if isinstance(m, nn.Linear)}
+    while inputs:
+        shared = inputs.pop()  # which frees its sums, once it is done
+        names = [name for name in shared.readers if not name.endswith(_THIN)]
+        if is_awq and not all(awq_can_hold(*linears[name].weight.shape) for name in names):
+            names = []
+        result.quantized += names
+        result.dense += [name for name in shared.readers if name not in names]
+        if not names:
+            continue
+        matrix, hessian = torch.cat([linears[name].weight for name in names]), shared.hessian()
+        if not hessian.sum().isfinite():
+            raise ValueError(f"The inputs of {names[0]} overflow. Check the model's weights.")
+        if is_awq:
+            weight = fit_awq(matrix, hessian, dtype)
+        else:
+            weight = fit_svdquant(matrix, hessian, target.rank, target.precision == "nvfp4", dtype)
+        _add(result, weight, {name: linears[name] for name in names}, dtype)
+    return result
+
+
+def _add(
+    result: QuantizedLayer, weight: Weight, parts: dict[str, nn.Linear], dtype: torch.dtype
+) -> None:
+    beside_codes = (weight.scales, weight.offsets, weight.smoothing, weight.down, weight.up)
+    result.weights += weight.codes.numel()
+    result.bits += 4 * weight.codes.numel() + sum(
+        8 * t.nbytes for t in beside_codes if t is not None
+    )
+    start = 0
+    for name, linear in parts.items():
+        rows, start = slice(start, start + linear.out_features), start + linear.out_features
+        bias = None if linear.bias is None else linear.bias.to(dtype)
+        for kind, tensor in pack(replace(weight.rows(rows), bias=bias)).items():
+            result.tensors[f"{name}.{kind}"] = tensor.cpu()
+            result.stored_bits += 8 * tensor.nbytes

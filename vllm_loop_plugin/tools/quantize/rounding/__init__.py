@@ -1,0 +1,1 @@
+"""Rounds a layer's weights to 4 bits."""

@@ -1,0 +1,105 @@
+"""The values that a group of weights can take in each format, and the scales worth trying.
+
+A group is [inputs, N]. Scales are FP32 [candidates, N], exact in the dtype that stores them.
+A level is a weight in units of its scale.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from vllm_loop_plugin.kernels.w4.fp4.reference import E2M1, NVFP4_GROUP
+from vllm_loop_plugin.kernels.w4.svdquant.reference import E4M3_MAX, INT4_GROUP, Weight
+
+_CANDIDATES = 12
+
+
+class Candidates(NamedTuple):
+    scales: Tensor
+    zero_points: Tensor | None = None
+
+
+class Grid(Protocol):
+    group: ClassVar[int]
+
+    def candidates(self, group: Tensor, is_thorough: bool) -> Candidates: ...
+
+    def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
+        """From rounded levels [N, K] and each group's choice [N, groups]."""
+
+
+def _stretches(like: Tensor, is_thorough: bool) -> Tensor:
+    """Factors on the scale that just avoids clipping, as a column."""
+    span = (0.85, 1.1, _CANDIDATES) if is_thorough else (0.95, 0.95, 1)
+    return torch.linspace(*span, device=like.device)[:, None]
+
+
+def _storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    smallest = 2.0**-24  # FP16's; a group of zeros must not divide by zero
+    return scales.abs().clamp(min=smallest).to(dtype).float().copysign(scales)
+
+
+@dataclass(frozen=True)
+class Int4:
+    """-8 to 7. A negative scale gives the longer side to the positive weights."""
+
+    dtype: torch.dtype
+    group: ClassVar[int] = INT4_GROUP
+
+    def candidates(self, group: Tensor, is_thorough: bool) -> Candidates:
+        low, high = group.amin(0), group.amax(0)
+        plain, mirrored = (high / 7.5).maximum(-low / 8.5), (high / 8.5).maximum(-low / 7.5)
+        scales = torch.where(mirrored < plain, -mirrored, plain)
+        return Candidates(_storable(scales * _stretches(group, is_thorough), self.dtype))
+
+    def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
+        return Weight(levels.to(torch.int8), chosen.scales.to(self.dtype))
+
+
+@dataclass(frozen=True)
+class Int4WithZeroPoint:
+    """0 to 15, less a whole zero point, which every INT4 kernel can take."""
+
+    dtype: torch.dtype
+    group: ClassVar[int] = INT4_GROUP
+
+    def candidates(self, group: Tensor, is_thorough: bool) -> Candidates:
+        low, high = group.amin(0).clamp(max=0), group.amax(0).clamp(min=0)
+        scales = _storable((high - low) / 16 * _stretches(group, is_thorough), self.dtype)
+        return Candidates(scales, (7.5 - (high + low) / 2 / scales).round().clamp(0, 15))
+
+    def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
+        assert chosen.zero_points is not None
+        codes = levels + chosen.zero_points.repeat_interleave(self.group, 1)
+        offsets = -chosen.zero_points * chosen.scales
+        return Weight(codes.to(torch.int8), chosen.scales.to(self.dtype), offsets.to(self.dtype))
+
+
+@dataclass(frozen=True)
+class Nvfp4:
+    """E2M1 times an E4M3 scale, times one factor for the whole matrix."""
+
+    factor: float
+    group: ClassVar[int] = NVFP4_GROUP
+
+    @classmethod
+    def covering(cls, matrix: Tensor) -> "Nvfp4":
+        """A power of two, exact in FP16, that leaves room for error feedback and larger scales."""
+        least = 2 * matrix.abs().max() / (E2M1[-1] * E4M3_MAX)
+        return cls(float(least.clamp(min=2.0**-24).log2().ceil().exp2()))
+
+    def candidates(self, group: Tensor, is_thorough: bool) -> Candidates:
+        largest = group.abs().amax(0) / self.factor
+        scales = (largest / E2M1[-1]).clamp(max=E4M3_MAX).to(torch.float8_e4m3fn)
+        # Neighbouring E4M3 values, which put the largest weight between the levels 7 and 3.5.
+        steps = torch.arange(*((-2, 7) if is_thorough else (0, 1)), device=group.device)
+        bits = (scales.view(torch.uint8) + steps[:, None]).clamp(1, 0x7E).to(torch.uint8)
+        return Candidates(bits.view(torch.float8_e4m3fn).float() * self.factor)
+
+    def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
+        sizes = torch.bucketize(levels.abs().contiguous(), levels.new_tensor(E2M1), out_int32=True)
+        codes = sizes.to(torch.int8) + 8 * (levels < 0).to(torch.int8)
+        scales = (chosen.scales / self.factor).to(torch.float8_e4m3fn)
+        return Weight(codes, scales, factors=levels.new_full(levels.shape[:1], self.factor))
