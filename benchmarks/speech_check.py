@@ -49,7 +49,7 @@ def _distances(tensors: dict[str, torch.Tensor], spoken: omni.Spoken) -> dict[st
 def _speak_given(text: str, codes: list[list[int]], llm: Any) -> Any:
     from vllm_loop_plugin.speech.api import offline
 
-    prompter, _ = offline.parts_of(llm)
+    prompter, _ = offline.front_end_of(llm)
     script = prompter.script(offline.SpeechRequest(input=text, max_frames=len(codes)))
     script.parts[0].forced_frames = codes
     return offline.speak_scripts(llm, [script], trace=True)[0]

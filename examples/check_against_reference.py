@@ -72,7 +72,7 @@ def main():
             "the reference is code in the checkpoint. Read it, and add --trust-remote-code."
         )
 
-    # A process of its own frees the GPU, and keeps the plugin's config class from transformers.
+    # A subprocess frees the GPU on exit, and keeps the plugin's config class out of this process.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         job = pool.submit(run_plugin, args.model, args.prompt, args.engine_args)
         tokens, prompt_length, rows = job.result()

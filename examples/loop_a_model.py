@@ -10,7 +10,7 @@ if __name__ == "__main__":
             "architectures": ["LoopedForCausalLM"],
             "loop_settings": {"start": 15, "end": 18, "eval_count": 2},
         },
-        # A small, quick start. Drop these three to serve at full speed.
+        # These three save startup time and memory. Remove them to serve at full speed.
         enforce_eager=True,
         kv_cache_memory_bytes=1 << 30,
         gpu_memory_utilization=0.1,

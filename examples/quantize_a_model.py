@@ -17,7 +17,7 @@ if __name__ == "__main__":
     command = ["vllm-loop", "quantize", "HuggingFaceTB/SmolLM2-135M-Instruct", folder]
     subprocess.run(command, check=True)
 
-    # The folder needs no flag. These three only make the start small and quick.
+    # The checkpoint needs no option. These three only save startup time and memory.
     llm = LLM(folder, enforce_eager=True, kv_cache_memory_bytes=1 << 30, gpu_memory_utilization=0.1)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     for answer in llm.chat(chats, SamplingParams(temperature=0, max_tokens=48)):

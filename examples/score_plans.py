@@ -1,9 +1,9 @@
-"""Score a model with a range of its layers run once, twice and so on, beside stock vLLM.
+"""Score a model with a range of its layers run once, twice and so on, against upstream vLLM.
 
     pip install lm-eval
     python score_plans.py HuggingFaceTB/SmolLM2-135M-Instruct 12 18 --task arc_easy
 
-One pass is the model as it is, so its row must equal stock's.
+One pass is the unchanged model, so its scores must equal upstream's, which are under "stock".
 """
 
 import argparse
@@ -32,11 +32,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("start", type=int, help="the first repeated layer, counted from 0")
-    parser.add_argument("end", type=int, help="the layer after the last")
+    parser.add_argument("end", type=int, help="the layer after the last repeated one")
     parser.add_argument("--passes", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--task", default="arc_easy")
     parser.add_argument("--include-path", help="a folder with tasks of your own")
-    parser.add_argument("--limit", type=int, help="the most examples")
+    parser.add_argument("--limit", type=int, help="the maximum number of examples")
     parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON, for LLM()")
     args = parser.parse_args()
 
@@ -47,7 +47,7 @@ if __name__ == "__main__":
         # Without the plugin, `model_impl` makes vLLM stop instead of running unlooped.
         runs[f"x{passes}"] = {"model_impl": "vllm", "hf_overrides": overrides}
     scores = {}
-    for name, loop in runs.items():  # a process each, whose end frees the GPU
+    for name, loop in runs.items():  # each run gets a process, whose exit frees the GPU
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             scores[name] = pool.submit(score, args, loop).result()
     print(json.dumps(scores))

@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoProcessor, Qwen3OmniMoeThinkerForCondit
 
 
 def think(thinker: Any, inputs: Any, layer: int, **options: Any) -> tuple[torch.Tensor, str]:
-    """The reply's tokens, and the `context` that shows the Talker what the Thinker saw."""
+    """Returns the reply's tokens, and a `context` with the Thinker's hidden states."""
     result = thinker.generate(
         **inputs, output_hidden_states=True, return_dict_in_generate=True, **options
     )
@@ -27,7 +27,7 @@ def think(thinker: Any, inputs: Any, layer: int, **options: Any) -> tuple[torch.
     )
     tensors = {
         "token_ids": prompt[0],
-        "hidden_states": result.hidden_states[0][layer][0],  # the first step is the prompt's
+        "hidden_states": result.hidden_states[0][layer][0],  # step 0 is the prefill
         "mask": prompt[0] == thinker.config.image_token_id,
         "positions": positions[:, 0],
     }

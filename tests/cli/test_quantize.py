@@ -152,7 +152,7 @@ def test_a_wrong_tensor(name, tensor, message, model, refused):
 
 def test_wrong_arguments(model, out, refused, tmp_path):
     refused("Set it to at most 32", "--rank", 33)
-    refused("AWQ has no branch", "--format", "awq", "--rank", 16)
+    refused("AWQ has no low-rank correction", "--format", "awq", "--rank", 16)
     refused("Give both", "--calibration-columns", "text")
     refused("cannot be read: No such file", "--calibration", tmp_path / "absent")
     refused("cannot be read: Is a directory", "--calibration", tmp_path)

@@ -97,7 +97,7 @@ def staggered(llm, requests, forced=None):
 
     from vllm_loop_plugin.speech.api import offline
 
-    engine, (prompter, _) = llm.llm_engine, offline.parts_of(llm)
+    engine, (prompter, _) = llm.llm_engine, offline.front_end_of(llm)
     scripts, outputs = [], []
     for index, fields in enumerate(requests):
         script = prompter.script(offline.SpeechRequest.parse(fields))

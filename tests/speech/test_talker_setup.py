@@ -285,7 +285,7 @@ def test_a_model_that_is_no_talker_says_so(folder):
     client = TestClient(app)
     for response in (client.get("/v1/audio/voices"), client.post("/v1/audio/speech", json={})):
         assert response.status_code == 400
-        assert "is no Talker" in response.json()["error"]["message"]
+        assert "is not a Talker" in response.json()["error"]["message"]
     engine.llm_engine = SimpleNamespace(tokenizer=None)
     with pytest.raises(ValueError, match="--config-format qwen3_omni_talker"):
         vllm_loop_plugin.speak(mock.Mock(**vars(engine)), "Hi")

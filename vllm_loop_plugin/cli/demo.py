@@ -1,4 +1,4 @@
-"""`vllm-loop demo`: a looped model in a real engine."""
+"""`vllm-loop demo`: starts a looped model in vLLM and streams one answer."""
 
 import json
 import os
@@ -26,11 +26,11 @@ def demo(
         str, typer.Argument(help="A folder or Hub name: SenseNova-Loop, or an ordinary model.")
     ] = DEFAULT_MODEL,
     prompt: Annotated[str, typer.Option(help="The question.")] = "Why is the sky blue?",
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 96,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The answer's token limit.")] = 96,
 ) -> None:
     """Loop a model, show its plan of visits and stream an answer.
 
-    A model with no plan of its own runs a tenth of its layers, from the middle on, twice.
+    A model without `loop_settings` runs a tenth of its layers twice, starting at the middle.
     """
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
@@ -77,9 +77,10 @@ def _start_engine(model: str) -> "LLM":
         raise ValueError(
             f"{model} has no config.json that gives num_hidden_layers. Check the name."
         )
-    # With these two, a vLLM that has not loaded the plugin stops instead of running unlooped.
-    is_named = not ARCHITECTURES.isdisjoint(config.get("architectures") or ())
-    overrides: dict[str, Any] = {} if is_named else {"architectures": [LOOPED]}
+    # With `architectures` and `model_impl` set, a vLLM without the plugin fails to start, rather
+    # than run the model unlooped.
+    names_looped_class = not ARCHITECTURES.isdisjoint(config.get("architectures") or ())
+    overrides: dict[str, Any] = {} if names_looped_class else {"architectures": [LOOPED]}
     options: dict[str, Any] = {"model_impl": "vllm", "hf_overrides": overrides}
     if "loop_settings" not in config:
         layers = text["num_hidden_layers"]

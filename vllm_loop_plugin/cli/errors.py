@@ -1,4 +1,4 @@
-"""How a command ends on bad input: one line, and no traceback."""
+"""Ends a command on bad input with a one-line error and no traceback."""
 
 from typing import NoReturn
 

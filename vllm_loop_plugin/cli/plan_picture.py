@@ -1,4 +1,4 @@
-"""A plan of visits, drawn with one column for each stored layer."""
+"""Draws a loop plan as text: a row for each range of layers, a column for each stored layer."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,7 +6,6 @@ LEGEND = "# first visit   + repeat: the same weights, a cache of its own"
 
 
 def plan_rows(slices: Iterable[range], num_stored: int) -> Iterator[str]:
-    """One row for each range."""
     visited: set[int] = set()
     for layers in slices:
         marks = "".join("+" if layer in visited else "#" for layer in layers)

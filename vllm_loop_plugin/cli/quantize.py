@@ -30,7 +30,11 @@ def quantize(
     format: Annotated[Format, typer.Option(help="How weights are stored.")] = Format.SVDQUANT_INT4,
     rank: Annotated[
         int | None,
-        typer.Option(min=0, help="The rank of SVDQuant's branch.", show_default=str(DEFAULT_RANK)),
+        typer.Option(
+            min=0,
+            help="The rank of SVDQuant's low-rank correction.",
+            show_default=str(DEFAULT_RANK),
+        ),
     ] = None,
     calibration: Annotated[
         str | None,
@@ -55,11 +59,11 @@ def quantize(
     It runs on a GPU if there is one, a layer at a time.
     """
     if format is Format.AWQ and rank:
-        fail("--rank is for SVDQuant, and AWQ has no branch. Remove it, or change --format.")
+        fail("AWQ has no low-rank correction for --rank to set. Remove it, or change --format.")
     columns = [name for name in (calibration_columns or "").split(",") if name.strip()]
     if calibration_columns is not None and not (columns and calibration):
         fail("--calibration-columns names columns of --calibration. Give both, or remove it.")
-    # transformers would call these for Qwen3.5 if installed, but they take no FP32 and no CPU.
+    # Hide these from transformers: its Qwen3.5 would use them, but they need a GPU and 16 bits.
     for package in ("fla", "causal_conv1d"):
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -71,7 +75,7 @@ def quantize(
     target = pipeline.target_format(format.value, DEFAULT_RANK if rank is None else rank)
     progress = Progress()
     out_dir = Path(os.path.expanduser(out_dir))
-    # So that `kill` cleans up as Ctrl-C does.
+    # Turn SIGTERM into an exception, so that partial output is removed as it is after Ctrl-C.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         try:
@@ -93,8 +97,8 @@ def _summary(report: "Report", folder: Path) -> str:
     written, original = report.written_bytes / 1e6, report.original_bytes / 1e6
     return (
         f"Size:             {written:,.1f} MB, from {original:,.1f} MB\n"
-        f"Bits per weight:  {report.bits / report.weights:.2f} with scales and any branch "
-        f"({report.stored_bits / report.weights:.2f} with the layout's padding)\n"
+        f"Bits per weight:  {report.bits / report.weights:.2f} with scales and any low-rank "
+        f"correction ({report.stored_bits / report.weights:.2f} with the layout's padding)\n"
         f"KL divergence:    {report.kl_divergence:.4f} nats a token, on "
         f"{report.held_out_tokens:,} tokens not calibrated on\n"
         f"Serve it:         vllm serve {shlex.join([str(folder), *report.serving_flags])}"

@@ -32,7 +32,7 @@ def speak(
     try:
         encoder = Encoder(_format_of(output))
         fields = {"input": text, "voice": voice, "seed": seed, "speed": speed}
-        _check_before_the_wait(model, fields)
+        _validate_before_startup(model, fields)
         typer.echo(f"Starting vLLM on {model} (about a minute)...", err=True)
         from vllm_loop_plugin.speech.api import offline
 
@@ -56,7 +56,7 @@ def _format_of(output: Path) -> str:
     return name
 
 
-def _check_before_the_wait(model: str, fields: dict[str, Any]) -> None:
+def _validate_before_startup(model: str, fields: dict[str, Any]) -> None:
     from vllm import EngineArgs
     from vllm.tokenizers import cached_tokenizer_from_config
 
@@ -66,7 +66,7 @@ def _check_before_the_wait(model: str, fields: dict[str, Any]) -> None:
     from vllm_loop_plugin.speech.audio.tempo import Tempo
 
     request = SpeechRequest.parse(fields)
-    Tempo(request.speed)  # refuses if PyAV is missing
+    Tempo(request.speed)  # raises if this speed needs PyAV and it is missing
     config = EngineArgs(model, config_format=TALKER_CONFIG_FORMAT).create_model_config()
     Prompter(config, cached_tokenizer_from_config(config)).script(request)
 

@@ -1,4 +1,4 @@
-"""`vllm-loop --version`: what a bug report needs. It imports none of the packages that it names."""
+"""`vllm-loop --version`: prints versions for a bug report, without importing the packages."""
 
 import platform
 import shutil

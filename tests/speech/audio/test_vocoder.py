@@ -55,7 +55,7 @@ def test_the_fused_decoder_equals_transformers(code2wav):
 
 @pytest.mark.parametrize("code", [-1, omni.CODEBOOK])
 def test_a_code_out_of_range_is_not_played_as_another(code2wav, code):
-    with pytest.raises(RuntimeError, match="does not have"):
+    with pytest.raises(RuntimeError, match="a code that Code2Wav lacks"):
         Vocoder(code2wav).decode(np.full((1, 16), code))
 
 

@@ -188,7 +188,7 @@ def test_a_table_gives_what_its_json_lines_give(name, datasets, tmp_path):
 
 
 def test_a_long_table_is_sampled_from_all_over(datasets, tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MOST_ROWS", 3)
+    monkeypatch.setattr(tables, "MAX_ROWS", 3)
     datasets.Dataset.from_dict({"text": list("abcdefghi")}).to_parquet(tmp_path / "a.parquet")
     assert read_documents(str(tmp_path / "a.parquet"))[0] == ["a", "d", "g"]
 
@@ -226,7 +226,7 @@ def test_prose_may_begin_with_a_bracket(read):
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2: it is unclear which of 'body'"),
         ("a.jsonl", '{"text": [1, 2]}', "line 1: it is unclear"),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', "has no content"),
-        ("a.json", '["a", 1]', "record 2: 1 is no record"),
+        ("a.json", '["a", 1]', "record 2: 1 is not a record"),
         ("a.json", "[" * 100_000, "is not JSON"),
         ("a.txt", gzip.compress(PROSE.encode() * 9, mtime=0), "is not text"),
         ("a.txt", RUSSIAN.encode("cp1251"), "Save it as UTF-8"),
@@ -241,7 +241,7 @@ def test_prose_may_begin_with_a_bracket(read):
         ("a.csv", 'text\n"Never closed\nmore', "is not CSV"),
         ("a.csv", "text,Text\na,b", "the same name"),
         ("a.csv", "No header here\nJust some lines", "unclear which of 'no header here'"),
-        ("a.parquet", "PAR1 cut short", "cannot be read .* is whole"),
+        ("a.parquet", "PAR1 cut short", "cannot be read .* is complete"),
     ],
     ids=lambda value: ascii(value)[:24],
 )

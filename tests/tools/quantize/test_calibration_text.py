@@ -62,7 +62,7 @@ def test_each_window_starts_with_the_models_first_token(tokenizer):
 
 def test_a_long_file_is_sampled_from_all_over(tokenizer):
     sample = make_windows(["a" * 500_000 + "b" * 500_000], tokenizer, CONFIG)
-    assert sample.shape == (windows.MOST_TOKENS // windows.WINDOW, windows.WINDOW)
+    assert sample.shape == (windows.MAX_TOKENS // windows.WINDOW, windows.WINDOW)
     assert {"a", "b"} <= set(tokenizer.decode(sample.flatten()))
 
 

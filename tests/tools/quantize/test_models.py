@@ -82,9 +82,9 @@ def inputs_by_visit(model, layers):
 def assert_statistics(folder, inputs_by_stored_layer):
     for index, _, inputs in calibrated_layers(open_decoder(folder), TOKENS, lambda: None):
         visits = inputs_by_stored_layer[index]
-        assert sorted(name for each in inputs for name in each.readers) == sorted(visits[0])
+        assert sorted(name for each in inputs for name in each.consumers) == sorted(visits[0])
         for each in inputs:
-            for name in each.readers:
+            for name in each.consumers:
                 hessians = [v[name].T @ v[name] / TOKENS.numel() for v in visits]
                 mean = sum(hessians) / len(visits)
                 assert (each.hessian().cpu() - mean).norm() < 1e-3 * mean.norm()

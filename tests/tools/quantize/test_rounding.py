@@ -48,7 +48,7 @@ def test_feedback_gives_the_codes_of_textbook_gptq():
     assert (codes == weight.codes).all(1).sum() >= 23
 
 
-def test_the_branch_is_close_to_the_exact_weighted_svd():
+def test_the_correction_is_close_to_the_exact_weighted_svd():
     matrix, hessian = layer(96, 128)
     down, reported = svdquant._best_down(matrix, hessian, 16)
     up = svdquant._best_up(matrix, down, down @ hessian)
@@ -59,24 +59,24 @@ def test_the_branch_is_close_to_the_exact_weighted_svd():
 
 
 @pytest.mark.parametrize("is_fp4", [False, True])
-def test_smoothing_and_the_branch_each_lower_the_loss(is_fp4, monkeypatch):
+def test_smoothing_and_the_correction_each_lower_the_loss(is_fp4, monkeypatch):
     matrix, hessian = layer(128, 256)
 
     def loss_at(rank):
         return loss(matrix, dense(fit_svdquant(matrix, hessian, rank, is_fp4, BF16)), hessian)
 
-    whole, no_branch = loss_at(32), loss_at(0)
+    whole, no_correction = loss_at(32), loss_at(0)
     monkeypatch.setattr(svdquant, "search_smoothing", lambda _, sizes, *rest: sizes**0)
     neither = loss_at(0)
-    assert whole < 0.7 * no_branch
-    assert no_branch < neither
+    assert whole < 0.7 * no_correction
+    assert no_correction < neither
     assert neither < 0.7 * loss(matrix, plain_int4(matrix), hessian)
 
 
 def test_more_rounds_lower_the_loss(monkeypatch):
     matrix, hessian = layer(256, 256)
     iterated = dense(fit_svdquant(matrix, hessian, 32, False, BF16))
-    monkeypatch.setattr(svdquant, "MOST_ROUNDS", 0)
+    monkeypatch.setattr(svdquant, "MAX_ROUNDS", 0)
     once = dense(fit_svdquant(matrix, hessian, 32, False, BF16))
     assert loss(matrix, iterated, damped(hessian)) < loss(matrix, once, damped(hessian))
 

@@ -25,8 +25,8 @@ def arguments(kind, lanes):
 @pytest.mark.smoke
 def test_the_kernel_matches_the_reference(kind, lanes):
     args = arguments(kind, lanes)
-    rounded, losses = fused.round_in_turn(*args)
-    expected, expected_losses = reference.round_in_turn(*args)
+    rounded, losses = fused.round_sequentially(*args)
+    expected, expected_losses = reference.round_sequentially(*args)
     agrees = (rounded == expected).all(0)
     assert agrees.sum() >= lanes - lanes // 64  # a near tie changes the rest of its lane
     torch.testing.assert_close(losses[agrees], expected_losses[agrees], rtol=1e-4, atol=0)
@@ -35,11 +35,11 @@ def test_the_kernel_matches_the_reference(kind, lanes):
 @pytest.mark.parametrize("module", [reference, fused])
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_feedback_it_rounds_to_the_nearest_and_ties_to_even(kind, module):
-    levels, shares, costs, zero_points, is_fp4 = arguments(kind, 81)
+    levels, coeffs, costs, zero_points, is_fp4 = arguments(kind, 81)
     levels[0] = torch.arange(-40, 41) / 4
     lowest = -8 if zero_points is None else -zero_points
     expected = round_to_e2m1(levels) if is_fp4 else levels.round().clamp(lowest, lowest + 15)
     loss = costs @ (levels - expected).square()
-    rounded, losses = module.round_in_turn(levels, 0 * shares, costs, zero_points, is_fp4)
+    rounded, losses = module.round_sequentially(levels, 0 * coeffs, costs, zero_points, is_fp4)
     assert rounded.equal(expected)
     torch.testing.assert_close(losses, loss)

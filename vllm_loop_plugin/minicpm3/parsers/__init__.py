@@ -6,14 +6,14 @@ MINICPM3 = "minicpm3"
 
 
 def register_parsers() -> None:
-    """Only names are registered: a parser's module is imported when a flag asks for it."""
-    from vllm.reasoning import ReasoningParserManager  # vLLM's config has imported it
+    """Registers the parsers lazily: vLLM imports one only when a flag selects it."""
+    from vllm.reasoning import ReasoningParserManager  # vLLM's config already imports this
 
     ReasoningParserManager.register_lazy_module(
         MINICPM3, f"{__name__}.reasoning_parser", "MiniCPM3ReasoningParser"
     )
-    # A server imports this registry before it loads plugins. Engines and workers never use it,
-    # and would spend seconds importing it.
+    # The API server imports this registry before it loads plugins. Engines and workers never use
+    # it, and importing it would cost them seconds.
     if tool_parsers := sys.modules.get("vllm.tool_parsers"):
         tool_parsers.ToolParserManager.register_lazy_module(
             MINICPM3, f"{__name__}.tool_parser", "MiniCPM3ToolParser"

@@ -1,7 +1,7 @@
 """Reads `name(key=literal, ...)` calls in linear time, without evaluating anything.
 
-Python's parser reads only the strings. It would refuse `from=1` and `get-time()`, and a long
-`f()()()...` overflows its stack.
+Python's own parser is used only for string literals: it would reject `from=1` and `get-time()`,
+and a long `f()()()...` overflows its stack.
 """
 
 import json
@@ -15,11 +15,11 @@ from typing import Any
 from vllm.entrypoints.generate.base.protocol import FunctionCall
 from vllm.tool_parsers.utils import escape_ctrl_chars_in_strings, safe_literal_eval
 
-MAX_CHARS = 2**18  # of the calls between one pair of markers
+MAX_CHARS = 2**18  # between one pair of tool call markers
 MAX_DEPTH = 32  # of lists and dicts in an argument
 MAX_NUMBER_CHARS = 100
 
-# A string need not be closed to match, so that nothing is scanned twice.
+# An unclosed string matches too, which keeps the scan linear.
 _TOKEN = re.compile(
     r"""
       (?P<comment>\#[^\n]*)
@@ -36,7 +36,7 @@ _CONSTANTS |= {json.dumps(value): value for value in _CONSTANTS.values()}
 
 
 def parse_calls(source: str) -> list[FunctionCall]:
-    """All the calls, or none if one of them is malformed or past a limit."""
+    """Returns all the calls, or none if any of them is malformed or exceeds a limit."""
     if len(source) <= MAX_CHARS:
         with suppress(ValueError, SyntaxError):
             return list(_Reader(_OPENING_FENCE.sub("", source.strip()).removesuffix("```")).calls())
@@ -44,11 +44,11 @@ def parse_calls(source: str) -> list[FunctionCall]:
 
 
 def parse_json_calls(source: str, name: str | None) -> list[FunctionCall]:
-    """Likewise for what vLLM's grammar forces: the arguments of `name`, or a list of calls."""
+    """Like `parse_calls`, for a forced call's JSON: the arguments of `name`, or a list of calls."""
     if len(source) <= MAX_CHARS:
         with suppress(ValueError, SyntaxError, TypeError, KeyError):
             reader = _Reader(source)
-            value = reader.value(depth=-1 if name else -3)  # what encloses the arguments is free
+            value = reader.value(depth=-1 if name else -3)  # enclosing levels do not count
             calls = [{"name": name, "parameters": value}] if name else value
             if not reader.tokens:
                 return [_call(call["name"], call["parameters"]) for call in calls]
@@ -56,7 +56,7 @@ def parse_json_calls(source: str, name: str | None) -> list[FunctionCall]:
 
 
 def open_quote(source: str) -> str:
-    """The quote of the string that `source` ends inside, or ""."""
+    """Returns the opening quote of the string that `source` leaves unclosed, or ""."""
     unclosed = (token["quote"] for token in _TOKEN.finditer(source) if not token["end"])
     return next(filter(None, unclosed), "")
 
@@ -74,11 +74,11 @@ def _string(token: re.Match[str]) -> str:
         raise ValueError("unclosed string")
     if token["raw"] or "\\" not in token["body"]:
         return token["body"]
-    try:  # The chat template shows earlier calls in JSON, where "\/" is a slash.
+    try:  # Try JSON first: the chat template shows earlier calls in JSON, where "\/" is a slash.
         text = json.loads(token[0], strict=False)
     except ValueError:
         text = safe_literal_eval(escape_ctrl_chars_in_strings(token[0]))
-    # Joins surrogate pairs and refuses lone ones, which no response could carry.
+    # Joins surrogate pairs and refuses lone ones, which cannot be encoded in a response.
     return text.encode("utf-16", "surrogatepass").decode("utf-16")
 
 
@@ -94,7 +94,7 @@ def _scalar(word: str) -> Any:
 
 
 class _Reader:
-    """Recursive descent. Raises ValueError or SyntaxError at the first thing out of place."""
+    """A recursive descent parser. Raises ValueError or SyntaxError at the first bad token."""
 
     def __init__(self, source: str) -> None:
         self.tokens = deque(token for token in _TOKEN.finditer(source) if not token["comment"])
@@ -132,11 +132,11 @@ class _Reader:
         return pairs
 
     def _key(self) -> str:
-        key = self.value(MAX_DEPTH)  # no room for a list or a dict
+        key = self.value(MAX_DEPTH)  # starting at the depth limit rules out lists and dicts
         return key if isinstance(key, str) else json.dumps(key, allow_nan=False)
 
     def _until(self, end: str) -> Iterator[None]:
-        """Stops before each item of a comma-separated run, for the caller to read it."""
+        """Yields before each comma-separated item up to `end`, so that the caller can read it."""
         while not self._accept(end):
             yield
             if not self._next_is(end):

@@ -1,4 +1,4 @@
-"""`--reasoning-parser minicpm3`: returns the thought that the tool parser alone leaves out."""
+"""`--reasoning-parser minicpm3`: returns the thought, which the tool parser alone would drop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,13 @@ from typing_extensions import override
 from vllm.entrypoints.generate.base.protocol import DeltaMessage
 from vllm.reasoning import ReasoningParser
 
-from vllm_loop_plugin.minicpm3.parsers.deltas import delta_message
-from vllm_loop_plugin.minicpm3.parsers.splitters import ThoughtSplitter
+from vllm_loop_plugin.minicpm3.parsers.splitters import ThoughtSplitter, delta_message
 
 
 class MiniCPM3ReasoningParser(ReasoningParser):
     engine_based_streaming = True
-    # A stream's thought is split off by the tool parser. Without one, this brings the stream
-    # here; vLLM 0.32 does not know the flag and passes the stream on as it is.
+    # When streaming, the tool parser splits off the thought. With no tool parser, this flag makes
+    # vLLM send the whole stream here. vLLM 0.32 ignores it, and leaves the stream unparsed.
     opens_reasoning_in_content = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -23,7 +22,7 @@ class MiniCPM3ReasoningParser(ReasoningParser):
 
     @override
     def is_reasoning_end(self, input_ids: Sequence[int]) -> bool:
-        """A grammar waits for this. The thought is optional, so it could wait for ever."""
+        """Always true: structured output waits for this, and a reply may have no thought to end."""
         return True
 
     @override

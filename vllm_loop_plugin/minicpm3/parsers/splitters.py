@@ -1,10 +1,12 @@
-"""Takes a reply apart as it arrives: an optional thought, then blocks of calls and text.
+"""Splits a reply as it streams in: an optional thought, then blocks of tool calls and text.
 
-The markers are plain text to the tokenizer, so a delta can end inside one. A whole reply is one
-final delta, which makes the two modes agree. Held text is kept in lists and is not scanned again.
+The markers are ordinary text to the tokenizer, so a delta can end inside one. A non-streaming
+reply is fed as one final delta, so both modes agree. Buffered text is never scanned twice.
 """
 
-from vllm.entrypoints.generate.base.protocol import FunctionCall
+from collections.abc import Sequence
+
+from vllm.entrypoints.generate.base.protocol import DeltaMessage, DeltaToolCall, FunctionCall
 from vllm.tool_parsers.utils import partial_tag_overlap
 
 from vllm_loop_plugin.minicpm3.parsers.call_syntax import open_quote, parse_calls, parse_json_calls
@@ -13,8 +15,17 @@ THOUGHT_START, THOUGHT_END = "<|thought_start|>", "<|thought_end|>"
 CALLS_START, CALLS_END = "<|tool_call_start|>", "<|tool_call_end|>"
 
 
+def delta_message(
+    reasoning: str, content: str, tool_calls: Sequence[DeltaToolCall] = ()
+) -> DeltaMessage | None:
+    """Leaves out empty fields, since vLLM sends each one that is set. None sends no chunk."""
+    fields = {"reasoning": reasoning, "content": content, "tool_calls": list(tool_calls)}
+    fields = {name: value for name, value in fields.items() if value}
+    return DeltaMessage(**fields) if fields else None
+
+
 def _hold_back(text: str, markers: list[str], final: bool) -> tuple[str, str]:
-    """What is settled, and the tail that may yet become one of `markers`."""
+    """Splits `text` into what is safe to emit, and a tail that may be the start of a marker."""
     cut = len(text) - (0 if final else max(partial_tag_overlap(text, each) for each in markers))
     return text[:cut], text[cut:]
 
@@ -29,12 +40,12 @@ class ThoughtSplitter:
     """Splits off the thought that opens a reply, without the white space around it.
 
     The model may never close its thought. The thought then ends at the first block of calls. If
-    the caller cannot return a thought (`drops_thought`), all of an unclosed one goes to the rest.
+    the caller cannot return a thought (`drops_thought`), an unclosed one is passed on as content.
     """
 
     def __init__(self, drops_thought: bool = False) -> None:
         self._state = self._before
-        # Text that belongs to the thought if an end marker follows, and to the rest if none does.
+        # Text that belongs to the thought if an end marker follows, and is content otherwise.
         self._undecided: list[str] = []
         self._is_undecided = drops_thought
         self._drops_thought = drops_thought
@@ -43,7 +54,7 @@ class ThoughtSplitter:
         self._has_thought = False
 
     def feed(self, delta: str, final: bool) -> tuple[str, str]:
-        """The next pieces of the thought and of the rest."""
+        """Returns the next piece of the thought, and the next piece of the text after it."""
         # A lone surrogate would fail the response when it is serialized.
         text, self._tail = self._tail + delta.encode(errors="replace").decode(), ""
         return self._state(text, final)
@@ -82,7 +93,7 @@ class ThoughtSplitter:
         return "" if self._drops_thought else self._trimmed(text), rest
 
     def _trimmed(self, text: str) -> str:
-        """The thought's next piece. White space waits until more of the thought follows it."""
+        """Strips the thought: trailing white space is held until more of the thought follows."""
         if not self._has_thought:
             text = text.lstrip()
         thought = text.rstrip()
@@ -103,7 +114,7 @@ class ThoughtSplitter:
 
 
 class CallSplitter:
-    """Splits text from calls. A block is held until it ends: only then is it known to be good."""
+    """Separates text from calls. A block is buffered until it ends, since it may be malformed."""
 
     def __init__(self) -> None:
         self._tail = ""
@@ -114,7 +125,7 @@ class CallSplitter:
         self._has_text = self._has_calls = False
 
     def feed(self, delta: str, final: bool) -> tuple[str, list[FunctionCall]]:
-        """The next piece of text, and the calls that `delta` completes."""
+        """Returns the next piece of text, and the calls that `delta` completes."""
         text, start = self._tail + delta, 0
         content, calls = [], []
         while (end := text.find(self._marker, start)) >= 0:

@@ -17,16 +17,16 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.renderers.chat_utils import make_tool_call_id
 from vllm.tool_parsers import ToolParser
 
-from vllm_loop_plugin.minicpm3.parsers.deltas import delta_message
 from vllm_loop_plugin.minicpm3.parsers.splitters import (
     CallSplitter,
     JsonCallSplitter,
     ThoughtSplitter,
+    delta_message,
 )
 
 
 def _call_splitter(request: ChatCompletionRequest) -> CallSplitter | JsonCallSplitter | None:
-    """None where vLLM would discard the calls, so that they stay in the text."""
+    """Returns None if vLLM would discard this request's calls, so that they stay in the text."""
     choice = request.tool_choice
     if not request.tools or choice in (None, "none"):
         return None
@@ -36,12 +36,12 @@ def _call_splitter(request: ChatCompletionRequest) -> CallSplitter | JsonCallSpl
 
 
 class MiniCPM3ToolParser(ToolParser):
-    # Brings `finish_streaming`, and the replies to requests that allow no calls.
+    # Makes vLLM call `finish_streaming`, and use this parser even when `tool_choice` is "none".
     engine_based_streaming = True
-    # vLLM's reader of forced calls loses one that is cut off, and 0.32's cannot take bare deltas.
+    # vLLM's parser for forced calls drops a truncated one, and 0.32's needs the accumulated text.
     supports_required_and_named = False
-    # vLLM sets this when there is no reasoning parser. A whole reply then has no way to return
-    # the thought, so a stream leaves it out too.
+    # vLLM sets this when there is no reasoning parser. A non-streaming reply then has no way to
+    # return the thought, so a stream drops it too.
     skip_reasoning_parsing = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -56,14 +56,14 @@ class MiniCPM3ToolParser(ToolParser):
 
     @override
     def adjust_request(self, request: ChatCompletionRequest) -> ChatCompletionRequest:
-        """Keeps vLLM's JSON grammar for forced calls, which it skips if a parser reads them."""
+        """Keeps the JSON grammar for forced calls, which `supports_required_and_named` disables."""
         return ToolParser(self.model_tokenizer).adjust_request(request)
 
     @override
     def extract_tool_calls(
         self, model_output: str, request: ChatCompletionRequest
     ) -> ExtractedToolCallInformation:
-        if self.skip_reasoning_parsing:  # else the reasoning parser has taken the thought
+        if self.skip_reasoning_parsing:  # otherwise the reasoning parser removed the thought
             _, model_output = ThoughtSplitter(drops_thought=True).feed(model_output, final=True)
         splitter = _call_splitter(request)
         content, calls = splitter.feed(model_output, final=True) if splitter else (model_output, [])

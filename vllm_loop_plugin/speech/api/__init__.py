@@ -1,1 +1,1 @@
-"""Speech from a Talker's engine: the routes, `speak`, and codes to audio."""
+"""The speech front end: the HTTP routes, `speak`, and the prompts that they build."""

@@ -1,9 +1,9 @@
-"""`vllm_loop_plugin.speak`: a batch of texts to audio, on an `LLM`."""
+"""`vllm_loop_plugin.speak`: turns a batch of texts into audio with an offline `LLM`."""
 
 import itertools
 import uuid
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from vllm_loop_plugin.speech.audio.tempo import Tempo
 from vllm_loop_plugin.speech.audio.vocoder import Vocoder
 from vllm_loop_plugin.speech.utterance import Utterance, frames_of
 
-_PARTS: "weakref.WeakKeyDictionary[Any, tuple[Prompter, Vocoder]]" = weakref.WeakKeyDictionary()
+_FRONT_ENDS: MutableMapping[Any, tuple[Prompter, Vocoder]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def speak(
     Speech that is cut off, other than by its own `max_frames`, raises a `ValueError` that has all
     results in its `speeches`.
     """
-    prompter, _ = parts_of(llm)
+    prompter, _ = front_end_of(llm)
     listed = [texts] if isinstance(texts, str | Mapping) else texts
     fields = (text if isinstance(text, Mapping) else {"input": text} for text in listed)
     requests = [SpeechRequest.parse({**settings, **own}) for own in fields]
@@ -75,16 +75,16 @@ def speak(
     return speeches
 
 
-def parts_of(llm: Any) -> tuple[Prompter, Vocoder]:
-    if llm not in _PARTS:
+def front_end_of(llm: Any) -> tuple[Prompter, Vocoder]:
+    if llm not in _FRONT_ENDS:
         prompter = Prompter(llm.model_config, llm.llm_engine.tokenizer)
-        _PARTS[llm] = prompter, Vocoder.load(llm.llm_engine.vllm_config)
-    return _PARTS[llm]
+        _FRONT_ENDS[llm] = prompter, Vocoder.load(llm.llm_engine.vllm_config)
+    return _FRONT_ENDS[llm]
 
 
 def speak_scripts(llm: Any, scripts: list[Script], trace: bool) -> list[Speech]:
-    """All parts of all scripts run as one batch."""
-    prompter, _ = parts_of(llm)
+    """Runs every part of every script in one batch."""
+    prompter, _ = front_end_of(llm)
     requests = []
     for script in scripts:
         for part in script.parts:
@@ -97,13 +97,13 @@ def speak_scripts(llm: Any, scripts: list[Script], trace: bool) -> list[Speech]:
 
 def speech_of(llm: Any, script: Script, outputs: list[Any]) -> Speech:
     """Joins the outputs of a script's parts, up to the first part that is cut off."""
-    prompter, vocoder = parts_of(llm)
+    prompter, vocoder = front_end_of(llm)
     completions = [output.outputs[0] for output in outputs]
     codes = np.empty((0, prompter.speech.num_codebooks), np.int64)
     for completion in completions:
         fresh, allowed = frames_of(completion, prompter.speech), script.frames_allowed(len(codes))
         codes = np.concatenate([codes, fresh[:allowed]])
-        # The parts ran side by side, so the engine did not count the frames of earlier ones.
+        # The parts ran concurrently, so `max_frames` is applied to their total only here.
         reason = "length" if len(fresh) >= allowed else completion.finish_reason
         if reason != "stop":
             break
@@ -117,7 +117,7 @@ def speech_of(llm: Any, script: Script, outputs: list[Any]) -> Speech:
 
 
 def _take_trace(llm: Any, utterance: Utterance, steps: int) -> dict[str, torch.Tensor]:
-    """Without the step that async scheduling may have run past the end."""
+    """Fetches a trace, and drops the extra step that async scheduling may have run."""
     tensors = safetensors.torch.load(llm.collective_rpc("take_trace", args=(utterance.trace,))[0])
     rows = len(utterance.text_ids) + steps - 1
     return {

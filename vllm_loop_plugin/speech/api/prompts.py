@@ -15,35 +15,35 @@ from vllm_loop_plugin.speech.api.request import BadRequest, SpeechRequest
 from vllm_loop_plugin.speech.api.script import Script
 from vllm_loop_plugin.speech.api.sentences import split_text
 from vllm_loop_plugin.speech.config import MAX_FRAMES, SpeechConfig, is_talker
-from vllm_loop_plugin.speech.utterance import NOTHING, Sampling, Utterance
+from vllm_loop_plugin.speech.utterance import NO_TOKEN, Sampling, Utterance
 
 DEFAULT_VOICE = "ethan"
 DEFAULT_USER_TURN = "Read this aloud."
-# OpenAI's clients send these by default. No voice resembles its alias.
+# OpenAI's clients send these voice names. The voices that serve them do not sound like OpenAI's.
 _ALIASES = {
     "ethan": ("alloy", "cedar", "echo", "onyx"),
     "chelsie": ("coral", "marin", "nova", "sage", "shimmer"),
     "aiden": ("ash", "ballad", "fable", "verse"),
 }
 _PREDICTOR_SAMPLING = Sampling(temperature=1.0, top_k=50, top_p=0.8)
-_LOWEST_TEMPERATURE = 1e-5  # greedy below, as in vLLM
-# A part of a long text gets this many frames (1.28 s) for each token. People need about four, so
-# slow speech, numbers and pauses fit too.
+_LOWEST_TEMPERATURE = 1e-5  # sampling is greedy below this, as in vLLM
+# Splitting a long text budgets this many frames (1.28 s) per token. Normal speech needs about
+# four, so the margin covers slow speech, numbers and pauses.
 _FRAMES_PER_TOKEN = 16
-_SMALLEST_PART = 16  # in tokens; parts of a word or two would not sound like a sentence
+_MIN_PART_TOKENS = 16  # parts of a word or two would not sound like a sentence
 
 
 def require_talker(model_config: Any) -> None:
     if not is_talker(model_config):
         raise BadRequest(
-            f"{model_config.served_model_name} is no Talker, so it cannot speak. Start vLLM on "
+            f"{model_config.served_model_name} is not a Talker, so it cannot speak. Start vLLM on "
             f"Qwen3-Omni with --config-format {TALKER_CONFIG_FORMAT}.",
             "model",
         )
 
 
 def _without_special_tokens(tokenizer: Any) -> Tokenizer:
-    """`split_special_tokens` would still match added tokens such as <think>."""
+    """A copy that treats added tokens as text. `split_special_tokens` would still match <think>."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError(
             "Speech needs the checkpoint's tokenizer. Remove --skip-tokenizer-init and "
@@ -78,7 +78,7 @@ class Prompter:
         text, codec = self.speech.text_tokens, self.speech.codec_tokens
         context = self._context(request)
         opening = [*context.text_ids, text["im_start"], text["assistant"], *self._encode("\n")]
-        codec_ids = [NOTHING] * len(opening)
+        codec_ids = [NO_TOKEN] * len(opening)
         codec_ids += [codec["nothink"], codec["think_bos"], codec["think_eos"]]
         codec_ids += [self._speaker(request.voice), codec["pad"], codec["bos"]]
         positions, length = context.positions, len(codec_ids)
@@ -94,11 +94,11 @@ class Prompter:
                 "user_turns" if request.context is None else "context",
             )
         first, rest = _sampling(request)
-        shared = Utterance(  # all but the text
+        shared = Utterance(  # what all parts have in common
             text_ids=[*opening, *[text["tts_pad"]] * 4, text["tts_bos"]],
             codec_ids=codec_ids,
             trailing_ids=[text["tts_eos"], text["tts_pad"]],
-            given_at=[row for row, token in enumerate(context.text_ids) if token == NOTHING],
+            given_at=[row for row, token in enumerate(context.text_ids) if token == NO_TOKEN],
             given_rows=b"" if context.given is None else context.given.numpy().tobytes(),
             is_projected=context.is_projected,
             positions=None if positions is None else positions.tolist(),
@@ -107,37 +107,40 @@ class Prompter:
             rest=rest,
             banned_codes=self._banned(request.banned_codes),
         )
-        room = min(MAX_FRAMES, limit - length)
+        max_part_frames = min(MAX_FRAMES, limit - length)
         parts = [
             replace(
                 shared,
                 text_ids=[*shared.text_ids, spoken[0]],
                 trailing_ids=[*spoken[1:], *shared.trailing_ids],
             )
-            for spoken in self._parts(request, room)
+            for spoken in self._parts(request, max_part_frames)
         ]
-        return Script(parts, room, request.max_frames)
+        return Script(parts, max_part_frames, request.max_frames)
 
-    def _parts(self, request: SpeechRequest, room: int) -> list[list[int]]:
-        """The tokens of `input`, in parts that can each be said in `room` frames."""
+    def _parts(self, request: SpeechRequest, max_part_frames: int) -> list[list[int]]:
+        """Tokenizes `input`, split into parts that can each be spoken in `max_part_frames`."""
         text, tokens = request.input, self._encode(request.input, "input")
         if not tokens:
             raise BadRequest("input has no tokens. Give some text to speak.", "input")
-        if request.max_frames is not None and request.max_frames <= room:
-            # The request's own limit comes first. Each frame reads one token, so those that are
-            # left out here would never be read.
+        if request.max_frames is not None and request.max_frames <= max_part_frames:
+            # The request's `max_frames` ends the speech first, so there is no need to split. Each
+            # frame consumes one token, so tokens beyond MAX_FRAMES would never be read.
             return [tokens[:MAX_FRAMES]]
-        most_tokens = max(room // _FRAMES_PER_TOKEN, _SMALLEST_PART)
-        if len(tokens) <= most_tokens:
+        max_tokens = max(max_part_frames // _FRAMES_PER_TOKEN, _MIN_PART_TOKENS)
+        if len(tokens) <= max_tokens:
             return [tokens]
         offsets = self._tokenizer.encode(text, add_special_tokens=False).offsets
-        texts = split_text(text, [start for start, _ in offsets], most_tokens)
+        texts = split_text(text, [start for start, _ in offsets], max_tokens)
         return [part for each in texts if (part := self._encode(each, "input"))]
 
     def _encode(self, text: str, field: str | None = None) -> list[int]:
         ids = self._tokenizer.encode(text, add_special_tokens=False).ids
         if max(ids, default=0) >= self.speech.text_vocab_size:
-            raise BadRequest("The tokenizer has tokens that the model lacks. Use its own.", field)
+            raise BadRequest(
+                "The tokenizer has tokens that the model lacks. Use the model's own tokenizer.",
+                field,
+            )
         return ids
 
     def _context(self, request: SpeechRequest) -> Context:
@@ -177,6 +180,6 @@ class Prompter:
 
 def _sampling(request: SpeechRequest) -> tuple[Sampling, Sampling]:
     temperature = request.temperature if request.temperature >= _LOWEST_TEMPERATURE else 0.0
-    top_p = max(request.top_p, 1e-6)  # not 0 in FP32
+    top_p = max(request.top_p, 1e-6)  # a smaller value could round to 0 in FP32
     first = Sampling(temperature, request.top_k, top_p, request.repetition_penalty)
     return first, Sampling() if request.greedy_predictor or not temperature else _PREDICTOR_SAMPLING

@@ -29,7 +29,7 @@ def _event(**fields: Any) -> bytes:
 
 class Reply:
     def __init__(self, request: HttpSpeechRequest, streams: "SpeechStreams") -> None:
-        """Raises `BadRequest` before the engine is asked. It can take long, so use a thread."""
+        """Validates the request, or raises `BadRequest`. This can be slow: call it in a thread."""
         self._request, self._is_streamed = request, request.is_streamed
         self._script = streams.prompter.script(request)
         self._tempo = Tempo(request.speed)
@@ -41,7 +41,7 @@ class Reply:
     async def respond(self) -> Response:
         """Raises `CutOff` if the speech is cut off before anything has been sent."""
         media_type, pieces = MEDIA_TYPES[self._request.response_format], self._encoded()
-        first = await anext(pieces)  # an early failure still gets its status
+        first = await anext(pieces)  # before the headers, so an early error can set the status
         if self._finish_reason is not None:
             self._check_end()
         if not self._is_streamed:
@@ -49,8 +49,8 @@ class Reply:
             headers = {"X-Finish-Reason": str(self._finish_reason)}
             return Response(first, headers=headers, media_type=media_type)
         if self._request.stream_format == "sse":
-            return _Stream(self._events(first, pieces), "text/event-stream")
-        return _Stream(self._bytes(first, pieces), media_type)
+            return _Stream(self._events(first, pieces), media_type="text/event-stream")
+        return _Stream(self._bytes(first, pieces), media_type=media_type)
 
     def _check_end(self) -> None:
         self._script.check_end(self._frames, self._finish_reason)
@@ -91,7 +91,7 @@ class Reply:
         except CutOff as error:
             yield _event(type="error", **error.body())
             return
-        # Without the two markers that follow each part's text.
+        # The count leaves out `tts_eos` and `tts_pad`, which follow each part's text.
         tokens = sum(len(part.text_ids) + len(part.trailing_ids) - 2 for part in self._script.parts)
         usage = {"input_tokens": tokens, "output_tokens": self._frames}
         usage["total_tokens"] = sum(usage.values())
@@ -99,15 +99,13 @@ class Reply:
 
 
 class _Stream(StreamingResponse):
-    def __init__(self, body: AsyncGenerator[bytes, None], media_type: str) -> None:
-        super().__init__(body, media_type=media_type)
-        self._body = body
+    body_iterator: AsyncGenerator[bytes, None]
 
     async def stream_response(self, send: Send) -> None:
         try:
-            async with contextlib.aclosing(self._body):
+            async with contextlib.aclosing(self.body_iterator):
                 await super().stream_response(send)
         except CutOff as error:
-            # The status is sent, and bare bytes cannot hold a message. A transfer without its
-            # closing chunk is an error to the client.
+            # The status is already sent, and raw audio cannot carry a message. Ending the response
+            # without its final chunk makes the client report an error.
             logger.error("%s Its stream is broken off.", error)

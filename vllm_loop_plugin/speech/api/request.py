@@ -20,14 +20,14 @@ class BadRequest(ValueError):
         self.field = field
 
     def body(self, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> dict[str, Any]:
-        """In the shape of OpenAI's errors."""
+        """The JSON body of the response, in the format of OpenAI's errors."""
         kind = status.phrase.replace(" ", "") + "Error"
         details = {"message": str(self), "type": kind, "param": self.field, "code": status.value}
         return {"error": details}
 
 
 class SpeechRequest(BaseModel):
-    """The defaults are the publisher's."""
+    """The sampling defaults are those of Qwen3-Omni's reference implementation."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -59,7 +59,7 @@ class SpeechRequest(BaseModel):
 
     @classmethod
     def parse(cls: type[R], fields: object) -> R:
-        """None stands for a field's default."""
+        """Validates `fields`, or raises `BadRequest`. A field that is None takes its default."""
         if not isinstance(fields, Mapping):
             raise BadRequest(f"The request is {brief(fields)}. Send an object with `input`.")
         for name in fields:
@@ -96,7 +96,7 @@ class HttpSpeechRequest(SpeechRequest):
 
     @property
     def is_streamed(self) -> bool:
-        if self.stream is None:  # pcm has the same bytes either way
+        if self.stream is None:  # PCM streams by default: it has no header to fill in at the end
             return self.stream_format is not None or self.response_format == "pcm"
         if not self.stream and self.stream_format == "sse":
             raise BadRequest("stream is false, but sse is a stream. Remove one.", "stream")

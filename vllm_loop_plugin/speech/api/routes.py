@@ -19,7 +19,7 @@ from vllm_loop_plugin.speech.config import is_talker
 if TYPE_CHECKING:
     from vllm_loop_plugin.speech.api.streams import SpeechStreams
 
-MAX_BODY_BYTES = 128 << 20  # 24,000 rows of the Thinker's in BF16
+MAX_BODY_BYTES = 128 << 20  # fits BF16 Thinker hidden states for 24,000 tokens, in base64
 
 
 class SpeechRoutes:
@@ -90,12 +90,12 @@ def _parse(body: bytearray) -> HttpSpeechRequest:
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
-        raise BadRequest(f"The body is no JSON ({error!s:.100}). Send an object.") from None
+        raise BadRequest(f"The body is not JSON ({error!s:.100}). Send an object.") from None
     return HttpSpeechRequest.parse(fields)
 
 
 def _refusal(error: BadRequest, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> Response:
-    # Not JSONResponse, which fails on a lone surrogate that the message quotes.
+    # JSONResponse would fail if the message quotes a lone surrogate from the request.
     return Response(json.dumps(error.body(status)), status, media_type="application/json")
 
 

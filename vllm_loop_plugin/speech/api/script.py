@@ -1,4 +1,4 @@
-"""What one request has the Talker say, part by part, and whether all of it was said."""
+"""A speech request as a list of engine requests, and the check that none was cut off."""
 
 from dataclasses import dataclass
 
@@ -14,14 +14,14 @@ class CutOff(BadRequest):
 @dataclass(frozen=True)
 class Script:
     parts: list[Utterance]  # each is a request to the engine; their frames are joined in order
-    room: int  # the most frames that the engine can make for one part
+    max_part_frames: int  # the most frames that the engine can generate for one part
     max_frames: int | None  # the request's own limit, for all parts together
 
     def frames_allowed(self, frames_before: int) -> int:
-        """The most frames for a part that follows `frames_before` frames of earlier parts."""
+        """The frame limit of the next part, after earlier parts have made `frames_before`."""
         if self.max_frames is None:
-            return self.room
-        return min(self.room, self.max_frames - frames_before)
+            return self.max_part_frames
+        return min(self.max_part_frames, self.max_frames - frames_before)
 
     def check_end(self, frames: int, finish_reason: str | None) -> None:
         """Raises unless the speech is whole, or ends at the request's own `max_frames`."""
@@ -29,10 +29,10 @@ class Script:
             raise RuntimeError(f"The engine ended the speech early ({finish_reason}). Try again.")
         if finish_reason == "stop" or frames == self.max_frames:
             return
-        if self.room < MAX_FRAMES:
-            cause = f"--max-model-len leaves room for only {self.room} frames after the prompt"
-            remedy = "Raise it, or shorten user_turns or context"
+        if self.max_part_frames < MAX_FRAMES:
+            cause = f"--max-model-len leaves room for only {self.max_part_frames} frames"
+            remedy = "Raise it, or shorten the prompt (user_turns or context)"
         else:
-            cause = f"the model had not stopped after {self.room} frames, which is its limit"
+            cause = f"the model had not stopped after {MAX_FRAMES} frames, which is its limit"
             remedy = "Try another seed, or other sampling settings"
         raise CutOff(f"The speech was cut off: {cause}. {remedy}.", "input")

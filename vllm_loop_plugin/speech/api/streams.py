@@ -1,4 +1,4 @@
-"""One request's audio, chunk by chunk, from a server's engine."""
+"""Streams a request's audio, chunk by chunk, from the server's async engine."""
 
 import asyncio
 import contextlib
@@ -18,20 +18,20 @@ from vllm_loop_plugin.speech.utterance import frames_of
 
 class Chunk(NamedTuple):
     samples: np.ndarray
-    frames: int  # so far
-    finish_reason: str | None = None  # in the last chunk, which may have no samples
+    frames: int  # the total so far
+    finish_reason: str | None = None  # set in the last chunk, which may have no samples
 
 
 class SpeechStreams:
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self.prompter = Prompter(engine.model_config, engine.renderer.tokenizer)
-        # One thread: streams take turns, and cuDNN keeps its plans for each thread.
+        # All streams share one decoding thread, because cuDNN's plan cache is per thread.
         self._decoding = ThreadPoolExecutor(1, "code2wav")
         self._vocoder = self._decoding.submit(Vocoder.load, engine.vllm_config).result()
 
     async def chunks(self, script: Script) -> AsyncGenerator[Chunk, None]:
-        """Closing this frees the request.
+        """Yields the audio as it is generated. Closing the generator aborts the engine request.
 
         The parts' frames are decoded as one sequence, so that there is no click between them.
         """

@@ -1,4 +1,4 @@
-"""Samples to the bytes of an audio file, at once or piece by piece."""
+"""Encodes samples as an audio file, all at once or incrementally."""
 
 import io
 import struct
@@ -21,7 +21,7 @@ MEDIA_TYPES = {
 
 
 class _Compression(NamedTuple):
-    """In FFmpeg's names."""
+    """A compressed format, in FFmpeg's names."""
 
     container: str
     container_options: dict[str, str]
@@ -30,7 +30,7 @@ class _Compression(NamedTuple):
 
 
 _COMPRESSED = {
-    # A stream cannot go back to write its length, and only a constant rate lets players infer it.
+    # A streamed file has no length in its header. A constant bit rate lets players infer it.
     "mp3": _Compression("mp3", {"id3v2_version": "0"}, "libmp3lame", 80_000),
     # Ogg holds audio back until a page is full. The duration is in microseconds.
     "opus": _Compression("ogg", {"page_duration": "100000"}, "libopus", 40_000),
@@ -41,7 +41,7 @@ _UNKNOWN_SIZE = 0xFFFFFFFF
 
 
 def _wav_header(data_bytes: int) -> bytes:
-    """16-bit mono."""
+    """The header for 16-bit mono PCM."""
     layout = struct.pack("<IHHIIHH", 16, 1, 1, SAMPLE_RATE, 2 * SAMPLE_RATE, 2, 16)
     body = b"WAVEfmt " + layout + b"data" + struct.pack("<I", data_bytes)
     return b"RIFF" + struct.pack("<I", min(len(body) + data_bytes, _UNKNOWN_SIZE)) + body
@@ -50,8 +50,8 @@ def _wav_header(data_bytes: int) -> bytes:
 class Encoder:
     """Call `write` for each piece and then `close`. `take` returns the bytes since its last call.
 
-    Closing goes back to write the length into the header. To take bytes before then, set
-    `is_streamed`.
+    `close` seeks back to write the length into the header. Set `is_streamed` to call `take`
+    before `close`.
     """
 
     def __init__(self, name: str, is_streamed: bool = False) -> None:
@@ -61,29 +61,29 @@ class Encoder:
             self._buffer.write(_wav_header(_UNKNOWN_SIZE))
         elif name in _COMPRESSED:
             av, compression = require_av("response_format", name), _COMPRESSED[name]
-            # Where FFmpeg cannot seek, it writes a header that needs no correction.
+            # Given a target that cannot seek, FFmpeg writes a header that needs no later update.
             target = SimpleNamespace(write=self._buffer.write) if is_streamed else self._buffer
             options = compression.container_options | {"flush_packets": "1"}
             self._file = av.open(target, "w", compression.container, container_options=options)
             self._track = self._file.add_stream(
                 compression.codec, SAMPLE_RATE, layout="mono", bit_rate=compression.bit_rate
             )
-            # Left to the garbage collector, the file could flush into a buffer that it has closed.
+            # Close the container first: the garbage collector could close its buffer before it.
             weakref.finalize(self, self._file.close)
 
     def write(self, samples: np.ndarray) -> None:
-        whole_numbers = np.rint(samples.clip(-1, 1) * 32767).astype("<i2")
+        pcm = np.rint(samples.clip(-1, 1) * 32767).astype("<i2")
         if self._file is None:
-            self._buffer.write(whole_numbers.tobytes())
+            self._buffer.write(pcm.tobytes())
         elif len(samples):
-            self._file.mux(self._track.encode(audio_frame(whole_numbers, self._samples)))
+            self._file.mux(self._track.encode(audio_frame(pcm, self._samples)))
         self._samples += len(samples)
 
     def close(self) -> None:
         if self._file is not None:
-            if not self._samples:  # or there would be no header
+            if not self._samples:  # FFmpeg writes no header for empty audio
                 self.write(np.zeros(SAMPLE_RATE // 10))
-            self._file.mux(self._track.encode(None))  # what the codec still holds
+            self._file.mux(self._track.encode(None))  # flushes the codec
             self._file.close()
         elif self._name == "wav":
             self._buffer.seek(0)

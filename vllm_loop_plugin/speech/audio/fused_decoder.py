@@ -19,7 +19,7 @@ def _causal(module: Any, activation: Any) -> Convolution:
 
 
 def _upsampling(module: Any, activation: Any) -> Convolution:
-    """A transposed convolution is a plain one of two taps, with outputs for each of its phases."""
+    """Rewrites a transposed convolution as a two-tap one, with output channels for each phase."""
     (rate,), weight = module.conv.stride, module.conv.weight  # [inputs, outputs, 2 * rate]
     by_phase = weight.unflatten(2, (2, rate)).flip(2).permute(3, 1, 2, 0).flatten(0, 1)
     bias, snake = module.conv.bias.repeat(rate), _snake(activation).repeat(1, rate)
@@ -29,12 +29,12 @@ def _upsampling(module: Any, activation: Any) -> Convolution:
 class FusedDecoder:
     def __init__(self, decoder: Any) -> None:
         first, *blocks, last_activation, last = decoder
-        openings = [*(block.block[0] for block in blocks), last_activation]
-        self._first, self._last = _causal(first, openings[0]), _causal(last, None)
+        first_acts = [*(block.block[0] for block in blocks), last_activation]
+        self._first, self._last = _causal(first, first_acts[0]), _causal(last, None)
         self._blocks = []
-        for block, next_opening in zip(blocks, openings[1:], strict=True):
+        for block, next_act in zip(blocks, first_acts[1:], strict=True):
             _, upsampling, *units = block.block
-            after = [*(unit.act1 for unit in units[1:]), next_opening]
+            after = [*(unit.act1 for unit in units[1:]), next_act]
             pairs = [
                 (_causal(unit.conv1, unit.act2), _causal(unit.conv2, activation))
                 for unit, activation in zip(units, after, strict=True)
@@ -46,7 +46,7 @@ class FusedDecoder:
         x, _ = convolve(signal[0].T.contiguous(), self._first)
         for upsampling, units in self._blocks:
             x, residual = convolve(x, upsampling, keeps_sum=True)
-            x = x.view(-1, len(units[0][0].bias))  # the phases become time
+            x = x.view(-1, len(units[0][0].bias))  # interleaves the phases along the time axis
             residual = residual if residual is None else residual.view_as(x)
             for unit in units:
                 inner, _ = convolve(x, unit[0])

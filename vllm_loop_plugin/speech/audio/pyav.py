@@ -11,7 +11,7 @@ SAMPLE_RATE = 24_000
 
 
 def require_av(field: str, value: object) -> ModuleType:
-    """The module `av`, for the request whose `field` has this `value`."""
+    """Imports `av`, or raises a `BadRequest` that names the request field that needs it."""
     try:
         import av
     except ImportError:
@@ -24,7 +24,7 @@ def require_av(field: str, value: object) -> ModuleType:
 
 
 def audio_frame(samples: np.ndarray, samples_before: int) -> Any:
-    """Mono samples, 16-bit or FP32, as PyAV takes them."""
+    """Wraps mono samples, 16-bit or FP32, in a PyAV frame."""
     import av
 
     sample_format = "s16" if samples.dtype == np.int16 else "flt"

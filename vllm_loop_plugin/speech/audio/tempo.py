@@ -7,12 +7,12 @@ import numpy as np
 
 from vllm_loop_plugin.speech.audio.pyav import SAMPLE_RATE, audio_frame, require_av
 
-# In samples. A filter holds back as much as it was last given, so a stream needs small steps.
+# Samples per push. A filter buffers as much as its last input, so small pushes keep latency low.
 _STEP = 960
 
 
 class Tempo:
-    """For one speech, whole or in pieces. At speed 1 the samples pass through untouched."""
+    """Changes the speed of one recording, fed whole or in pieces. Speed 1 changes nothing."""
 
     def __init__(self, speed: float) -> None:
         self._speed, self._graph = speed, None
@@ -20,11 +20,11 @@ class Tempo:
         if speed == 1:
             return
         graph = self._graph = require_av("speed", speed).filter.Graph()
-        graph.threads = 1  # or each graph starts a thread for every core
+        graph.threads = 1  # by default, each graph starts a thread for every core
         source = graph.add_abuffer(
             sample_rate=SAMPLE_RATE, format="flt", layout="mono", time_base=Fraction(1, SAMPLE_RATE)
         )
-        # One filter refuses less than 0.5, and above 2 it skips samples in place of blending them.
+        # `atempo` rejects factors below 0.5 and skips samples above 2, so chain two for those.
         factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
         filters = [graph.add("atempo", str(factor)) for factor in factors]
         graph.link_nodes(source, *filters, graph.add("abuffersink")).configure()

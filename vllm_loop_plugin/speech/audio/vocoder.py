@@ -1,7 +1,7 @@
-"""Codes to audio with transformers' Code2Wav, in chunks that join as if decoded at once.
+"""Decodes audio codes with transformers' Code2Wav, in chunks that match decoding all at once.
 
-Its own `chunked_decode` drops 23 ms at each seam. Code2Wav is causal, so each stage here is
-given all the frames that it can see, and may be padded at the end.
+Code2Wav's own `chunked_decode` drops 23 ms at each chunk boundary. The model is causal, so each
+stage here gets its whole receptive field as left context, and padding on the right is harmless.
 """
 
 import itertools
@@ -24,32 +24,32 @@ from vllm_loop_plugin.speech.config import SpeechConfig
 from vllm_loop_plugin.speech.talker.fusing import why_no_fused_code2wav
 from vllm_loop_plugin.speech.weights import code2wav_name, read_part
 
-# In frames. Each takes no longer to make than the last to play, at twice real time or faster.
+# Chunk sizes in frames. At twice real time, each chunk is ready before the previous one has played.
 CHUNKS = (4, 8, 16, 32, 64)
-_REMEDY = "Check that the checkpoint is intact, and use --dtype bfloat16."
+_BAD_AUDIO_REMEDY = "Check that the checkpoint is intact, and use --dtype bfloat16."
 
 
 def chunk_ends() -> Iterator[int]:
-    """The same for every request, so that a seed fixes the audio."""
+    """The frames at which chunks end. They are fixed, so that a seed determines the audio."""
     return itertools.accumulate(itertools.chain(CHUNKS, itertools.repeat(CHUNKS[-1])))
 
 
-def _convolutions_reach(config: Any) -> int:
-    """The earlier frames that a chunk's first sample depends on. All kernels have 7 taps."""
+def _conv_receptive_field(config: Any) -> int:
+    """How many earlier frames a chunk's first sample depends on. All filters have 7 taps."""
     rate, frames = 1, 0.0
     for ratio in config.upsampling_ratios:
         rate *= ratio
         frames += 6 / rate
     frames += 6 / rate
     for ratio in config.upsample_rates:
-        frames += 1 / rate  # a chunk ends this much early
+        frames += 1 / rate  # a transposed convolution delays its output by one input step
         rate *= ratio
         frames += 6 * (1 + 3 + 9) / rate
     return math.ceil(frames + 6 / rate)
 
 
 def _fuse_norms(transformer: Any) -> None:
-    """PyTorch's RMSNorm is one kernel, and transformers' is eight."""
+    """Replaces transformers' RMSNorm, which launches eight kernels, with PyTorch's single one."""
     for name, norm in list(transformer.named_modules()):
         if hasattr(norm, "variance_epsilon"):
             fused = torch.nn.RMSNorm(norm.weight.shape, norm.variance_epsilon)
@@ -57,8 +57,8 @@ def _fuse_norms(transformer: Any) -> None:
             transformer.set_submodule(name, fused)
 
 
-class _Graphed:
-    """A causal function of [frames, ...], as one CUDA graph for each of some lengths."""
+class _CudaGraphs:
+    """Runs a causal function of [frames, ...] in the smallest captured CUDA graph that fits."""
 
     def __init__(
         self, stage: Callable[..., torch.Tensor], longest: torch.Tensor, lengths: Iterable[int]
@@ -66,7 +66,7 @@ class _Graphed:
         self._input, self._graphs = longest, {}
         pool = torch.cuda.graph_pool_handle()
         for length in sorted({*lengths, len(longest)}, reverse=True):
-            stage(longest[:length])  # compiles, and lets cuDNN choose
+            stage(longest[:length])  # warm-up: compiles kernels and lets cuDNN pick algorithms
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
                 output = stage(longest[:length])
@@ -75,7 +75,7 @@ class _Graphed:
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
         graph, output = self._graphs[min(n for n in self._graphs if n >= len(frames))]
         self._input[: len(frames)] = frames
-        self._input[len(frames) :] = 0  # or rounding could depend on an earlier request
+        self._input[len(frames) :] = 0  # stale padding could affect the rounding
         graph.replay()
         return output
 
@@ -88,12 +88,12 @@ class Vocoder:
         self._code2wav, config = code2wav, code2wav.config
         self._lock = threading.Lock()
         self._samples_per_frame = int(code2wav.total_upsample)
-        self._conv_reach = _convolutions_reach(config)
-        self._attention_reach = config.num_hidden_layers * (config.sliding_window - 1)
-        most_latents = self._conv_reach + CHUNKS[-1]
-        most_codes = self._attention_reach + most_latents
+        self._conv_context = _conv_receptive_field(config)
+        self._attention_context = config.num_hidden_layers * (config.sliding_window - 1)
+        max_latents = self._conv_context + CHUNKS[-1]
+        max_codes = self._attention_context + max_latents
         like = code2wav.code_embedding.weight
-        frames = torch.arange(most_codes, device=like.device)
+        frames = torch.arange(max_codes, device=like.device)
         ages = frames[:, None] - frames
         self._visible = (ages >= 0) & (ages < config.sliding_window)
 
@@ -103,19 +103,19 @@ class Vocoder:
             _fuse_norms(code2wav.pre_transformer)
         self._attend: Callable[..., torch.Tensor] = self._run_transformer
         self._convolve: Callable[..., torch.Tensor] = self._run_convolutions
-        # The transposed convolutions wait for the next frame to finish this many samples.
+        # The transposed convolutions emit a frame's last `_lag` samples only with the next frame.
         one_frame = self._convolve(like.new_zeros(1, config.hidden_size))
         self._lag = self._samples_per_frame - len(one_frame)
         if uses_graphs:
             ends = [0, *itertools.islice(chunk_ends(), len(CHUNKS))]
-            codes = frames.new_zeros(most_codes, config.num_quantizers)
+            codes = frames.new_zeros(max_codes, config.num_quantizers)
             lengths = (ends[2], ends[4], ends[5], 2 * ends[5] + 4, 3 * ends[5] + 8)
-            self._attend = _Graphed(self._attend, codes, (n for n in lengths if n < most_codes))
-            latents = like.new_zeros(most_latents, config.hidden_size)
+            self._attend = _CudaGraphs(self._attend, codes, (n for n in lengths if n < max_codes))
+            latents = like.new_zeros(max_latents, config.hidden_size)
             spans = (
-                end - max(start - self._conv_reach, 0) for start, end in itertools.pairwise(ends)
+                end - max(start - self._conv_context, 0) for start, end in itertools.pairwise(ends)
             )
-            self._convolve = _Graphed(self._convolve, latents, spans)
+            self._convolve = _CudaGraphs(self._convolve, latents, spans)
 
     @classmethod
     def load(cls, vllm_config: Any) -> "Vocoder":
@@ -141,13 +141,15 @@ class Vocoder:
 
     @torch.no_grad()
     def chunk(self, codes: np.ndarray, start: int) -> np.ndarray:
-        """The FP32 samples that the frames from `start` add. `codes` is [frames, codebooks]."""
-        first_latent = max(start - self._conv_reach, 0)
-        first_code = max(first_latent - self._attention_reach, 0)
+        """Decodes `codes[start:]` to FP32 samples. `codes` is [frames, codebooks], from frame 0."""
+        first_latent = max(start - self._conv_context, 0)
+        first_code = max(first_latent - self._attention_context, 0)
         seen = codes[first_code:]
-        # A code out of range would end this process's CUDA context.
+        # An out-of-range code would trigger a device-side assert, which breaks the CUDA context.
         if seen.min() < 0 or seen.max() >= self._code2wav.config.codebook_size:
-            raise RuntimeError(f"The Talker drew a code that Code2Wav does not have. {_REMEDY}")
+            raise RuntimeError(
+                f"The Talker sampled a code that Code2Wav lacks. {_BAD_AUDIO_REMEDY}"
+            )
         begin, end = (
             (frame - first_latent) * self._samples_per_frame - self._lag
             for frame in (start, len(codes))
@@ -157,7 +159,7 @@ class Vocoder:
             samples = self._convolve(latents[first_latent - first_code : len(seen)])
             audio = samples[max(begin, 0) : end].cpu().numpy()
         if np.isnan(audio).any():
-            raise RuntimeError(f"Code2Wav's audio is NaN. {_REMEDY}")
+            raise RuntimeError(f"Code2Wav's audio is NaN. {_BAD_AUDIO_REMEDY}")
         return audio
 
     def decode(self, codes: np.ndarray) -> np.ndarray:

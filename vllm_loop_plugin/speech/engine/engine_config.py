@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 WORKER = "vllm_loop_plugin.speech.engine.worker.TalkerWorker"
-FIXED_WEIGHTS = "tables are made from its weights once, at the start"
-_ADMISSION = "vllm_loop_plugin.speech.utterance:OnlyUtterances"
+WHY_WEIGHTS_ARE_FIXED = "its embedding tables are precomputed at startup"
+_REQUEST_CHECK = "vllm_loop_plugin.speech.utterance:RejectTextRequests"
 
 
 class TalkerEngineConfig(VerifyAndUpdateConfig):
@@ -32,23 +32,23 @@ class TalkerEngineConfig(VerifyAndUpdateConfig):
         _check_capture_layers(vllm_config)
         add_to_compile_key(vllm_config)
         model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
-        model_config.logits_processors = [_ADMISSION]
-        # A frame's codes come back in the place of log-probabilities.
+        model_config.logits_processors = [_REQUEST_CHECK]
+        # A frame's codes are returned as logprob token ids, one for each codebook.
         if model_config.max_logprobs != -1:
             codebooks = model_config.hf_config.speech["num_codebooks"]
             model_config.max_logprobs = max(model_config.max_logprobs, codebooks)
-        # Token ids say too little of a row: requests would get each other's caches.
+        # Token ids do not determine the input embeddings, so prefix hits would be wrong.
         vllm_config.cache_config.enable_prefix_caching = False
         if uses_gpu_kernels(vllm_config):
-            _prefer_our_kernels(vllm_config)
+            _set_defaults_for_fusion(vllm_config)
         if parallel.worker_cls == "auto":
             parallel.worker_cls = WORKER
         if vllm_config.load_config.load_format in ("auto", "hf", "safetensors"):
             vllm_config.load_config.load_format = TALKER_CONFIG_FORMAT
 
 
-def _prefer_our_kernels(vllm_config: "VllmConfig") -> None:
-    """Changes only what the user left open, and only where the backbone can then be fused."""
+def _set_defaults_for_fusion(vllm_config: "VllmConfig") -> None:
+    """Sets the options that the fused backbone needs, if it can run and they are unset."""
     kernels, compilation = vllm_config.kernel_config, vllm_config.compilation_config
     if (
         not current_platform.is_device_capability(90)
@@ -58,11 +58,11 @@ def _prefer_our_kernels(vllm_config: "VllmConfig") -> None:
     ):
         return
     if kernels.moe_backend == "auto":
-        kernels.moe_backend = "triton"  # leaves the weights as our kernels read them
-    is_open = compat.is_unset(compilation.mode) and compat.is_unset(compilation.cudagraph_mode)
-    if is_open and vllm_config.optimization_level > 0:
-        # They do the fusing, which saves over a minute of compiling. Prompts are short enough
-        # for whole graphs.
+        kernels.moe_backend = "triton"  # keeps the weight layout that the fused kernels read
+    is_default = compat.is_unset(compilation.mode) and compat.is_unset(compilation.cudagraph_mode)
+    if is_default and vllm_config.optimization_level > 0:
+        # The fused kernels replace torch.compile, which saves over a minute at startup. Prompts
+        # are short enough to run in full CUDA graphs too.
         compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.FULL
 
 
@@ -85,22 +85,25 @@ def _refuse_unsupported(vllm_config: "VllmConfig") -> None:
     ):
         raise ValueError(f"--worker-cls must be a subclass of {WORKER}. Remove the flag.")
     has_connector = vllm_config.kv_transfer_config or vllm_config.cache_config.kv_offloading_size
-    own_sampler = "the Talker has a sampler of its own"
+    own_sampler = "it has its own sampler"
+    no_split = "it cannot split its input embeddings"
+    feeds_back = "the last stage samples the codes that the first stage needs as its next input"
+    one_code = "each step makes 16 audio codes, and a draft proposes only the first"
     for asked, flag, reason in [
-        (vllm_config.speculative_config, "--speculative-config", "a draft has one code in 16"),
-        (vllm_config.lora_config, "--enable-lora", "adapters would miss the predictor"),
-        (has_connector, "A KV connector", "it would tell caches apart by their token ids"),
-        (parallel.pipeline_parallel_size > 1, "--pipeline-parallel-size", "frames feed back"),
-        (parallel.prefill_context_parallel_size > 1, "Context parallelism", "rows are not split"),
-        (parallel.enable_dbo, "--enable-dbo", "rows are not split"),
+        (vllm_config.speculative_config, "--speculative-config", one_code),
+        (vllm_config.lora_config, "--enable-lora", "adapters would skip its code predictor"),
+        (has_connector, "A KV connector", "token ids do not identify its KV cache blocks"),
+        (parallel.pipeline_parallel_size > 1, "--pipeline-parallel-size", feeds_back),
+        (parallel.prefill_context_parallel_size > 1, "Context parallelism", no_split),
+        (parallel.enable_dbo, "--enable-dbo", no_split),
         (parallel.enable_batch_sharded_sampling, "Batch-sharded sampling", own_sampler),
         (vllm_config.watermark_config, "--watermark-config", own_sampler),
         (model.return_sampling_mask, "--return-sampling-mask", own_sampler),
-        (set(model.logits_processors or ()) - {_ADMISSION}, "--logits-processors", own_sampler),
+        (set(model.logits_processors or ()) - {_REQUEST_CHECK}, "--logits-processors", own_sampler),
         (getattr(model, "masked_token_ids", None), "--masked-token-ids", own_sampler),
         (model.override_generation_config, "--override-generation-config", own_sampler),
-        (vllm_config.weight_transfer_config, "--weight-transfer-config", FIXED_WEIGHTS),
-        (model.enable_prompt_embeds, "--enable-prompt-embeds", "rows come in `context`"),
+        (vllm_config.weight_transfer_config, "--weight-transfer-config", WHY_WEIGHTS_ARE_FIXED),
+        (model.enable_prompt_embeds, "--enable-prompt-embeds", "it takes embeddings in `context`"),
         (model.runner_type != "generate", f"--runner {model.runner_type}", "it only speaks"),
     ]:
         if asked:

@@ -1,4 +1,4 @@
-"""What the device holds for each running request, and the backbone's input rows made from it."""
+"""Per-request state on the GPU, and the backbone's input embeddings ("rows") built from it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,34 +12,34 @@ from vllm_loop_plugin.speech.config import MAX_FRAMES, SpeechConfig
 from vllm_loop_plugin.speech.kernels.sampling.reference import BANNED, FREE, SEEN, UNDRAWN, Draws
 from vllm_loop_plugin.speech.utterance import Utterance
 
-_FOLD_ROWS = 8192
+_ROWS_PER_LOOKUP = 8192
 
 
 def _whole_table(lookup: Callable[[torch.Tensor], torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
-    return torch.cat([lookup(part) for part in ids.split(_FOLD_ROWS)])
+    return torch.cat([lookup(part) for part in ids.split(_ROWS_PER_LOOKUP)])
 
 
 class Slots:
-    """Indexed by vLLM's request slots. One more, `spare`, takes the writes of padding rows."""
+    """Tensors indexed by vLLM's request slot. An extra slot absorbs writes from padding rows."""
 
     def __init__(self, model: Any, num_slots: int, device: torch.device) -> None:
         talker, config = model.talker, model.config
         speech = self.speech = SpeechConfig.of(config)
-        self.device, self.spare = device, num_slots
+        self.device, self.padding_slot = device, num_slots
         self._hidden_projection = talker.hidden_projection
         self._first_vocabulary = config.vocab_size
 
         with device:
-            # Whole on every rank, with the text's projection folded in, and zeros for NOTHING.
+            # Unsharded tables, with the text projection applied and a last row of zeros (NO_TOKEN).
             text = _whole_table(
                 lambda ids: talker.text_projection(talker.text_embedding(ids)),
                 torch.arange(speech.text_vocab_size),
             )
-            nothing = torch.zeros_like(text[:1])
-            self._text = torch.cat([text, nothing])
+            zeros = torch.zeros_like(text[:1])
+            self._text = torch.cat([text, zeros])
             embeddings = [talker.model.embed_tokens, *talker.code_predictor.model.codec_embedding]
             tables = [table(torch.arange(table.org_vocab_size)) for table in embeddings]
-            self._codec = torch.cat([*tables, nothing])
+            self._codec = torch.cat([*tables, zeros])
             sizes = [len(table) for table in tables]
             self.codebooks = self._codec[:-1].split(sizes)
             self._codebook_starts = torch.tensor([0, *sizes[:-1]]).cumsum(0)
@@ -56,11 +56,16 @@ class Slots:
             self.next_rows = text.new_zeros(slots, config.hidden_size)
 
     def fill(
-        self, slot: int, utterance: Utterance, first_codes: list[int], parked: torch.Tensor | None
+        self,
+        slot: int,
+        utterance: Utterance,
+        first_codes: list[int],
+        saved_codes: torch.Tensor | None,
     ) -> torch.Tensor:
-        """Returns the rows to prefill: the prompt's, and those of the frames before a preemption.
+        """Initializes a slot, and returns the rows to prefill: the prompt, then any earlier frames.
 
-        `first_codes` are those frames' token ids, and `parked` is the `draws.codes` that they left.
+        After a preemption, `first_codes` are the tokens generated so far, and `saved_codes` has
+        all the codes of those frames.
         """
         marks = np.full(self._first_vocabulary, FREE, np.int8)
         marks[first_codes] = SEEN
@@ -77,8 +82,8 @@ class Slots:
             [astuple(utterance.first), astuple(utterance.rest)], out=draws.settings[slot]
         )
         codes = draws.codes[slot].fill_(UNDRAWN)
-        if parked is not None:
-            codes.copy_(parked)
+        if saved_codes is not None:
+            codes.copy_(saved_codes)
         elif utterance.forced_frames:
             async_tensor_h2d(utterance.forced_frames, out=codes[: len(utterance.forced_frames)])
 
@@ -89,7 +94,7 @@ class Slots:
         return rows
 
     def feed_back(self, batch: torch.Tensor, frame_codes: torch.Tensor) -> None:
-        """Leaves each request's next input. `batch` is [slots or frames, rows]."""
+        """Stores each request's next input. `batch` is [2, requests]: slots and frame indices."""
         slots, frames = batch
         self.next_rows[slots] = self._rows_after(frame_codes, self._trailing_ids[slots, frames])
 
@@ -104,7 +109,7 @@ class Slots:
             given = async_tensor_h2d(utterance.given(), self.device, rows.dtype)
             places = async_tensor_h2d(utterance.given_at, self.device, torch.int64)
             if not utterance.is_projected:
-                # FP16 can overflow here, and a cache block's NaNs would reach its next user.
+                # FP16 can overflow here, and NaNs in a KV cache block would reach the next request.
                 largest = 0.9 * torch.finfo(rows.dtype).max
                 given = self._hidden_projection(given).nan_to_num().clamp(-largest, largest)
             rows[places] = given

@@ -1,6 +1,6 @@
-"""The Talker in vLLM's V2 runner: makes each step's input rows, and samples whole frames.
+"""The Talker's model state for vLLM's V2 runner: builds input embeddings and samples frames.
 
-All bookkeeping follows from the schedule, so the host never waits for a frame.
+All bookkeeping derives from the scheduler's output, so the CPU never waits for sampled codes.
 """
 
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ from vllm_loop_plugin.speech.utterance import Utterance
 
 @dataclass(frozen=True)
 class _Positions:
-    """A prompt's own positions, in the shape in which vLLM asks a model for them."""
+    """A request's own M-RoPE positions, behind the method that vLLM calls on a model for them."""
 
     prompt: list[list[int]]
 
@@ -60,33 +60,34 @@ class TalkerState(DefaultModelState):
         self._prompt_rows = np.zeros(self.max_num_reqs, np.int32)
         self._zeros = torch.zeros(self.max_num_reqs, dtype=torch.int32, device=device)
         self._ones = torch.ones_like(self._zeros)
-        self._unread_logits = self._rows.new_zeros(self.max_num_reqs, model.config.vocab_size)
-        # On the host, so that they need no copy.
+        self._dummy_logits = self._rows.new_zeros(self.max_num_reqs, model.config.vocab_size)
+        # These placeholders stay on the CPU, so that vLLM has nothing to copy back.
         self._no_logprobs = torch.zeros(self.max_num_reqs, len(self._slots.codebooks)).float()
         self._no_ranks = self._zeros.cpu()
-        # By request id
+        # These are keyed by request id.
         self._slot_of: dict[str, int] = {}
         self._to_prefill: dict[str, torch.Tensor] = {}
-        self._parked: dict[str, torch.Tensor] = {}
+        self._preempted_codes: dict[str, torch.Tensor] = {}
         self._trace_of: dict[str, str] = {}
         self._has_own_positions: set[str] = set()
 
     def _choose_graphs(self, paths: TunedPaths) -> None:
-        """The last choice of a start. Code2Wav makes the same one in the front end's process."""
+        """Logs the last tuned paths. The front end makes the same choice when it loads Code2Wav."""
         has_graphs = self.vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
         paths.choose("one CUDA graph per frame", None if has_graphs else "CUDA graphs are off")
         paths.choose("fused Code2Wav", why_no_fused_code2wav(self.vllm_config))
         paths.log()
 
     def before_step(self, preempted: Iterable[str], finished: Iterable[str]) -> None:
-        """Keeps a preempted request's codes: it comes back with only the first of each frame."""
-        if not self._has_sampler:  # vLLM's own would give one code in 16, which sounds as noise
+        """Saves a preempted request's codes, since vLLM keeps only the first code of each frame."""
+        if not self._has_sampler:  # vLLM's sampler would produce only 1 code of 16, which is noise
             raise BrokenContractError("vLLM did not ask the Talker for its sampler")
         for request in preempted:
             if request in self._slot_of:
-                self._parked[request] = self._slots.draws.codes[self._slot_of[request]].clone()
+                codes = self._slots.draws.codes[self._slot_of[request]]
+                self._preempted_codes[request] = codes.clone()
         for request in finished:
-            self._parked.pop(request, None)
+            self._preempted_codes.pop(request, None)
 
     @override
     def add_request(self, req_index: int, new_req_data: Any) -> None:
@@ -95,7 +96,7 @@ class TalkerState(DefaultModelState):
         utterance = Utterance.of(new_req_data.sampling_params, prompt_rows)
         self._slot_of[request] = req_index
         self._to_prefill[request] = self._slots.fill(
-            req_index, utterance, tokens[prompt_rows:], self._parked.pop(request, None)
+            req_index, utterance, tokens[prompt_rows:], self._preempted_codes.pop(request, None)
         )
         if utterance.trace is not None:
             self._trace_of[request] = utterance.trace
@@ -121,7 +122,7 @@ class TalkerState(DefaultModelState):
             rows[batch.query_start_loc[: batch.num_reqs]] = self._slots.next_rows[slots]
         for index in np.flatnonzero(batch.is_prefilling_np):
             waiting = self._to_prefill.get(batch.req_ids[index])
-            if waiting is not None:  # else a dummy run
+            if waiting is not None:  # None in a dummy run
                 start, end = batch.query_start_loc_np[index : index + 2]
                 done = batch.num_computed_prefill_tokens_np[index]
                 rows[start:end] = waiting[done : done + end - start]
@@ -129,7 +130,7 @@ class TalkerState(DefaultModelState):
                     del self._to_prefill[batch.req_ids[index]]
         if self._has_own_positions:
             inputs = super().prepare_inputs(batch, req_states)
-        else:  # a copy takes the host less time than vLLM's kernel
+        else:  # a plain copy costs less CPU time than launching vLLM's M-RoPE kernel
             positions = self.rope_state.get_positions(batch.num_tokens_after_padding)
             inputs = {"positions": positions.copy_(batch.positions)}
         return inputs | self._embedded(batch.num_tokens_after_padding)
@@ -145,8 +146,8 @@ class TalkerState(DefaultModelState):
     def prepare_attn(
         self, input_batch: InputBatch, cudagraph_mode: CUDAGraphMode, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
-        # A graph for mixed batches is captured for the longest query that it can hold. Unless
-        # FlashAttention 3's schedule is made for the same, some outputs are never written.
+        # A graph for mixed prefill and decode is captured with the longest query that fits it.
+        # FlashAttention 3's schedule must assume the same length, or some outputs are not written.
         is_mixed = self.vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
         if is_mixed and cudagraph_mode == CUDAGraphMode.FULL:
             input_batch = replace(input_batch, max_query_len=input_batch.num_tokens_after_padding)
@@ -163,26 +164,24 @@ class TalkerState(DefaultModelState):
         return _FrameSampler(sampler, self), None
 
     def compute_sample_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        """Leaves the head to the frame's graph, which saves the host a launch. 0.32 never asks."""
+        """Defers the codec head to the frame's CUDA graph. vLLM 0.32 never calls this method."""
         self.model.sampled_hidden = hidden_states
-        return self._unread_logits[: len(hidden_states)]
+        return self._dummy_logits[: len(hidden_states)]
 
     def sample(self, batch: InputBatch) -> SamplerOutput:
         requests, slots = batch.num_reqs, batch.idx_mapping_np
         lengths = batch.num_computed_tokens_np + batch.num_scheduled_tokens
-        is_due = lengths >= batch.prefill_len_np  # not in the middle of a prefill
-        plan = np.zeros((2, self._step.padded(requests)), np.int32)  # slots and frames
-        plan[0] = self._slots.spare
-        plan[0, :requests][is_due] = slots[is_due]
-        plan[1, :requests][is_due] = (lengths - self._prompt_rows[slots])[is_due].clip(
-            0, MAX_FRAMES
-        )
-        first_codes, codes, logits = self._step(self.model.sampled_hidden, plan)
+        is_sampled = lengths >= batch.prefill_len_np  # false in the middle of a chunked prefill
+        frames = (lengths - self._prompt_rows[slots]).clip(0, MAX_FRAMES)
+        slot_frames = np.zeros((2, self._step.padded(requests)), np.int32)
+        slot_frames[0] = self._slots.padding_slot
+        slot_frames[:, np.flatnonzero(is_sampled)] = slots[is_sampled], frames[is_sampled]
+        first_codes, codes, logits = self._step(self.model.sampled_hidden, slot_frames)
         if self._trace_of:
-            self._record(batch, plan, logits)
+            self._record(batch, slot_frames, logits)
         num_sampled = self._ones[:requests]
-        if not is_due.all():
-            num_sampled = async_tensor_h2d(is_due.astype(np.int32), self.device)
+        if not is_sampled.all():
+            num_sampled = async_tensor_h2d(is_sampled.astype(np.int32), self.device)
         unused = self._no_logprobs[:requests], self._no_ranks[:requests]
         return SamplerOutput(
             sampled_token_ids=first_codes,
@@ -192,7 +191,9 @@ class TalkerState(DefaultModelState):
             num_rejected=self._zeros[:requests],
         )
 
-    def _record(self, batch: InputBatch, plan: np.ndarray, logits: list[torch.Tensor]) -> None:
+    def _record(
+        self, batch: InputBatch, slot_frames: np.ndarray, logits: list[torch.Tensor]
+    ) -> None:
         layers = self.model.talker.model.aux_hidden_state_layers
         for index, request in enumerate(batch.req_ids):
             if (trace := self._trace_of.get(request)) is None:
@@ -201,27 +202,27 @@ class TalkerState(DefaultModelState):
             position = int(batch.num_computed_tokens_np[index])
             for layer, states in zip(layers, self.model.captured, strict=True):
                 self.traces.record(trace, f"layers.{layer}", position, states[rows])
-            slot, frame = plan[:, index].tolist()
-            if slot != self._slots.spare:
+            slot, frame = slot_frames[:, index].tolist()
+            if slot != self._slots.padding_slot:
                 first, *rest = (each[index] for each in logits)
                 self.traces.record(trace, "first_logits", frame, first[None])
                 self.traces.record(trace, "other_logits", frame, torch.stack(rest)[None])
 
 
 class _FrameSampler:
-    """Stands in for vLLM's sampler, whose other state the runner still reads."""
+    """Replaces vLLM's sampler, and forwards the attributes that the runner still reads to it."""
 
-    def __init__(self, stock: Any, state: TalkerState) -> None:
-        self._stock, self._state = stock, state
+    def __init__(self, upstream: Any, state: TalkerState) -> None:
+        self._upstream, self._state = upstream, state
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stock, name)
+        return getattr(self._upstream, name)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> None:
-        """The state has the settings."""
+        """Does nothing: `TalkerState.add_request` stores the sampling settings."""
 
     def apply_staged_writes(self) -> None:
-        """Nothing is staged."""
+        """Does nothing, since `add_request` stages no writes."""
 
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
         return self._state.sample(input_batch)

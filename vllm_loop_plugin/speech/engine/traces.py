@@ -8,7 +8,7 @@ import torch
 
 class Traces:
     def __init__(self) -> None:
-        # trace -> tensor -> row. Rows that are computed again after a preemption replace the old.
+        # trace name -> tensor name -> position -> row. Rows recomputed after preemption overwrite.
         self._rows: dict[str, dict[str, dict[int, torch.Tensor]]] = {}
 
     def record(self, trace: str, tensor: str, start: int, rows: torch.Tensor) -> None:
@@ -16,7 +16,7 @@ class Traces:
         tensors[tensor].update(enumerate(rows.to("cpu", copy=True), start))
 
     def take(self, trace: str) -> bytes:
-        """As a safetensors file, since vLLM's calls return only plain values."""
+        """Removes a trace and returns it as safetensors bytes, which `collective_rpc` can carry."""
         tensors = self._rows.pop(trace, {})
         return safetensors.torch.save(
             {name: torch.stack([rows[n] for n in sorted(rows)]) for name, rows in tensors.items()}

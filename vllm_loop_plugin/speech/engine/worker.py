@@ -1,4 +1,4 @@
-"""vLLM's GPU worker, with what a model's state cannot learn or do by itself."""
+"""The Talker's worker and loader, for the hooks that vLLM does not give a model state."""
 
 import time
 from collections.abc import Iterator
@@ -12,8 +12,8 @@ from vllm.v1.worker.gpu_worker import Worker
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.contracts import require_overrides
 from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
-from vllm_loop_plugin.speech.engine.engine_config import FIXED_WEIGHTS
-from vllm_loop_plugin.speech.utterance import OnlyUtterances
+from vllm_loop_plugin.speech.engine.engine_config import WHY_WEIGHTS_ARE_FIXED
+from vllm_loop_plugin.speech.utterance import RejectTextRequests
 from vllm_loop_plugin.speech.weights import read_part, talker_name
 
 if TYPE_CHECKING:
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 else:
     _AnyWorker = object
 
-# Code2Wav runs in the front end's process, which vLLM's budget does not know of.
+# Code2Wav runs in the front-end process, which vLLM's memory budget does not include.
 _CODE2WAV_BYTES = 4 << 30
 
 
 class TalkerLoader(DefaultModelLoader):
-    """vLLM's loader would download the Thinker's 63 GB too."""
+    """Reads only the Talker's shards. vLLM's loader would also download the Thinker's 63 GB."""
 
     @override
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -36,13 +36,14 @@ class TalkerLoader(DefaultModelLoader):
 
 class TalkerWorkerMixin(_AnyWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        require_overrides(type(self), TalkerLoader, OnlyUtterances)
+        require_overrides(type(self), TalkerLoader, RejectTextRequests)
         compat.register_model_loader(TALKER_CONFIG_FORMAT, TalkerLoader)
         super().__init__(*args, **kwargs)
 
     @override
     def execute_model(self, scheduler_output: Any) -> Any:
-        # The runner tells the state of both in the same way.
+        # vLLM calls `remove_request` for both preempted and finished requests. Only the scheduler's
+        # output tells them apart, which the model state needs to keep a preempted request's codes.
         self.model_runner.model_state.before_step(
             scheduler_output.preempted_req_ids or (), scheduler_output.finished_req_ids
         )
@@ -50,7 +51,7 @@ class TalkerWorkerMixin(_AnyWorker):
 
     @override
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        raise ValueError(f"The Talker cannot reload: {FIXED_WEIGHTS}. Start a new engine.")
+        raise ValueError(f"The Talker cannot reload: {WHY_WEIGHTS_ARE_FIXED}. Start a new engine.")
 
     def take_trace(self, name: str) -> bytes:
         return self.model_runner.model_state.traces.take(name)
@@ -59,7 +60,7 @@ class TalkerWorkerMixin(_AnyWorker):
 class TalkerWorker(TalkerWorkerMixin, Worker):
     @override
     def determine_available_memory(self) -> int:
-        # No earlier: vLLM sets the budget anew if it falls back to a cache of fixed size.
-        most = self.init_snapshot.free_memory - _CODE2WAV_BYTES
-        self.requested_memory: int = min(self.requested_memory, most)
+        # Cap the budget here: vLLM recomputes it earlier if it falls back to a fixed-size KV cache.
+        available = self.init_snapshot.free_memory - _CODE2WAV_BYTES
+        self.requested_memory: int = min(self.requested_memory, available)
         return super().determine_available_memory()

@@ -1,4 +1,4 @@
-"""How far a written checkpoint is from its original, from the files as they lie on disk."""
+"""Measures a quantized checkpoint against its original, reading it back from disk."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _TOKENS_AT_ONCE = 256  # bounds the memory of logits
 
 
 def _reader(written: Source, device: torch.device) -> Callable[[str, torch.Size], Tensor]:
-    """Gives each tensor as the original names and shapes it."""
+    """Returns a function that reads a tensor, dequantized, by its original name and shape."""
     target = NunchakuFormat.parse(written.config["quantization_config"])
 
     def read(name: str, shape: torch.Size) -> Tensor:

@@ -1,4 +1,4 @@
-"""Quantizes the linear modules of one stored layer, and gives its tensors as they are written."""
+"""Quantizes the linear modules of one stored layer, and packs them into checkpoint tensors."""
 
 from dataclasses import dataclass, replace
 
@@ -10,37 +10,37 @@ from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat
 from vllm_loop_plugin.quantization.svdquant.tensors import awq_can_hold, pack
 from vllm_loop_plugin.tools.quantize.rounding.awq import fit_awq
 from vllm_loop_plugin.tools.quantize.rounding.svdquant import fit_svdquant
-from vllm_loop_plugin.tools.quantize.statistics import Input
+from vllm_loop_plugin.tools.quantize.statistics import InputStats
 
-# Gated DeltaNet's gates have one output a head: a branch would be larger than they are.
-_THIN = ("in_proj_a", "in_proj_b")
+# Gated DeltaNet's gates have one output per head, so a low-rank correction would outweigh them.
+_GATES = ("in_proj_a", "in_proj_b")
 
 
 @dataclass
 class QuantizedLayer:
     """Names are relative to the layer."""
 
-    tensors: dict[str, Tensor]  # on the CPU: those of the quantized modules
+    tensors: dict[str, Tensor]  # the quantized modules' packed tensors, on the CPU
     quantized: list[str]
-    dense: list[str]
+    unquantized: list[str]
     weights: int = 0
     bits: int = 0  # without the layout's padding and copies
     stored_bits: int = 0
 
 
 def quantize_layer(
-    layer: nn.Module, inputs: list[Input], target: NunchakuFormat, dtype: torch.dtype
+    layer: nn.Module, inputs: list[InputStats], target: NunchakuFormat, dtype: torch.dtype
 ) -> QuantizedLayer:
-    """Modules that share an input are one matrix, so that vLLM can run them in one launch."""
+    """Quantizes modules with a common input as one matrix, so that vLLM can run one fused GEMM."""
     result, is_awq = QuantizedLayer({}, [], []), bool(target.awq_layers)
     linears = {name: m for name, m in layer.named_modules() if isinstance(m, nn.Linear)}
     while inputs:
-        shared = inputs.pop()  # which frees its sums, once it is done
-        names = [name for name in shared.readers if not name.endswith(_THIN)]
+        shared = inputs.pop()  # popping frees each Hessian after its use
+        names = [name for name in shared.consumers if not name.endswith(_GATES)]
         if is_awq and not all(awq_can_hold(*linears[name].weight.shape) for name in names):
             names = []
         result.quantized += names
-        result.dense += [name for name in shared.readers if name not in names]
+        result.unquantized += [name for name in shared.consumers if name not in names]
         if not names:
             continue
         matrix, hessian = torch.cat([linears[name].weight for name in names]), shared.hessian()
@@ -57,11 +57,9 @@ def quantize_layer(
 def _add(
     result: QuantizedLayer, weight: Weight, parts: dict[str, nn.Linear], dtype: torch.dtype
 ) -> None:
-    beside_codes = (weight.scales, weight.offsets, weight.smoothing, weight.down, weight.up)
+    extras = (weight.scales, weight.offsets, weight.smoothing, weight.down, weight.up)
     result.weights += weight.codes.numel()
-    result.bits += 4 * weight.codes.numel() + sum(
-        8 * t.nbytes for t in beside_codes if t is not None
-    )
+    result.bits += 4 * weight.codes.numel() + sum(8 * t.nbytes for t in extras if t is not None)
     start = 0
     for name, linear in parts.items():
         rows, start = slice(start, start + linear.out_features), start + linear.out_features

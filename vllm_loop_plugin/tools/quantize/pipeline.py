@@ -1,4 +1,4 @@
-"""From a 16-bit checkpoint to a quantized one, with every check before the long work."""
+"""Quantizes a 16-bit checkpoint, after running every check that can be made up front."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from vllm_loop_plugin.quantization.svdquant.format import HIGHEST_RANK, Nunchaku
 from vllm_loop_plugin.quantization.svdquant.tensors import stored_bytes
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.calibration.chats import Document
-from vllm_loop_plugin.tools.quantize.calibration.columns import listed
+from vllm_loop_plugin.tools.quantize.calibration.columns import quoted_list
 from vllm_loop_plugin.tools.quantize.calibration.documents import built_in, read_documents
 from vllm_loop_plugin.tools.quantize.calibration.windows import (
     load_tokenizer,
@@ -38,7 +38,7 @@ from vllm_loop_plugin.tools.quantize.statistics import calibrated_layers, visits
 class Report:
     original_bytes: int = 0
     written_bytes: int = 0
-    weights: int = 0  # of the quantized modules, as are the bits
+    weights: int = 0  # this and the bit counts cover only the quantized modules
     bits: int = 0
     stored_bits: int = 0
     held_out_tokens: int = 0
@@ -59,7 +59,7 @@ def calibration_documents(
         return built_in("calibration")
     documents, unused = read_documents(name, columns)
     if unused:
-        progress.say(f"Columns not calibrated on: {listed(unused)}.")
+        progress.say(f"Columns not calibrated on: {quoted_list(unused)}.")
     return documents
 
 
@@ -77,7 +77,7 @@ def quantize(
         source.refuse_quantized()
         architecture = Architecture.parse(source.config)
         _check_rank(target.rank, architecture.text.hidden_size)
-        companion_files(source.folder, source.config)  # finds a broken one before the download
+        companion_files(source.folder, source.config)  # fails early on a broken file
         tokenizer = load_tokenizer(source.folder, architecture.config)
         windows = make_windows(documents, tokenizer, architecture.text)
         held_out = make_windows(built_in("held_out"), tokenizer, architecture.text)
@@ -115,7 +115,7 @@ def _copy_companions(source: Source, output: Output, progress: Progress) -> list
 
 
 def _serving_flags(source: Source, architecture: Architecture) -> dict[str, str]:
-    """The flags without which vLLM serves neither the original nor the result, with the reasons."""
+    """The flags that vLLM needs to serve the original and the result, each with its reason."""
     flags = {}
     if lacks_tower(source, architecture):
         flags["--language-model-only"] = "the config has a vision tower, and the weights have none"
@@ -127,7 +127,8 @@ def _serving_flags(source: Source, architecture: Architecture) -> dict[str, str]
 
 
 def _check_rank(rank: int, hidden_size: int) -> None:
-    highest = min(hidden_size // 2, HIGHEST_RANK)  # there a branch is as large as a square matrix
+    # At half the hidden size, the low-rank correction is as large as a square weight matrix.
+    highest = min(hidden_size // 2, HIGHEST_RANK)
     if rank > highest:
         raise ValueError(
             f"--rank is {rank}, too high for a hidden size of {hidden_size}. "
@@ -136,7 +137,7 @@ def _check_rank(rank: int, hidden_size: int) -> None:
 
 
 def _expected_size(decoder: Decoder, target: NunchakuFormat) -> int:
-    """In bytes, as if no linear layer stayed dense."""
+    """Estimates the output's size in bytes, assuming that every linear layer is quantized."""
     size = decoder.source.weight_bytes
     for index in range(decoder.plan.num_stored):
         for own_name, module in decoder.empty_layer(index).named_modules():
@@ -164,14 +165,14 @@ def _write(
         output.add({prefix + name: tensor for name, tensor in result.tensors.items()})
         for name in (*result.tensors, *(f"{module}.weight" for module in result.quantized)):
             unchanged.pop(prefix + name, None)
-        ignored += [prefix + module for module in result.dense]
+        ignored += [prefix + module for module in result.unquantized]
         report.weights += result.weights
         report.bits += result.bits
         report.stored_bits += result.stored_bits
         advance()
     if not report.weights:
-        raise ValueError("AWQ holds no layer of this size. Use --format svdquant-int4.")
-    for name in unchanged:  # a copy, since a pickle's tensors may share memory
+        raise ValueError("AWQ supports none of the layer shapes. Use --format svdquant-int4.")
+    for name in unchanged:  # cloned, since tensors from a .bin file may share memory
         output.add({name: source[name].clone(memory_format=torch.contiguous_format)})
     quantization_config = replace(target, ignore=tuple(ignored)).to_dict()
     output.finish(source.config | {"quantization_config": quantization_config})

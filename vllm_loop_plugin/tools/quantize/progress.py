@@ -1,4 +1,4 @@
-"""What a run says while it works: bars on a terminal, and a line for each step in a log."""
+"""Reports progress: bars on a terminal, or one line per step when stderr is redirected."""
 
 import time
 from collections.abc import Callable
@@ -21,9 +21,9 @@ class Progress:
         self._console.print(line)
 
     def task(self, description: str, steps: int) -> Callable[[], None]:
-        """Returns what to call after each step."""
+        """Starts a task, and returns the function to call after each of its steps."""
         if self._console.is_interactive:
-            self._bars.start()  # not sooner: a download has bars of its own
+            self._bars.start()  # started late, so as not to clash with a download's bars
             bar = self._bars.add_task(description, total=steps, visible=steps > 0)
             return lambda: self._bars.advance(bar)
         done = iter(range(1, steps + 1))

@@ -1,4 +1,4 @@
-"""What each linear layer's inputs look like, over every visit of its stored layer."""
+"""Collects the Hessian of each linear layer's inputs, over every visit of its stored layer."""
 
 import contextlib
 import functools
@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from vllm_loop_plugin.loop.plan import Plan
 from vllm_loop_plugin.tools.quantize.decoder import Decoder, States
 
-_BANDS = 6  # the product is symmetric: this many bands of its upper half take 58% of the work
+_BANDS = 6  # x^T x is symmetric: covering its upper half in 6 bands takes 58% of the work
 
 
 @dataclass
-class Input:
-    """One tensor inside a layer, and the linear modules that read it."""
+class InputStats:
+    """The second moments of one activation in a layer, and the linear modules that consume it."""
 
-    readers: list[str]
+    consumers: list[str]
     _sums: Tensor = field(repr=False)
     tokens: int = 0
 
@@ -34,24 +34,24 @@ class Input:
 
 
 @contextlib.contextmanager
-def _recording(layer: nn.Module) -> Iterator[list[Input]]:
-    """Finds out from the first batch which modules read the very same tensor."""
-    inputs: list[Input] = []
-    by_reader: dict[str, Input] = {}
-    seen: list[tuple[Tensor, Input]] = []
+def _recording(layer: nn.Module) -> Iterator[list[InputStats]]:
+    """Records the inputs of `layer`'s linear modules, grouping those that get the same tensor."""
+    inputs: list[InputStats] = []
+    by_consumer: dict[str, InputStats] = {}
+    seen: list[tuple[Tensor, InputStats]] = []
 
     def before_linear(name: str, module: nn.Module, args: tuple[Tensor]) -> None:
         (x,) = args
-        if name not in by_reader:
+        if name not in by_consumer:
             origin = next((origin for tensor, origin in reversed(seen) if tensor is x), None)
             if origin is None:
-                origin = Input([], x.new_zeros(x.shape[-1], x.shape[-1]))
+                origin = InputStats([], x.new_zeros(x.shape[-1], x.shape[-1]))
                 inputs.append(origin)
                 seen.append((x, origin))
-            origin.readers.append(name)
-            by_reader[name] = origin
-        if by_reader[name].readers[0] == name:
-            by_reader[name].add(x)
+            origin.consumers.append(name)
+            by_consumer[name] = origin
+        if by_consumer[name].consumers[0] == name:
+            by_consumer[name].add(x)
 
     with contextlib.ExitStack() as hooks:
         hooks.enter_context(layer.register_forward_hook(lambda *_: seen.clear()))
@@ -79,12 +79,12 @@ def visits_before_statistics(plan: Plan) -> int:
 
 def calibrated_layers(
     decoder: Decoder, windows: Tensor, advance: Callable[[], None]
-) -> Iterator[tuple[int, nn.Module, list[Input]]]:
-    """Each stored layer in turn, with its inputs in the original model. The caller may change it.
+) -> Iterator[tuple[int, nn.Module, list[InputStats]]]:
+    """Yields each stored layer, which the caller may modify, with its unquantized input statistics.
 
-    Hessians are far larger than hidden states. So the plan is run once to find where each pass
-    begins, and then all passes go through the stored layers side by side. `advance` is called
-    for each visit of that first run.
+    Hessians are too large to keep for all layers at once. So the plan is first run to get the
+    hidden states at the start of each pass, and then all passes advance through the stored layers
+    together. `advance` is called for each visit of that first run.
     """
     plan, passes = decoder.plan, _passes(decoder.plan)
     states: list[States] = [decoder.embed(windows)]
@@ -93,7 +93,7 @@ def calibrated_layers(
         for index in layers:
             decoder.run(decoder.layer(index), index, states[-1])
             advance()
-    # A layer that the plan skips sees what it would see in the unlooped model.
+    # A layer that the plan skips is calibrated on the inputs it would get in the unlooped model.
     skipped = set(range(plan.num_stored)) - set(plan.visits)
     unlooped = list(states[0]) if skipped else []
 

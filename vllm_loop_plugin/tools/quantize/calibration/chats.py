@@ -1,4 +1,4 @@
-"""Calibration chats: from OpenAI's and ShareGPT's messages to what a chat template takes."""
+"""Converts OpenAI and ShareGPT messages to the form that chat templates take."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from vllm_loop_plugin.base.validation import brief
 ROLES = ("system", "user", "assistant", "tool")
 MESSAGE_PARTS = ("reasoning_content", "content", "tool_calls")  # in the order of a reply
 _OTHER_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "bot", "model", "ai"), "assistant")
-_THOUGHTS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of these
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # varies by template
 
 
 class Chat(NamedTuple):
@@ -29,25 +29,25 @@ def is_chat(value: object) -> bool:
 def read_message(given: dict[str, Any]) -> dict[str, Any]:
     if not {"content", "value", "tool_calls"} & set(given):
         raise ValueError(f"the message {brief(given)} has no content")
-    # A table gives every message every key, with None where it had none.
+    # Arrow tables give every message every key, and fill the missing ones with None.
     message = {key: value for key, value in given.items() if value is not None}
     role = str(message.pop("from", message.get("role"))).strip().lower()
     content = message.pop("value", message.get("content", ""))
-    if isinstance(content, list):  # parts, of which only text and thoughts are used
+    if isinstance(content, list):  # content parts: only text and reasoning are kept
         parts = [part for part in content if isinstance(part, dict)]
         if thinking := "".join(str(part.get("thinking") or "") for part in parts):
-            message.setdefault(_THOUGHTS[0], thinking)
+            message.setdefault(_REASONING_KEYS[0], thinking)
         content = "".join(str(p.get("text") or "" if isinstance(p, dict) else p) for p in content)
     message |= {"role": _OTHER_ROLES.get(role, role), "content": str(content)}
-    if thought := next(filter(None, map(message.get, _THOUGHTS)), None):
-        message |= dict.fromkeys(_THOUGHTS, thought)
+    if thought := next(filter(None, map(message.get, _REASONING_KEYS)), None):
+        message |= dict.fromkeys(_REASONING_KEYS, thought)
     if isinstance(calls := message.pop("tool_calls", None), list) and calls:
         message["tool_calls"] = list(map(_with_parsed_arguments, calls))
     return message
 
 
 def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI's format has them as a string of JSON, and templates take an object."""
+    """Parses a tool call's arguments: OpenAI stores a JSON string, but templates take a dict."""
     with contextlib.suppress(TypeError, KeyError, ValueError):
         function = call["function"]
         return call | {"function": function | {"arguments": json.loads(function["arguments"])}}

@@ -1,4 +1,4 @@
-"""Which columns of a table hold its text, and how a row becomes a document."""
+"""Finds the columns of a table that hold its text, and turns each row into a document."""
 
 import json
 import re
@@ -22,25 +22,25 @@ _MAIN = (*_CHAT, *_TEXT, *_QUESTION)
 _METADATA = re.compile(
     r"(.*[_ ])?(id|url|source|meta|metadata|category|date|time|timestamp|author|license|language)"
 )
-# Ids and links, or numbers and dates. Chinese has no spaces either, so only ASCII counts.
+# Matches ids, URLs, numbers and dates. Only ASCII counts, since Chinese prose has no spaces either.
 _NO_PROSE = re.compile(r"[!-~]*(?<![.?!])|[\d\s:/.,+-]*")
-# An unknown column with more prose than this, beside the text of its rows, may be the text.
-_MOST_LEFT_OUT = 0.1
+# An unused column with more prose than this share of the used text makes the choice ambiguous.
+_MAX_UNUSED_SHARE = 0.1
 _ASK = "Name the columns to use with --calibration-columns, a question before its answer."
 
 
 def to_documents(
     name: str, rows: Sequence[Row], named: Sequence[str]
 ) -> tuple[list[Document], list[str]]:
-    """The documents, and the columns that none of them uses. `named` are the user's choice."""
+    """Returns the documents and the unused columns. `named` is --calibration-columns."""
     records = [(place, _record(name, place, value)) for place, value in rows]
     columns = list(dict.fromkeys(column for _, record in records for column in record))
     chosen = [_key(column) for column in named] or _only_text(columns, [r for _, r in records])
     if absent := [column for column in chosen if column not in columns]:
-        raise ValueError(f"{name} has no column {absent[0]!r}, only {listed(columns)}. {_ASK}")
+        raise ValueError(f"{name} has no column {absent[0]!r}, only {quoted_list(columns)}. {_ASK}")
     documents, used = [], set()
-    left_out: Counter[str] = Counter()
-    beside: Counter[str] = Counter()
+    unused_size: Counter[str] = Counter()
+    used_size: Counter[str] = Counter()
     for place, record in records:
         try:
             keys = (
@@ -55,20 +55,20 @@ def to_documents(
         text = "\n".join(_strings([record[key] for key in keys]))
         for column in set() if chosen else record.keys() - keys:
             if not _METADATA.fullmatch(column) and (size := _prose_size(record[column], text)):
-                left_out[column] += size
-                beside[column] += len(text)
-    if unclear := [c for c in columns if left_out[c] > _MOST_LEFT_OUT * beside[c]]:
+                unused_size[column] += size
+                used_size[column] += len(text)
+    if unclear := [c for c in columns if unused_size[c] > _MAX_UNUSED_SHARE * used_size[c]]:
         candidates = [column for column in columns if column in used or column in unclear]
         raise ValueError(
-            f"{name} has text in {listed(candidates)}, and it is unclear what to do with "
-            f"{listed(unclear)}. {_ASK}"
+            f"{name} has text in {quoted_list(candidates)}, and it is unclear what to do with "
+            f"{quoted_list(unclear)}. {_ASK}"
         )
     return documents, [column for column in columns if column not in used]
 
 
-def listed(names: Sequence[str], most: int = 20) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(repr(name[:80]) for name in names[:most]) + more
+def quoted_list(names: Sequence[str], limit: int = 20) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(repr(name[:80]) for name in names[:limit]) + more
 
 
 def _key(column: str) -> str:
@@ -80,15 +80,15 @@ def _record(name: str, place: str, value: Any) -> Record:
         return {_key(column): cell for column, cell in value.items()}
     if isinstance(value, str) or is_chat(value):
         return {"text" if isinstance(value, str) else "messages": value}
-    raise ValueError(f'{name}, {place}: {brief(value)} is no record. Write {{"text": "..."}}.')
+    raise ValueError(f'{name}, {place}: {brief(value)} is not a record. Write {{"text": "..."}}.')
 
 
 def _only_text(columns: list[str], records: list[Record]) -> list[str]:
-    """In a table with no known name, the one column that holds any prose."""
+    """If no column has a known name, returns the only column that holds prose, if there is one."""
     if set(columns) & set(_MAIN):
         return []
     found = [c for c in columns if any(_prose_size(record.get(c)) for record in records)]
-    # A name that is no identifier is the first row of a table without a header.
+    # A name that is not an identifier is probably the first row of a table without a header.
     return found if len(found) == 1 and found[0].isidentifier() else []
 
 
@@ -103,14 +103,14 @@ def _known_keys(record: Record) -> list[str]:
     if texts := filled(_TEXT):
         return texts[:1]
     answers = [key for key in _ANSWER if key in filled(_ANSWER) or _is_number(record.get(key))]
-    # Of a worked solution and its bare result, the solution.
+    # Take the longest answer, which prefers a worked solution to its bare result.
     answer = sorted(answers, key=lambda key: -len(str(record[key])))[:1]
     if questions := filled(_QUESTION):
         return [*system, *questions, *answer, *tools]
     known = [record[key] for key in _MAIN if key in record]
     if answer or not any(known or record.values()):  # a row with empty cells
         return answer
-    raise ValueError(f"it is unclear which of {listed(list(record))} holds the text")
+    raise ValueError(f"it is unclear which of {quoted_list(list(record))} holds the text")
 
 
 def _is_filled(cell: object) -> bool:
@@ -147,7 +147,7 @@ def _document(record: Record, keys: list[str]) -> Document:
 
 
 def _parsed(key: str, cell: Any) -> Any:
-    """A CSV file, and many a data set, has a chat or its tools as a string of JSON."""
+    """Parses a chat or tool list that is stored as a JSON string, as in CSV and many data sets."""
     if key in (*_CHAT, _TOOLS) and isinstance(cell, str) and cell.lstrip().startswith("[{"):
         try:
             return json.loads(cell)
@@ -167,6 +167,6 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _prose_size(cell: Any, used_text: str = "") -> int:
-    """The characters that would be lost with this cell: its prose that is not said already."""
+    """Counts the characters of prose in `cell` that do not already occur in `used_text`."""
     texts = (text.strip() for text in _strings(cell))
     return sum(len(t) for t in texts if not _NO_PROSE.fullmatch(t) and t not in used_text)

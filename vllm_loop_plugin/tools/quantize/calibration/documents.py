@@ -34,7 +34,7 @@ def _dialogue(turns: list[str]) -> Chat:
 
 
 def read_documents(name: str, columns: Sequence[str] = ()) -> tuple[list[Document], list[str]]:
-    """Those of a file or of a data set on the Hub, and the columns that were not used."""
+    """Reads a file or a Hub data set. Returns its documents and the columns that were not used."""
     content = _read(name, is_table=bool(columns))
     if isinstance(content, str):
         return [content.strip()], []

@@ -12,13 +12,13 @@ from vllm_loop_plugin.checkpoint.downloads import refuse_unfinished
 from vllm_loop_plugin.tools.quantize.calibration.columns import Row
 
 SUFFIXES = (".parquet", ".arrow")
-MOST_ROWS = 20_000  # calibration uses 65,536 tokens, so this is enough for rows of a few words
-MOST_CHARACTERS = 256 << 20
+MAX_ROWS = 20_000  # calibration uses 65,536 tokens, so this is enough for rows of a few words
+MAX_CHARACTERS = 256 << 20
 MAX_FILE_BYTES = 1 << 30  # twice the usual size of a shard on the Hub
 
 
 def file_rows(path: Path) -> list[Row]:
-    """Of a long table, rows at even distances."""
+    """Reads a Parquet or Arrow file. A long table is sampled at evenly spaced rows."""
     refuse_unfinished(path)
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(
@@ -27,16 +27,16 @@ def file_rows(path: Path) -> list[Row]:
         )
 
     def load(datasets: Any, cache: str) -> Any:
-        # Not `load_dataset`, which reports each use to a download counter, even of a local file.
+        # `load_dataset` would report each use to a download counter, even for a local file.
         if path.suffix.lower() == ".arrow":
             table = datasets.Dataset.from_file(str(path))
         else:
             pattern = glob.escape(str(path.absolute()))
             table = datasets.Dataset.from_parquet(pattern, cache_dir=cache)
-        step = max(-(-len(table) // MOST_ROWS), 1)
+        step = max(-(-len(table) // MAX_ROWS), 1)
         return table.select(range(0, len(table), step)).to_iterable_dataset()
 
-    return _rows(str(path), load, "Check that the file is whole.")
+    return _rows(str(path), load, "Check that the file is complete.")
 
 
 def hub_rows(name: str) -> list[Row]:
@@ -74,7 +74,7 @@ def _rows(name: str, load: Callable[[Any, str], Any], remedy: str) -> list[Row]:
 
 def _first_rows(table: Any) -> Iterator[Row]:
     size = 0
-    for number, record in enumerate(itertools.islice(table, MOST_ROWS), 1):
+    for number, record in enumerate(itertools.islice(table, MAX_ROWS), 1):
         yield f"row {number}", record
-        if (size := size + len(str(record))) > MOST_CHARACTERS:
+        if (size := size + len(str(record))) > MAX_CHARACTERS:
             return

@@ -24,9 +24,9 @@ logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 256 << 20
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-# Given all code pages to choose from, the detector takes French for Baltic, and changes letters.
+# With every code page allowed, the detector mistakes French for Baltic and changes letters.
 _ENCODINGS = ["utf_8", "cp1252", *(f"utf_{n}{end}" for n in (16, 32) for end in ("", "_le", "_be"))]
-_MOST_GARBLED = 0.2  # the detector's own default
+_MAX_CHAOS = 0.2  # charset_normalizer's default limit on how garbled a decoding may look
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -48,13 +48,13 @@ def read_text(path: Path) -> str:
         content, steps=32, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
     best = min(readings, key=lambda each: not _is_certain(each), default=None)
-    if best is None or not (_is_certain(best) or best.chaos < _MOST_GARBLED):
+    if best is None or not (_is_certain(best) or best.chaos < _MAX_CHAOS):
         raise ValueError(
             f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8; "
             "unpack an archive, and export a spreadsheet as CSV."
         )
     if "cp1252" in best.could_be_from_charset and not _is_certain(best):
-        # No test of the bytes tells it from its Polish or Turkish relatives.
+        # The bytes alone cannot tell Windows-1252 from the Polish or Turkish code pages.
         logger.warning(
             "%s is read as Windows-1252. If it has another code page, save it as UTF-8.", path
         )
@@ -62,12 +62,12 @@ def read_text(path: Path) -> str:
 
 
 def _is_certain(reading: charset_normalizer.CharsetMatch) -> bool:
-    """Valid UTF-8 is UTF-8, however odd its text looks. UTF-16 has zero bytes in its spaces."""
+    """Trusts a byte-order mark, or valid UTF-8 without the zero bytes that suggest UTF-16."""
     return reading.bom or ("utf_8" in reading.could_be_from_charset and b"\0" not in reading.raw)
 
 
 def json_rows(path: Path, text: str) -> Iterator[Row]:
-    """Of JSON Lines or an array. Records may differ in their keys and types, unlike a table's."""
+    """Reads JSON Lines or a JSON array. Records may differ in their keys and types."""
     decoder, line, counted, end = json.JSONDecoder(strict=False), 1, 0, 0
     while (start := _BETWEEN_RECORDS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start

@@ -1,4 +1,4 @@
-"""From documents to windows of tokens, all of one length."""
+"""Tokenizes the documents, and cuts them into windows of equal length."""
 
 import json
 import random
@@ -14,12 +14,12 @@ from vllm_loop_plugin.base.validation import brief, one_line
 from vllm_loop_plugin.checkpoint.json_files import read_json_file
 from vllm_loop_plugin.tools.quantize.calibration.chats import MESSAGE_PARTS, ROLES, Document
 
-WINDOW, FEWEST_TOKENS, MOST_TOKENS = 512, 256, 65536
+WINDOW, MIN_TOKENS, MAX_TOKENS = 512, 256, 65536
 _PIECE_CHARACTERS = 8192
 
 
 def load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
-    """Never the checkpoint's own code: `tokenizer.json` does without it."""
+    """Loads the tokenizer without remote code, from `tokenizer.json` if its class is custom."""
     loader = PreTrainedTokenizerFast if tokenizer_needs_code(folder, config) else AutoTokenizer
     remedy = "Add the model's tokenizer.json and tokenizer_config.json."
     try:
@@ -66,11 +66,11 @@ def _render(document: Document, tokenizer: Any) -> str:
     remedy = "Correct that chat, or give it as text."
     try:
         text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
-    except Exception as error:  # a template raises what it likes
+    except Exception as error:  # a Jinja template can raise anything
         raise ValueError(
             f"The model's chat template refuses {brief(messages)}: {error}. {remedy}"
         ) from None
-    for message in messages:  # many templates pass over a role that they do not know
+    for message in messages:  # many templates silently drop roles that they do not know
         if message["role"] not in ROLES and message["content"].strip() not in text:
             raise ValueError(
                 f"The model's chat template drops the message {brief(message)}. "
@@ -80,31 +80,31 @@ def _render(document: Document, tokenizer: Any) -> str:
 
 
 def make_windows(documents: Sequence[Document], tokenizer: Any, config: PreTrainedConfig) -> Tensor:
-    """Token ids [windows, tokens]. Of too much text, a sample from all over is taken."""
+    """Returns token ids [windows, tokens]. A long text is sampled down to MAX_TOKENS."""
     pieces = list(_pieces(documents))
     random.Random(0).shuffle(pieces)
     tokens: list[int] = []
     for piece in pieces:
         text = _render(piece, tokenizer)[: 4 * _PIECE_CHARACTERS]
-        # JSON can spell half of a surrogate pair, which no tokenizer takes.
+        # JSON can encode a lone surrogate, which tokenizers reject.
         text = text.encode(errors="replace").decode()
         tokens += tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if len(tokens) >= MOST_TOKENS:
+        if len(tokens) >= MAX_TOKENS:
             break
-    if len(tokens) < FEWEST_TOKENS:
+    if len(tokens) < MIN_TOKENS:
         raise ValueError(
-            f"The calibration text has {len(tokens)} tokens, and at least {FEWEST_TOKENS} are "
-            f"needed. Give more (up to {MOST_TOKENS} are used), or leave out --calibration."
+            f"The calibration text has {len(tokens)} tokens, and at least {MIN_TOKENS} are "
+            f"needed. Give more (up to {MAX_TOKENS} are used), or leave out --calibration."
         )
     if max(tokens) >= config.vocab_size:
         raise ValueError(
             f"The tokenizer gives token {max(tokens)}, but the model has only "
             f"{config.vocab_size}. Use the model's own tokenizer files."
         )
-    # A model that was trained with a first token behaves quite differently without it.
-    first = [t for t in tokenizer.encode("text")[:1] if t == tokenizer.bos_token_id]
-    longest = min(WINDOW, config.max_position_embeddings) - len(first)
-    tokens = tokens[: MOST_TOKENS // (longest + len(first)) * longest]
+    # Start each window with BOS if the tokenizer adds it: such models degrade without it.
+    bos = [t for t in tokenizer.encode("text")[:1] if t == tokenizer.bos_token_id]
+    longest = min(WINDOW, config.max_position_embeddings) - len(bos)
+    tokens = tokens[: MAX_TOKENS // (longest + len(bos)) * longest]
     count = -(-len(tokens) // longest)
     length = len(tokens) // count
-    return torch.tensor([first + tokens[i * length : (i + 1) * length] for i in range(count)])
+    return torch.tensor([bos + tokens[i * length : (i + 1) * length] for i in range(count)])

@@ -1,7 +1,7 @@
-"""AWQ: int4 with zero points, on inputs that the layer itself divides by a smoothing.
+"""AWQ: INT4 with zero points, in a layer that divides its inputs by per-channel smoothing factors.
 
-The smoothing is stored, not folded into the norm before the layer. Every module then sees the
-inputs that it saw in the original model, so the original's LoRA adapters fit.
+The factors are stored with the layer, and not folded into the preceding norm. Every module then
+gets the same inputs as in the original model, so the original's LoRA adapters still apply.
 """
 
 from dataclasses import replace

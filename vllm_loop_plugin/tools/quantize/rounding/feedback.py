@@ -17,16 +17,16 @@ from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight
 from vllm_loop_plugin.tools.quantize.rounding.grids import Candidates, Grid, Nvfp4
 from vllm_loop_plugin.tools.quantize.rounding.kernels import reference
 
-_BLOCK = 256  # columns that take the feedback of all earlier ones in one product
-# Times the typical input's. A model's few massive inputs would leave FP32 no digits for the rest.
-_MOST_VARIANCE = 1e4
+_BLOCK = 256  # this many columns receive the errors of all earlier blocks in one GEMM
+# Relative to the median. A few massive activations would otherwise use up FP32's precision.
+_MAX_VARIANCE = 1e4
 
 
 def damped(hessian: Tensor) -> Tensor:
-    """Distrusts the calibration text: its correlations are noisy, and a quiet input may wake."""
+    """Regularizes the Hessian: calibration is noisy, and a channel quiet in it may not stay so."""
     variances = hessian.diagonal()
     typical = variances.where(variances > 0, torch.nan).nanmedian().nan_to_num(1.0)
-    shrink = (_MOST_VARIANCE * typical / variances).clamp(max=1).sqrt()
+    shrink = (_MAX_VARIANCE * typical / variances).clamp(max=1).sqrt()
     hessian = (hessian * shrink).mul_(shrink[:, None])
     hessian.diagonal().mul_(1.1).add_(0.2 * typical)
     return hessian.div_(hessian.diagonal().mean())
@@ -37,12 +37,12 @@ class Feedback:
     """The factors of a Hessian, padded to whole groups, in the order of rounding."""
 
     order: Tensor  # the input that is rounded at each step; a group's inputs stay together
-    shares: Tensor  # M
+    coeffs: Tensor  # M
     costs: Tensor  # d
 
     @classmethod
     def of(cls, hessian: Tensor, importance: Tensor, group: int) -> "Feedback":
-        """Important inputs go first, while many others can still make up for them."""
+        """Rounds important inputs first, while many others can still absorb their errors."""
         padding = -len(hessian) % group
         by_group = pad(importance, (0, padding)).view(-1, group)
         inputs = torch.arange(by_group.numel(), device=hessian.device).view_as(by_group)
@@ -61,7 +61,7 @@ class Feedback:
 
 
 def _cholesky(hessian: Tensor) -> Tensor:
-    """Inputs that nearly repeat one another can take a Hessian past FP32's precision."""
+    """Adds damping as needed, since nearly collinear inputs can make FP32 Cholesky fail."""
     for more in (1e-3, 1e-2, 1e-1, 1.0):
         root, failure = torch.linalg.cholesky_ex(hessian)
         if not failure:
@@ -76,21 +76,21 @@ def round_with_feedback(
     """Codes and scales for `matrix * smoothing`. The feedback is that of the unsmoothed inputs."""
     order, num_inputs = feedback.order, matrix.shape[1]
     smoothing = pad(smoothing, (0, len(order) - num_inputs), value=1.0)[order]
-    shares = (feedback.shares * smoothing).div_(smoothing[:, None])
+    coeffs = (feedback.coeffs * smoothing).div_(smoothing[:, None])
     costs = feedback.costs / smoothing.square()
-    # [K, N]. A group's weights give way to their errors, once it is rounded.
+    # [K, N]. Once a group is rounded, its rows hold the rounding errors instead of the weights.
     columns = pad(matrix.T, (0, 0, 0, len(order) - num_inputs))[order].contiguous()
     columns *= smoothing[:, None]
     levels, choices = torch.empty_like(columns), []
     for first in range(0, len(order), _BLOCK):
-        passed_on = shares[:first, first : first + _BLOCK].T @ columns[:first]
-        for offset in range(0, len(passed_on), grid.group):
+        carried = coeffs[:first, first : first + _BLOCK].T @ columns[:first]
+        for offset in range(0, len(carried), grid.group):
             start = first + offset
             own, upto = slice(start, start + grid.group), slice(first, start + grid.group)
-            targets = passed_on[offset : offset + grid.group].addmm(
-                shares[upto, own].T, columns[upto]
+            targets = carried[offset : offset + grid.group].addmm(
+                coeffs[upto, own].T, columns[upto]
             )
-            inner = shares[own, own].T.contiguous()
+            inner = coeffs[own, own].T.contiguous()
             levels[own], chosen = _round_group(targets, inner, costs[own], grid, is_thorough)
             columns[own] -= levels[own] * chosen.scales
             choices.append(chosen)
@@ -102,18 +102,18 @@ def round_with_feedback(
 
 
 def _round_group(
-    targets: Tensor, shares: Tensor, costs: Tensor, grid: Grid, is_thorough: bool
+    targets: Tensor, coeffs: Tensor, costs: Tensor, grid: Grid, is_thorough: bool
 ) -> tuple[Tensor, Candidates]:
-    """Rounds a group under every candidate at once, and keeps the best for each output.
+    """Rounds a group with every candidate scale at once, and keeps the best for each output.
 
-    Column j is rounded from `targets[j] - shares[j, :j] @ rounded[:j]`.
+    Column j is rounded from `targets[j] - coeffs[j, :j] @ rounded[:j]`.
     """
-    corrected = torch.linalg.solve_triangular(shares, targets, upper=False)
+    corrected = torch.linalg.solve_triangular(coeffs, targets, upper=False)
     scales, zero_points = grid.candidates(corrected, is_thorough)
     zero_points = None if zero_points is None else zero_points.flatten()
     levels = (targets[:, None] / scales).flatten(1)  # [group, candidates * N]
     is_fp4 = isinstance(grid, Nvfp4)
-    rounded, losses = _kernel(levels.device)(levels, shares, costs, zero_points, is_fp4)
+    rounded, losses = _kernel(levels.device)(levels, coeffs, costs, zero_points, is_fp4)
     losses = losses.view_as(scales) * scales.square()
     outputs = torch.arange(targets.shape[1], device=targets.device)
     best = losses.min(0).indices * len(outputs) + outputs
@@ -123,9 +123,8 @@ def _round_group(
 
 def _kernel(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]]:
     if device.type == "cpu":
-        return reference.round_in_turn
-    from vllm_loop_plugin.tools.quantize.rounding.kernels import (
-        fused,  # a CPU build of vLLM has no Triton
-    )
+        return reference.round_sequentially
+    # Imported here because a CPU build of vLLM has no Triton.
+    from vllm_loop_plugin.tools.quantize.rounding.kernels import fused
 
-    return fused.round_in_turn
+    return fused.round_sequentially

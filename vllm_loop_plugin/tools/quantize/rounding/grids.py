@@ -27,23 +27,23 @@ class Grid(Protocol):
     def candidates(self, group: Tensor, is_thorough: bool) -> Candidates: ...
 
     def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
-        """From rounded levels [N, K] and each group's choice [N, groups]."""
+        """Builds the weight from rounded levels [N, K] and the chosen scales [N, groups]."""
 
 
-def _stretches(like: Tensor, is_thorough: bool) -> Tensor:
-    """Factors on the scale that just avoids clipping, as a column."""
+def _scale_factors(like: Tensor, is_thorough: bool) -> Tensor:
+    """The multiples to try of the smallest scale that avoids clipping, as a column vector."""
     span = (0.85, 1.1, _CANDIDATES) if is_thorough else (0.95, 0.95, 1)
     return torch.linspace(*span, device=like.device)[:, None]
 
 
 def _storable(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    smallest = 2.0**-24  # FP16's; a group of zeros must not divide by zero
+    smallest = 2.0**-24  # FP16's smallest subnormal, so that no scale is zero
     return scales.abs().clamp(min=smallest).to(dtype).float().copysign(scales)
 
 
 @dataclass(frozen=True)
 class Int4:
-    """-8 to 7. A negative scale gives the longer side to the positive weights."""
+    """Levels from -8 to 7. A negative scale mirrors the range, to favour positive weights."""
 
     dtype: torch.dtype
     group: ClassVar[int] = INT4_GROUP
@@ -52,7 +52,7 @@ class Int4:
         low, high = group.amin(0), group.amax(0)
         plain, mirrored = (high / 7.5).maximum(-low / 8.5), (high / 8.5).maximum(-low / 7.5)
         scales = torch.where(mirrored < plain, -mirrored, plain)
-        return Candidates(_storable(scales * _stretches(group, is_thorough), self.dtype))
+        return Candidates(_storable(scales * _scale_factors(group, is_thorough), self.dtype))
 
     def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
         return Weight(levels.to(torch.int8), chosen.scales.to(self.dtype))
@@ -60,14 +60,14 @@ class Int4:
 
 @dataclass(frozen=True)
 class Int4WithZeroPoint:
-    """0 to 15, less a whole zero point, which every INT4 kernel can take."""
+    """Codes from 0 to 15 minus an integer zero point, which every INT4 kernel supports."""
 
     dtype: torch.dtype
     group: ClassVar[int] = INT4_GROUP
 
     def candidates(self, group: Tensor, is_thorough: bool) -> Candidates:
         low, high = group.amin(0).clamp(max=0), group.amax(0).clamp(min=0)
-        scales = _storable((high - low) / 16 * _stretches(group, is_thorough), self.dtype)
+        scales = _storable((high - low) / 16 * _scale_factors(group, is_thorough), self.dtype)
         return Candidates(scales, (7.5 - (high + low) / 2 / scales).round().clamp(0, 15))
 
     def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
@@ -79,14 +79,14 @@ class Int4WithZeroPoint:
 
 @dataclass(frozen=True)
 class Nvfp4:
-    """E2M1 times an E4M3 scale, times one factor for the whole matrix."""
+    """E2M1 values, times an E4M3 block scale, times a global scale (`factor`)."""
 
     factor: float
     group: ClassVar[int] = NVFP4_GROUP
 
     @classmethod
     def covering(cls, matrix: Tensor) -> "Nvfp4":
-        """A power of two, exact in FP16, that leaves room for error feedback and larger scales."""
+        """Picks a global scale that is a power of two, exact in FP16, with 2x headroom or more."""
         least = 2 * matrix.abs().max() / (E2M1[-1] * E4M3_MAX)
         return cls(float(least.clamp(min=2.0**-24).log2().ceil().exp2()))
 

@@ -1,8 +1,8 @@
-"""Splits a matrix [N, K] into a 16-bit low-rank branch, `up @ down`, and a 4-bit remainder.
+"""Splits a matrix [N, K] into a 16-bit low-rank correction, `up @ down`, and a 4-bit remainder.
 
-The branch does two jobs. It takes weight away from the remainder, which makes the steps finer.
-And `up` is fitted again after rounding, which cancels any error along the rows of `down`, so
-the rounding can push its errors there.
+The correction has two jobs. It shrinks the remainder, which makes the rounding steps finer. And
+`up` is refitted after rounding, which cancels any error in the row space of `down`, so error
+feedback can push its errors there.
 """
 
 from dataclasses import replace
@@ -16,8 +16,8 @@ from vllm_loop_plugin.tools.quantize.rounding.feedback import Feedback, damped, 
 from vllm_loop_plugin.tools.quantize.rounding.grids import Grid, Int4, Nvfp4
 from vllm_loop_plugin.tools.quantize.rounding.smoothing import column_sizes, search_smoothing
 
-MOST_ROUNDS = 3  # quick ones, before the thorough one
-_SPARE_RANK, _POWER_STEPS = 8, 3
+MAX_ROUNDS = 3  # rounds with one candidate scale, before the last round tries them all
+_OVERSAMPLING, _POWER_STEPS = 8, 3
 
 
 def fit_svdquant(
@@ -36,7 +36,7 @@ def fit_svdquant(
         return rounded, matrix - decode(rounded) / smoothing
 
     least = torch.inf
-    for _ in range(MOST_ROUNDS if used else 0):
+    for _ in range(MAX_ROUNDS if used else 0):
         better, loss = _best_down(round_remainder(is_thorough=False)[1], hessian, used, down)
         if loss >= least:
             break
@@ -57,11 +57,11 @@ def _orthonormal(columns: Tensor) -> Tensor:
 def _best_down(
     matrix: Tensor, hessian: Tensor, rank: int, guess: Tensor | None = None
 ) -> tuple[Tensor, float]:
-    """Orthonormal rows [rank, K] of the branch that leaves the least loss, and that loss.
+    """Orthonormal rows [rank, K] of the correction with the lowest loss, and that loss.
 
     This is the truncated SVD of `matrix @ sqrt(hessian)`, by subspace iteration.
     """
-    width = min(rank + _SPARE_RANK, *matrix.shape)
+    width = min(rank + _OVERSAMPLING, *matrix.shape)
     seeded = torch.Generator().manual_seed(0)
     inputs = torch.randn(matrix.shape[1], width, generator=seeded).to(matrix.device)
     if guess is not None:
@@ -82,7 +82,7 @@ def _best_up(matrix: Tensor, down: Tensor, weighted_down: Tensor) -> Tensor:
 
 
 def _split(matrix: Tensor, hessian: Tensor, down: Tensor, group: int) -> tuple[Tensor, Feedback]:
-    """The smallest remainder that `down` allows, and the feedback for the errors it cannot mend."""
+    """Returns the smallest remainder for `down`, and the feedback for errors it cannot cancel."""
     variances = hessian.diagonal()
     rough_smoothing_squared = variances.sqrt() / column_sizes(matrix)
     up = _best_up(matrix, down, down * rough_smoothing_squared)
@@ -90,8 +90,8 @@ def _split(matrix: Tensor, hessian: Tensor, down: Tensor, group: int) -> tuple[T
 
     weighted = (down @ hessian).double()
     root = torch.linalg.cholesky(weighted @ down.T.double())
-    mended = torch.linalg.solve_triangular(root, weighted, upper=False).float()
-    left = hessian.addmm(mended.T, mended, alpha=-1)
-    left.diagonal().add_(1e-3 * variances)  # or it would be singular
+    cancelled = torch.linalg.solve_triangular(root, weighted, upper=False).float()
+    left = hessian.addmm(cancelled.T, cancelled, alpha=-1)
+    left.diagonal().add_(1e-3 * variances)  # the projected Hessian is singular without this
     importance = left.diagonal() * column_sizes(remainder).square()
     return remainder, Feedback.of(left, importance, group)

@@ -1,1 +1,1 @@
-"""The quantizer's inner loop: rounds a group of weights in turn, with error feedback."""
+"""The quantizer's inner loop: rounds a group one input at a time, with error feedback."""

@@ -1,4 +1,4 @@
-"""A whole group in one launch. Each thread holds one lane, so no step waits for another."""
+"""Rounds a whole group in one launch. Each thread owns a lane, so threads need not synchronize."""
 
 import triton
 import triton.language as tl
@@ -9,9 +9,9 @@ _EXPONENT, _SHIFT = tl.constexpr(reference.FP32_EXPONENT), tl.constexpr(referenc
 
 
 @triton.jit(do_not_specialize=["num_lanes"])
-def round_in_turn(
+def round_sequentially(
     levels_ptr,
-    shares_ptr,
+    coeffs_ptr,
     costs_ptr,
     zero_points_ptr,
     rounded_out,
@@ -42,7 +42,7 @@ def round_in_turn(
             shift = tl.full([BLOCK], _SHIFT, tl.float32)
         rounded = (clipped + shift) - shift
         losses += tl.load(costs_ptr + j) * (exact - rounded) * (exact - rounded)
-        shares = tl.load(shares_ptr + rows * GROUP + j, rows > j, 0.0)
-        levels = tl.where(is_current, rounded[None, :], levels - shares[:, None] * rounded[None, :])
+        coeffs = tl.load(coeffs_ptr + rows * GROUP + j, rows > j, 0.0)
+        levels = tl.where(is_current, rounded[None, :], levels - coeffs[:, None] * rounded[None, :])
     tl.store(rounded_out + offsets, levels, mask[None, :])
     tl.store(losses_out + lanes, losses, mask)
