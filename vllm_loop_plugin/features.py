@@ -10,7 +10,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.contracts import BrokenContractError
 from vllm_loop_plugin.base.tuned_paths import first_reason, warn_of_path_off
-from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.checkpoint.tied_head import untie_stored_head
 from vllm_loop_plugin.checkpoint.tokenizer_files import (
     NO_VOCABULARY,
@@ -163,7 +163,7 @@ def _why_stock_minicpm3(model_config: "ModelConfig") -> str | None:
 
 
 def _refuse_gguf(model_config: "ModelConfig") -> None:
-    files = StoredCheckpoint(model_config.model, model_config.revision).files
+    files = Checkpoint.of(model_config).files
     kinds = {Path(name).suffix for name in (model_config.model, *files)}
     if model_config.quantization == "gguf" or (".gguf" in kinds and ".safetensors" not in kinds):
         raise ValueError(

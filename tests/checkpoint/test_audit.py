@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from tests.support import families, goldens, oracle
 from tests.support import quantize as q
 from tests.support.configs import load_model
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 
 LAYER = "model.language_model.layers"
 LOOPED = {"loop_settings": {"start": 1, "end": 4, "eval_count": 2}}
@@ -25,7 +26,7 @@ def rewrite(folder, changes, as_pickle=False):
             tensors[name] = torch.ones(shape)
     for path in folder.glob("*.safetensors*"):
         path.unlink()
-    if as_pickle:  # has no header to check
+    if as_pickle:
         torch.save(tensors, folder / "pytorch_model.bin")
     else:
         save_file(tensors, folder / "model.safetensors")
@@ -37,6 +38,8 @@ def found_in(request, monkeypatch):
         from vllm.model_executor.model_loader import DefaultModelLoader
 
         monkeypatch.setattr(DefaultModelLoader, "load_weights", lambda *_: pytest.fail("was read"))
+    else:  # as on the Hub
+        monkeypatch.setattr(Checkpoint, "headers", lambda *_: {})
     return request.param
 
 

@@ -7,7 +7,7 @@ from tests.support import DEVICE, damage, oracle
 from tests.support import quantize as q
 from tests.support.configs import load_model
 from tests.support.requests import BF16_LIMIT, distance
-from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -30,7 +30,7 @@ def assert_tables(model, embedding, head):
 )
 def test_the_tensors_decide(kind, file_format, tmp_path, monkeypatch):
     if file_format.endswith("Hub"):  # which gives no names before the download
-        monkeypatch.setattr(StoredCheckpoint, "pickled_tensors", [])
+        monkeypatch.setattr(Checkpoint, "headers", lambda *_: {})
         file_format = "bin"
     rest = damage.write(kind, tmp_path, tie_word_embeddings=True)
     table = rest.pop(EMBEDDING)

@@ -55,7 +55,7 @@ def test_a_hub_name_needs_no_weights_and_no_vllm(tmp_path):
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
     assert not list((tmp_path / "cache").rglob("tokenizer*"))
     assert (absent.returncode, b"Traceback" in absent.stderr) == (1, False)
-    assert "is no folder, and the Hub does not give it" in json.loads(absent.stdout)["problems"][0]
+    assert "is no folder, and the Hub has no such model" in json.loads(absent.stdout)["problems"][0]
 
 
 def test_symlinks_and_windows_line_ends_change_nothing(folder, tmp_path):

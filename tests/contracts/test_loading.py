@@ -12,7 +12,7 @@ from tests.support import damage, families, omni
 from tests.support import quantize as q
 
 # A pickle on the Hub gives none before it is loaded.
-NAMES = "vllm_loop_plugin.checkpoint.stored.StoredCheckpoint.pickled_tensors"
+NAMES = "vllm_loop_plugin.checkpoint.reader.Checkpoint.headers"
 
 
 def tables_of(folder):
@@ -33,7 +33,7 @@ def test_a_missing_tensor_is_named(part, tmp_path):
 @pytest.mark.parametrize("has_names", [True, False])
 def test_the_tensors_decide_a_tie(has_names, tmp_path, monkeypatch):
     if not has_names:
-        monkeypatch.setattr(NAMES, [])
+        monkeypatch.setattr(NAMES, lambda *_: {})
     rest = damage.write("loop_fp4", tmp_path, tie_word_embeddings=True)
     table = rest.pop(EMBEDDING)
     for tables in ({EMBEDDING: table, HEAD: table.flip(0)}, {HEAD: table}, {EMBEDDING: table}):
@@ -74,7 +74,7 @@ def test_the_talker_takes_the_exact_method(part, tmp_path):
 def test_a_tied_checkpoint_reloads(kind, has_names, stored, tmp_path, monkeypatch):
     """A dense model directly, and a repacked one layer by layer."""
     if not has_names:
-        monkeypatch.setattr(NAMES, [])
+        monkeypatch.setattr(NAMES, lambda *_: {})
     rest = damage.write(kind, tmp_path, "qwen3", tie_word_embeddings=True)
     table = rest.pop(EMBEDDING)
     tables = {HEAD: table} if stored == "the head" else {EMBEDDING: table, HEAD: table.flip(0)}

@@ -117,7 +117,7 @@ def test_shards_of_the_thinker_alone_are_not_downloaded(folder, tmp_path):
     script = f"""
 from types import SimpleNamespace as Of
 from vllm_loop_plugin.speech.weights import read_part, talker_name
-model = Of(model="{hub.NAME}", revision=None)
+model = Of(model="{hub.NAME}", revision=None, hf_token=None)
 assert dict(read_part(model, Of(download_dir=None), talker_name))
 """
     with hub.mock_hub(folder, tmp_path) as environment:

@@ -3,12 +3,17 @@
 import contextlib
 import hashlib
 import json
+import os
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import close_session, constants, hf_api
+
 NAME = "example/loop"
-COMMIT = "c0" * 20
+COMMIT, TAG = "c0" * 20, "v1"
 
 
 def _entry(folder, path):
@@ -21,7 +26,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url, folder = urlsplit(self.path), self.server.folder
         route = unquote(url.path)
-        if route.startswith(f"/{NAME}/resolve/"):
+        is_file = route.startswith(f"/{NAME}/resolve/")
+        token = self.server.token
+        if is_file and token and self.headers["Authorization"] != f"Bearer {token}":
+            self._send(401, b"", {"X-Error-Code": "GatedRepo"})
+        elif re.search(rf"{NAME}/(resolve|tree|revision)/(?!main|{TAG}|{COMMIT})", route):
+            self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif is_file:
             self._send_file(folder / route.split("/", 5)[5])
         elif route.startswith(f"/api/models/{NAME}/tree/"):
             below = folder.joinpath(*route.split("/")[7:])
@@ -59,10 +70,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def mock_hub(folder, cache):
-    """Yields the environment in which `NAME` means the folder."""
+def mock_hub(folder, cache, token=None):
+    """Yields the environment in which `NAME` means the folder. With a `token`, it is gated."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.folder = folder
+        server.folder, server.token = folder, token
         threading.Thread(target=server.serve_forever).start()
         try:
             yield {
@@ -74,3 +85,23 @@ def mock_hub(folder, cache):
             }
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def mock_hub_in_process(folder, cache, token=None):
+    """For this process, whose `huggingface_hub` has already read its environment."""
+    with mock_hub(folder, cache, token) as environment, contextlib.ExitStack() as stack:
+        endpoint = environment["HF_ENDPOINT"]
+        settings = {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        stack.enter_context(mock.patch.dict(os.environ, environment))
+        stack.enter_context(mock.patch.multiple(constants, **settings))
+        stack.enter_context(mock.patch.object(hf_api.api, "endpoint", endpoint))
+        stack.callback(close_session)
+        close_session()  # The next one reads `no_proxy` anew.
+        yield

@@ -5,18 +5,16 @@ faults pass: a missing matrix, a matrix that is too large, a bias with no place 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 
 from vllm_loop_plugin.checkpoint.arrivals import tower_prefixes
-from vllm_loop_plugin.checkpoint.downloads import check_pickles
-from vllm_loop_plugin.checkpoint.headers import Shape, read_shapes
-from vllm_loop_plugin.checkpoint.ledger import REMEDY, Ledger, Weights
+from vllm_loop_plugin.checkpoint.ledger import REMEDY, Ledger, Shape, Weights
 from vllm_loop_plugin.checkpoint.manifest import needed_tensors
 from vllm_loop_plugin.checkpoint.names import checkpoint_names
+from vllm_loop_plugin.checkpoint.reader import MISTRAL, Checkpoint
 
 
 class TensorAudit:
@@ -43,17 +41,18 @@ class TensorAudit:
 
     def check_files(self, vllm_config: VllmConfig) -> None:
         """Find what a local folder shows before any weight is read."""
-        folder = Path(vllm_config.model_config.model)
+        stored = Checkpoint.of(vllm_config.model_config)
         load_format = vllm_config.load_config.load_format
         # vLLM prefers Mistral's own files, and torchao rebuilds each matrix from several tensors.
         if (
-            load_format not in ("auto", "hf", "safetensors")
-            or any(folder.glob("consolidated*"))
+            not stored.is_local
+            or load_format not in ("auto", "hf", "safetensors")
+            or stored.weight_files([MISTRAL])
             or vllm_config.model_config.quantization == "torchao"
         ):
             return
-        check_pickles(folder)
-        seen = {self._check(name, shape) for name, shape in read_shapes(folder).items()}
+        headers = stored.headers(stored.weight_files())
+        seen = {self._check(name, tuple(header.shape)) for name, header in headers.items()}
         self._refuse_missing(seen, loaded=None)
 
     def load(self, load_weights: Callable[[Weights], set[str]], weights: Weights) -> set[str]:

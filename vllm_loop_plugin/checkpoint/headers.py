@@ -1,59 +1,54 @@
-"""The names and shapes of a checkpoint's tensors, read without the tensors."""
+"""The tensors of one weight file as meta tensors, which have a shape and a dtype but no values."""
 
-import json
-from collections.abc import Iterable, Iterator
+import pickle
+from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
-from vllm_loop_plugin.checkpoint.downloads import REMEDY
+from vllm_loop_plugin.checkpoint.diagnose import DOWNLOAD_AGAIN, refuse_unfinished
 
-Shape = tuple[int, ...]
+Headers = dict[str, Tensor]
 
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_DTYPES = {
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
 
 
-def read_index(name: str, content: bytes) -> dict[str, str]:
-    """The file of each tensor."""
-    try:
-        return {tensor: str(file) for tensor, file in json.loads(content)["weight_map"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{name} is no index of tensors ({error!r}). Download it again.") from None
+def meta_tensor(dtype: str, shape: Sequence[int]) -> Tensor:
+    """`dtype` is spelt as in safetensors. A rare one that is not in the table counts as bytes."""
+    return torch.empty(shape, dtype=_DTYPES.get(dtype, torch.uint8), device="meta")
 
 
-def read_typed_header(path: Path) -> dict[str, tuple[str, Shape]]:
+def read_header(path: Path) -> Headers:
+    if path.suffix != ".safetensors":
+        return read_pickle(path, "meta")
     try:
         with safe_open(path, framework="pt") as file:
-            names = file.keys()
-            tensors = {name: file.get_slice(name) for name in names}
-            return {name: (t.get_dtype(), tuple(t.get_shape())) for name, t in tensors.items()}
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {name: meta_tensor(t.get_dtype(), t.get_shape()) for name, t in slices.items()}
     except (SafetensorError, OSError) as error:
         raise ValueError(
-            f"{path} is missing, cut short or no safetensors file ({error}). {REMEDY}"
+            f"{path} is missing, cut short or no safetensors file ({error}). {DOWNLOAD_AGAIN}"
         ) from None
 
 
-def read_header(path: Path) -> dict[str, Shape]:
-    return {name: shape for name, (_, shape) in read_typed_header(path).items()}
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files of the model proper. Empty where the layout is not a standard one."""
-    index = folder / INDEX
-    if not index.is_file():
-        files = list(folder.glob("*.safetensors"))
-        return files if files == [folder / SINGLE_FILE] else []
-    names = set(read_index(str(index), index.read_bytes()).values())
-    return [folder / name for name in sorted(names)]
-
-
-def places_of_mtp_head(files: Iterable[str], indexed: Iterable[str]) -> Iterator[list[str]]:
-    """Where a head that is not in the index may be: the files in `mtp/`, then those beside it."""
-    others = sorted(file for file in set(files) - set(indexed) if file.endswith(".safetensors"))
-    for folder in ("mtp", ""):
-        yield [file for file in others if file.rpartition("/")[0] == folder]
-
-
-def read_shapes(folder: Path) -> dict[str, Shape]:
-    headers = map(read_header, weight_files(folder))
-    return {name: shape for header in headers for name, shape in header.items()}
+def read_pickle(path: Path, device: str) -> dict[str, Tensor]:
+    """Maps the file into memory, unless it has the format of PyTorch before 1.6, which cannot."""
+    refuse_unfinished(path)
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
+    try:
+        return dict(torch.load(path, map_location=device, mmap=is_zip, weights_only=True))
+    except (OSError, RuntimeError, EOFError, TypeError, pickle.UnpicklingError):
+        message = f"{path} is cut short or holds more than tensors. {DOWNLOAD_AGAIN}"
+        raise ValueError(message) from None

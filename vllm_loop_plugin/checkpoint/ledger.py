@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_loop_plugin.checkpoint.headers import Shape
-
+Shape = tuple[int, ...]
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

@@ -10,8 +10,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from vllm_loop_plugin.checkpoint.headers import Shape
-from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, Needed
+from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, Needed, Shape
 from vllm_loop_plugin.checkpoint.names import (
     MATRICES,
     SCALES_BY_ROW,

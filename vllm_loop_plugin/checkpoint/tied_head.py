@@ -3,7 +3,6 @@
 vLLM looks only for a dense head in safetensors, and fails if that is the one table stored.
 """
 
-import pickle
 import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, REMEDY, Weights
-from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -33,13 +32,13 @@ def claims_a_tie(model_config: "ModelConfig") -> bool:
 
 def untie_stored_head(model_config: "ModelConfig") -> None:
     """Has the head built as a layer of its own. vLLM ties it again if it proves to be a copy."""
+    stored = Checkpoint.of(model_config)
     if not claims_a_tie(model_config):
         return
-    stored = StoredCheckpoint(model_config.model, model_config.revision)
     try:
-        names = list(stored.tensors or stored.pickled_tensors)
-    except (ValueError, RuntimeError, pickle.UnpicklingError):
-        return  # a load names the damaged file, and `--load-format dummy` needs none
+        names = list(stored.tensors or stored.headers(stored.weight_files()))
+    except ValueError:
+        return  # The load will name the damaged file, and `--load-format dummy` needs none.
     if any(map(_HEAD.fullmatch, names)):
         model_config.word_embeddings_untied_by_checkpoint = True
         for config in _configs(model_config):

@@ -3,8 +3,7 @@
 import fnmatch
 from pathlib import Path
 
-from vllm_loop_plugin.checkpoint.downloads import refuse_unfinished
-from vllm_loop_plugin.checkpoint.json_files import read_json_file
+from vllm_loop_plugin.checkpoint.diagnose import read_json_file, refuse_unfinished
 
 _MISTRAL = ("tekken.json", "tokenizer.model.v*")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken", *_MISTRAL)

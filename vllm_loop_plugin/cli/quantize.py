@@ -53,6 +53,9 @@ def quantize(
             show_default="found by their names",
         ),
     ] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit on the Hub.")
+    ] = None,
 ) -> None:
     """Write a 4-bit checkpoint for `vllm serve`.
 
@@ -80,7 +83,7 @@ def quantize(
     try:
         try:
             documents = pipeline.calibration_documents(calibration, columns, progress)
-            report = pipeline.quantize(model, out_dir, target, documents, progress)
+            report = pipeline.quantize(model, out_dir, target, documents, progress, revision)
         finally:
             signal.signal(signal.SIGTERM, handler)
             progress.stop()

@@ -10,7 +10,7 @@ from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.cpu_fixes import why_no_prefix_cache
 from vllm_loop_plugin.base.settings import Settings
 from vllm_loop_plugin.base.tuned_paths import warn_of_path_off
-from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.families.sensenova.drafts import prepare_draft
 from vllm_loop_plugin.loop.config import plan_of
 from vllm_loop_plugin.loop.family import SENSENOVA
@@ -54,7 +54,7 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
 def _complete_exclusions(model_config: "ModelConfig") -> None:
     """`loop_fp4` reads a list as it was meant. vLLM's AWQ and FP8 need each layer's full name."""
     if quant_method(model_config.hf_config) in ("awq", "fp8"):
-        stored = StoredCheckpoint(model_config.model, model_config.revision)
+        stored = Checkpoint.of(model_config)
         exclude_dense_layers(model_config.hf_config, stored.tensors)
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from typing_extensions import override
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
-from vllm_loop_plugin.checkpoint.json_files import read_json
+from vllm_loop_plugin.checkpoint.diagnose import read_json
 from vllm_loop_plugin.speech.omni_config import speaking_config
 
 TALKER = "Qwen3OmniTalkerForSpeech"

@@ -1,15 +1,15 @@
 """Reads a part of a Qwen3-Omni checkpoint, and downloads no shard that holds none of it."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from safetensors import safe_open
 
 from vllm_loop_plugin.checkpoint.headers import read_header
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 
-if TYPE_CHECKING:  # `inspect` uses the names below without vLLM
+if TYPE_CHECKING:
     from vllm.config import LoadConfig, ModelConfig
 
 TEXT_EMBEDDING = "thinker.model.embed_tokens."
@@ -30,22 +30,16 @@ def read_part(
     model_config: "ModelConfig", load_config: "LoadConfig", rename: Callable[[str], str | None]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors that `rename` gives a name."""
-    from vllm.transformers_utils import repo_utils
-
-    from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
-
-    model, revision = model_config.model, model_config.revision
-    stored = StoredCheckpoint(model, revision).tensors
-    if not stored:
-        raise ValueError(f"{model} has no safetensors files. Check the name, or download it again.")
-    for shard in sorted({shard for name, shard in stored.items() if rename(name)}):
-        path = Path(model, shard)
-        if not Path(model).is_dir():
-            cache = load_config.download_dir
-            download = repo_utils.hf_api().hf_hub_download
-            path = Path(download(model, shard, revision=revision, cache_dir=cache))
-        names = read_header(path)
+    stored = Checkpoint.of(model_config, load_config.download_dir)
+    for path in map(stored.path, shards_of_part(stored, rename)):
+        names = read_header(path)  # This names a damaged file.
         with safe_open(path, framework="pt") as file:
-            for name in names:
-                if renamed := rename(name):
-                    yield renamed, file.get_tensor(name)
+            yield from ((new, file.get_tensor(name)) for name in names if (new := rename(name)))
+
+
+def shards_of_part(stored: Checkpoint, rename: Callable[[str], str | None]) -> list[str]:
+    if not stored.tensors:
+        raise ValueError(
+            f"{stored.name} has no safetensors files. Check the name, or download it again."
+        )
+    return sorted({shard for name, shard in stored.tensors.items() if rename(name)})

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedConfig
 
-from vllm_loop_plugin.checkpoint.headers import places_of_mtp_head
-from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.families.sensenova.config import RouterSettings
 from vllm_loop_plugin.families.sensenova.dflash import read_taps
 from vllm_loop_plugin.loop.family import MTP, MTP_BASE, SENSENOVA
@@ -53,24 +52,17 @@ def _prepare_mtp(target: Any, draft: Any, is_dummy: bool) -> None:
     target.hf_text_config.mtp_num_hidden_layers = 1
     if draft.model == target.model:
         draft.revision = target.revision
-    tensors = {} if is_dummy else find_mtp_head(StoredCheckpoint(draft.model, draft.revision))
+    tensors = {} if is_dummy else find_mtp_head(Checkpoint.of(draft))
     draft.hf_config.mtp_files = sorted(set(tensors.values()))
     exclude_dense_layers(target.hf_config, tensors)
 
 
-def find_mtp_head(checkpoint: StoredCheckpoint) -> dict[str, str]:
+def find_mtp_head(checkpoint: Checkpoint) -> dict[str, str]:
     """The file of each tensor of the head: in the index, in `mtp/`, or beside the model's."""
-
-    def head_of(tensors: dict[str, str]) -> dict[str, str]:
-        return {name: file for name, file in tensors.items() if name.startswith("mtp.")}
-
-    if head := head_of(checkpoint.tensors):
+    if head := checkpoint.mtp_head():
         return head
-    for files in places_of_mtp_head(checkpoint.files, checkpoint.tensors.values()):
-        if head := head_of(checkpoint.tensors_in(files)):
-            return head
     raise ValueError(
-        f"--speculative-config asks for MTP, but {checkpoint.model} has no mtp.* tensors: not in "
+        f"--speculative-config asks for MTP, but {checkpoint.name} has no mtp.* tensors: not in "
         "its index, in a file beside it, or in mtp/. Remove the flag, or download the head: "
         "vLLM fetches it by itself only when MTP is asked for online. Offline, it must be in "
         "HF_HUB_CACHE, not in --download-dir."

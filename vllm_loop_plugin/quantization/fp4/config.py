@@ -6,7 +6,7 @@ import torch
 from typing_extensions import override
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.quantization import LOOP_FP4
 from vllm_loop_plugin.quantization.base import FourBitConfig
 from vllm_loop_plugin.quantization.fp4.detection import fp4_dialect, stored_quantization
@@ -85,7 +85,7 @@ class LoopFp4Config(FourBitConfig):
     ) -> None:
         configs = (hf_config, hf_config.get_text_config())
         self._ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
-        self._on_disk = ModulesOnDisk(StoredCheckpoint(model_name, revision).tensors)
+        self._on_disk = ModulesOnDisk(Checkpoint(model_name, revision).tensors)
 
     @override
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:

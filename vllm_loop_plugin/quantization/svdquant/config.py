@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from vllm_loop_plugin.checkpoint.stored import StoredCheckpoint
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.quantization import NUNCHAKU
 from vllm_loop_plugin.quantization.base import FourBitConfig
 from vllm_loop_plugin.quantization.fp4.formats import REMEDY, split_layer
@@ -41,7 +41,7 @@ class NunchakuConfig(FourBitConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        self._on_disk = ModulesOnDisk(StoredCheckpoint(model_name, revision).tensors)
+        self._on_disk = ModulesOnDisk(Checkpoint(model_name, revision).tensors)
 
     @override
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:

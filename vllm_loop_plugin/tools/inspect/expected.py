@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from vllm_loop_plugin.checkpoint.headers import Shape
+from vllm_loop_plugin.checkpoint.ledger import Shape
 from vllm_loop_plugin.families.sensenova.config import RouterSettings
 from vllm_loop_plugin.speech.weights import TEXT_EMBEDDING
 

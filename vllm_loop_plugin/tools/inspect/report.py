@@ -1,6 +1,5 @@
 """Everything that `inspect` says of a checkpoint. The fields of `Report` are its JSON."""
 
-import itertools
 import json
 import math
 import os
@@ -9,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_loop_plugin.checkpoint.headers import Shape, places_of_mtp_head
+from vllm_loop_plugin.checkpoint.ledger import Shape
 from vllm_loop_plugin.checkpoint.tokenizer_files import NO_VOCABULARY, has_vocabulary
 from vllm_loop_plugin.loop.family import LOOPED, TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.weights import talker_name
@@ -72,11 +71,9 @@ def _describe_plan(report: Report, model: Model) -> list[Cache]:
 
 
 def _draft_heads(source: Source, headers: Headers) -> dict[str, int]:
-    beside = map(source.headers, places_of_mtp_head(source.files, source.weight_files()))
-    for place in itertools.chain([headers], beside):
-        if size := sum(t.nbytes for name, t in place.items() if name.startswith("mtp.")):
-            return {"mtp": size}
-    return {}
+    head = source.typed_headers(sorted(set(source.mtp_head().values())))
+    size = sum(t.nbytes for name, t in head.items() if name.startswith("mtp."))
+    return {"mtp": size} if size else {}
 
 
 def _expected_shapes(model: Model) -> dict[str, Shape] | None:
@@ -91,7 +88,7 @@ def _expected_shapes(model: Model) -> dict[str, Shape] | None:
 
 
 def _describe_weights(report: Report, source: Source, model: Model) -> None:
-    files = source.weight_files(model.is_unused if model.is_talker else None)
+    files = source.shards(model.is_unused if model.is_talker else None)
     shapes = _expected_shapes(model)
     if not files:
         source.require_pickles()
@@ -101,7 +98,10 @@ def _describe_weights(report: Report, source: Source, model: Model) -> None:
             used = (shape for name, shape in shapes.items() if not model.is_unused(name))
             report.weight_bytes = 2 * sum(map(math.prod, used))
         return
-    headers, method = source.headers(files), str(model.quantization.get("quant_method")).lower()
+    headers, method = (
+        source.typed_headers(files),
+        str(model.quantization.get("quant_method")).lower(),
+    )
     if model.is_talker:
         headers = {talker_name(name) or name: header for name, header in headers.items()}
     report.formats = layers.bytes_by_format(layers.by_layer(headers), method)

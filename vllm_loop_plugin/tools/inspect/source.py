@@ -1,15 +1,15 @@
 """A checkpoint's small files and tensor headers, in a folder or on the Hub."""
 
+import fnmatch
 import math
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vllm_loop_plugin.checkpoint.downloads import check_pickles
-from vllm_loop_plugin.checkpoint.headers import INDEX, Shape, read_index, read_typed_header
-from vllm_loop_plugin.checkpoint.json_files import check_processors, read_json
+from vllm_loop_plugin.checkpoint.headers import _DTYPES
+from vllm_loop_plugin.checkpoint.ledger import Shape
+from vllm_loop_plugin.checkpoint.reader import INDEX, SAFETENSORS, Checkpoint
 from vllm_loop_plugin.checkpoint.tokenizer_files import check_tokenizer
 
 
@@ -30,18 +30,10 @@ class Header(NamedTuple):
 Headers = dict[str, Header]
 
 
-class Source:
-    def __init__(self, model: str) -> None:
-        self.model, self._folder = model, Path(model)
-        if not self._folder.is_dir():
-            self._refuse_gguf([model])
-            if self._folder.exists():
-                raise ValueError(f"{model} is a file. Name the folder that holds config.json.")
-            self._find_on_the_hub()
-        if self._folder.is_dir():
-            patterns = ("*", "mtp/*", "*/*.gguf")
-            found = {path for pattern in patterns for path in self._folder.glob(pattern)}
-            self.files = sorted(path.relative_to(self._folder).as_posix() for path in found)
+class Source(Checkpoint):
+    @property
+    def model(self) -> str:
+        return self.name
 
     def _refuse_gguf(self, files: list[str]) -> None:
         if any(file.lower().endswith(".gguf") for file in files):
@@ -50,33 +42,8 @@ class Source:
                 "safetensors, such as an AWQ or NVFP4 one."
             )
 
-    def _find_on_the_hub(self) -> None:
-        import huggingface_hub as hub
-
-        try:
-            if hub.is_offline_mode():
-                self._folder = Path(hub.snapshot_download(self.model, allow_patterns="config.json"))
-            else:
-                self.files = sorted(hub.list_repo_files(self.model))
-        except Exception as error:  # the client's own, and those of its HTTP library
-            cause = str(error).strip().partition("\n")[0][:200]
-            raise ValueError(
-                f"{self.model} is no folder, and the Hub does not give it ({cause}). Check the "
-                "name, the connection and, for a gated model, HF_TOKEN."
-            ) from None
-
-    def _read(self, file: str) -> bytes:
-        if self._folder.is_dir():
-            return (self._folder / file).read_bytes()
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(self.model, file)).read_bytes()
-
-    def json(self, file: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
-        return read_json(f"{self.model}/{file}", self._read(file)) if file in self.files else {}
-
     def config(self) -> dict[str, Any]:
+        self._refuse_gguf([self.name])
         if stored := self.json("config.json"):
             return stored
         self._refuse_gguf(self.files)
@@ -87,32 +54,18 @@ class Source:
             self._refuse_gguf(self.files)
             raise ValueError(f"{self.model} has no safetensors or .bin files. Download them.")
 
-    def weight_files(self, skips: Callable[[str], bool] | None = None) -> list[str]:
-        """Those that vLLM would load, less any shard whose every tensor the loader `skips`."""
-        if INDEX in self.files:
-            index = read_index(f"{self.model}/{INDEX}", self._read(INDEX))
+    def shards(self, skips: Callable[[str], bool] | None) -> list[str]:
+        if index := self.index(INDEX):
             return sorted({file for name, file in index.items() if not (skips and skips(name))})
-        files = [file for file in self.files if re.fullmatch(r"[^/]+\.safetensors", file)]
-        return [file for file in files if not file.startswith("consolidated")] or files
+        return sorted(set(self.tensors.values())) or self.weight_files([SAFETENSORS])
 
     def check_files_without_headers(self) -> None:
-        if self._folder.is_dir():
-            check_tokenizer(self._folder)
-            check_processors(self._folder)
-            check_pickles(self._folder)
+        if self.is_local:
+            check_tokenizer(Path(self.name))
+            for file in fnmatch.filter(self.files, "*processor_config.json"):
+                self.json(file)
+            self.headers(file for file in self.weight_files() if file.endswith(".bin"))
 
-    def headers(self, files: list[str]) -> Headers:
-        with ThreadPoolExecutor(8) as pool:
-            return {name: t for one in pool.map(self._header, files) for name, t in one.items()}
-
-    def _header(self, file: str) -> Headers:
-        if self._folder.is_dir():
-            tensors = read_typed_header(self._folder / file)
-            return {name: Header(*tensor) for name, tensor in tensors.items()}
-        from huggingface_hub import parse_safetensors_file_metadata
-
-        try:
-            remote = parse_safetensors_file_metadata(self.model, file).tensors
-        except Exception as error:
-            raise ValueError(f"{self.model}/{file} cannot be read ({error}). Try again.") from None
-        return {name: Header(t.dtype, tuple(t.shape)) for name, t in remote.items()}
+    def typed_headers(self, files: list[str]) -> Headers:
+        names = {dtype: name for name, dtype in _DTYPES.items()}
+        return {n: Header(names[t.dtype], tuple(t.shape)) for n, t in self.headers(files).items()}

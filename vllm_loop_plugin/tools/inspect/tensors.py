@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from vllm_loop_plugin.checkpoint.headers import Shape
-from vllm_loop_plugin.checkpoint.ledger import Ledger, Needed
+from vllm_loop_plugin.checkpoint.ledger import Ledger, Needed, Shape
 from vllm_loop_plugin.checkpoint.names import FUSED_LAYERS
 from vllm_loop_plugin.quantization import NUNCHAKU
 from vllm_loop_plugin.quantization.fp4.formats import Fp4Format

@@ -11,9 +11,8 @@ from typing import Any
 
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from vllm_loop_plugin.checkpoint.downloads import REMEDY, refuse_lfs_pointer
+from vllm_loop_plugin.checkpoint.diagnose import DOWNLOAD_AGAIN, read_json, refuse_lfs_pointer
 from vllm_loop_plugin.checkpoint.headers import read_header
-from vllm_loop_plugin.checkpoint.json_files import read_json
 
 PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 # Mistral's `params.json` is not here: it would send vLLM to Mistral's own format of weights.
@@ -96,7 +95,8 @@ def _own_code(folder: Path, configs: list[dict[str, Any]]) -> Iterator[Path]:
         try:
             imported = map(Path, get_relative_import_files(module))
         except (OSError, UnicodeDecodeError) as error:
-            raise ValueError(f"{module} or an import cannot be read ({error}). {REMEDY}") from None
+            message = f"{module} or an import cannot be read ({error}). {DOWNLOAD_AGAIN}"
+            raise ValueError(message) from None
         yield from (module, *modules.intersection(imported))
 
 

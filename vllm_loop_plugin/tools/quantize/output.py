@@ -13,9 +13,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vllm_loop_plugin.checkpoint.headers import INDEX, SINGLE_FILE
+from vllm_loop_plugin.checkpoint.reader import CONFIG, INDEX, SINGLE_FILE
 from vllm_loop_plugin.tools.quantize.inventory import is_finite
-from vllm_loop_plugin.tools.quantize.source import CONFIG
 
 SHARD_BYTES = 1 << 30
 # Inside the folder, which may be a mount point. The next run clears what a killed one left.

@@ -70,10 +70,11 @@ def quantize(
     target: NunchakuFormat,
     documents: Sequence[Document],
     progress: Progress,
+    revision: str | None = None,
 ) -> Report:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with new_output(folder) as output:
-        source = Source(model)
+        source = Source(model, revision)
         source.refuse_quantized()
         architecture = Architecture.parse(source.config)
         _check_rank(target.rank, architecture.text.hidden_size)

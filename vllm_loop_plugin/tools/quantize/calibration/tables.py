@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_loop_plugin.base.validation import one_line
-from vllm_loop_plugin.checkpoint.downloads import refuse_unfinished
+from vllm_loop_plugin.checkpoint.diagnose import refuse_unfinished
 from vllm_loop_plugin.tools.quantize.calibration.columns import Row
 
 SUFFIXES = (".parquet", ".arrow")

@@ -16,7 +16,7 @@ from typing import Any
 
 import charset_normalizer
 
-from vllm_loop_plugin.checkpoint.downloads import refuse_lfs_pointer
+from vllm_loop_plugin.checkpoint.diagnose import refuse_lfs_pointer
 from vllm_loop_plugin.tools.quantize.calibration.chats import is_chat
 from vllm_loop_plugin.tools.quantize.calibration.columns import Row
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from vllm_loop_plugin.base.validation import brief, one_line
-from vllm_loop_plugin.checkpoint.json_files import read_json_file
+from vllm_loop_plugin.checkpoint.diagnose import read_json_file
 from vllm_loop_plugin.tools.quantize.calibration.chats import MESSAGE_PARTS, ROLES, Document
 
 WINDOW, MIN_TOKENS, MAX_TOKENS = 512, 256, 65536
