@@ -2,15 +2,17 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import transformers
 import vllm
-from vllm.config import KVTransferConfig, ModelConfig
+from vllm.config import KVTransferConfig
 
 import vllm_loop_plugin
-from tests.support import families, goldens
+from tests.support import damage, families, goldens
 from tests.support.configs import engine_config
+from vllm_loop_plugin import features
 
 LOOP = {"start": 2, "end": 6, "eval_count": 2}
 MHC = {"start": 2, "end": 6, "streams": 2, "iterations": 20, "fixed_identity": False}
@@ -236,48 +238,74 @@ def test_the_compile_key_covers_the_plan_and_the_plugin(llama, monkeypatch):
 
 
 @pytest.fixture
-def vllm_version(monkeypatch):
-    def pretend(version):
-        monkeypatch.setattr(vllm, "__version__", version)
-        vllm_loop_plugin.register()
+def break_import(llama, monkeypatch):
+    """Registers the plugin again, on a vLLM where importing a module fails."""
+    hf_config(llama)  # vLLM loads its plugins once
 
-    monkeypatch.setattr(ModelConfig, "__init__", ModelConfig.__init__)
-    yield pretend
-    monkeypatch.undo()
+    def register_without(module):
+        with monkeypatch.context() as broken:
+            broken.setitem(sys.modules, module, None)
+            vllm_loop_plugin.register()
+
+    yield register_without
     vllm_loop_plugin.register()
 
 
-def test_an_old_vllm_refuses_only_our_models(vllm_version, sensenova, llama):
-    hf_config(llama)  # vLLM loads its plugins once
-    vllm_version("0.31.2")
+@pytest.mark.parametrize(
+    "module",
+    [
+        "vllm_loop_plugin.speech.engine.engine_config",
+        "vllm_loop_plugin.quantization.fp4.config",
+        "vllm_loop_plugin.quantization.svdquant.config",
+        "vllm.reasoning",
+    ],
+)
+def test_a_broken_feature_leaves_looped_models_alone(module, break_import, llama, sensenova):
+    break_import(module)
+    assert sum(bool(feature.fault) for feature in features._load(features.FEATURES)) == 1
+    assert hf_config(llama, **LOOPED).architectures[0] == "LoopedLlamaForCausalLM"
+    assert hf_config(sensenova).architectures[0] == "SenseNovaLoopForConditionalGeneration"
+
+
+def test_a_broken_loop_refuses_only_looped_models(break_import, llama, sensenova):
+    break_import("vllm_loop_plugin.loop.engine_config")
     for folder, overrides in [(sensenova, {}), (llama, LOOPED), (llama, {"loop_settings": LOOP})]:
-        with pytest.raises(ValueError, match=r"needs vLLM 0\.32 or later .* this is 0\.31\.2"):
+        with pytest.raises(ValueError, match=r"cannot run this model on vLLM .*ModuleNotFound"):
             hf_config(folder, **overrides)
     assert hf_config(llama).architectures == ["LlamaForCausalLM"]
 
 
-def test_a_vllm_that_breaks_registration_refuses_only_our_models(vllm_version, llama, monkeypatch):
-    with monkeypatch.context() as broken:
-        broken.delattr("vllm.transformers_utils.config._CONFIG_REGISTRY")
-        vllm_version("0.98.0")
-    assert hf_config(llama).architectures == ["LlamaForCausalLM"]
-    with pytest.raises(ValueError, match=r"cannot run this model on vLLM 0\.98\.0: ImportError"):
-        hf_config(llama, **LOOPED)
+@pytest.mark.parametrize(("method", "package"), [("loop_fp4", "fp4"), ("nunchaku", "svdquant")])
+def test_a_broken_method_refuses_its_checkpoints(method, package, break_import, tmp_path):
+    damage.write(method, tmp_path)
+    break_import(f"vllm_loop_plugin.quantization.{package}.config")
+    loop = {"hf_overrides": {"loop_settings": {"slices": [[0, 1], [0, 1]]}}}
+    for flags in (damage.FLAGS[method], loop):
+        with pytest.raises(ValueError, match=r"cannot run this model on vLLM .*ModuleNotFound"):
+            engine_config(tmp_path, **flags)
 
 
-def test_minicpm3_says_so_on_a_vllm_that_breaks_registration(vllm_version, tmp_path, warnings):
+def test_a_family_that_cannot_be_imported_never_runs_unlooped(llama, monkeypatch, warnings):
+    hf_config(llama)
+    monkeypatch.setattr(features, "FAMILIES", ("families.absent:Family",))
+    with pytest.raises(ValueError, match="could not be imported"):
+        hf_config(llama, loop_settings=LOOP)
+    assert "cannot import families.absent" in warnings.text
+
+
+def test_minicpm3_keeps_vllms_class_if_it_cannot_register(break_import, tmp_path, warnings):
     families.write_model("minicpm3", tmp_path, num_hidden_layers=1)
-    hf_config(tmp_path)  # vLLM loads its plugins once
-    vllm_version("0.31.2")
-    hf_config(tmp_path)
-    assert "Tuned path off: latent cache, because vllm-loop-plugin needs vLLM" in warnings.text
+    break_import("vllm.reasoning")
+    assert hf_config(tmp_path).architectures == ["MiniCPM3ForCausalLM"]
+    assert "Tuned path off: latent cache, because the plugin could not register" in warnings.text
 
 
-def test_a_newer_vllm_warns_only_for_our_models(vllm_version, llama, warnings):
-    vllm_version("0.99.0")
+@pytest.mark.parametrize("version", ["0.31.2", "0.99.0"])
+def test_an_untested_vllm_warns_only_for_our_models(version, llama, monkeypatch, warnings):
+    monkeypatch.setattr(vllm, "__version__", version)
     config = engine_config(llama)
     assert config.model_config.architectures == ["LlamaForCausalLM"]
     assert "vllm_loop_plugin_build" not in config.additional_config
-    assert "tested up to" not in warnings.text
+    assert "was tested" not in warnings.text
     hf_config(llama, **LOOPED)
-    assert "tested up to vLLM 0.36, and this is 0.99.0" in warnings.text
+    assert f"tested from vLLM 0.32 up to 0.36, and this is {version}" in warnings.text

@@ -19,7 +19,6 @@ from vllm_loop_plugin.base.contracts import BrokenContractError, find_lost_overr
 from vllm_loop_plugin.base.tuned_paths import TunedPaths
 from vllm_loop_plugin.loop import visits
 from vllm_loop_plugin.loop.plan import Plan
-from vllm_loop_plugin.loop.unavailable import refuse_our_models
 
 LOOP = {"loop_settings": {"start": 1, "end": 3, "eval_count": 2}}
 
@@ -124,11 +123,12 @@ def test_a_loop_is_refused_if_its_config_hook_never_runs(qwen3, monkeypatch):
         load_model(qwen3, hf_overrides=LOOP)
 
 
-def test_a_family_that_moved_to_the_transformers_backend_is_refused(monkeypatch):
+def test_a_family_that_moved_to_the_transformers_backend_is_refused(qwen3, monkeypatch):
     from vllm.model_executor.models.transformers import TransformersForCausalLM
 
     from vllm_loop_plugin.loop import classes as looped
 
+    engine_config(qwen3)  # registers the plugin
     monkeypatch.setattr(compat, "native_model_class", lambda _: TransformersForCausalLM)
     with pytest.raises(BrokenContractError, match="no longer has a Qwen3ForCausalLM"):
         looped.__getattr__.__wrapped__("LoopedQwen3ForCausalLM")
@@ -215,18 +215,6 @@ def test_a_path_that_is_off_in_some_layers_is_not_simply_listed_as_on(warnings):
         chosen.choose(path, why_not)
     chosen.log()
     assert paths.logged(warnings.text).on == {"kernels (some layers)", "routers"}
-
-
-@pytest.mark.parametrize("method", ["loop_fp4", "nunchaku"])
-def test_our_methods_stop_when_the_plugin_could_not_register(method, qwen3, tmp_path, monkeypatch):
-    damage.write(method, tmp_path)
-    engine_config(qwen3)  # vLLM loads its plugins once
-    monkeypatch.setattr(ModelConfig, "__init__", ModelConfig.__init__)  # to restore it
-    monkeypatch.setattr(compat, "register_config_parser", lambda *_: None)
-    refuse_our_models("The plugin is broken.")
-    assert engine_config(qwen3).model_config.architecture == "Qwen3ForCausalLM"
-    with pytest.raises(ValueError, match="The plugin is broken"):
-        engine_config(tmp_path, **damage.FLAGS[method])
 
 
 def test_a_method_is_refused_if_vllm_changes_a_hook_of_its_config(tmp_path, monkeypatch):

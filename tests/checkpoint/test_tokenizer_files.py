@@ -13,7 +13,7 @@ from tests.cli.test_inspect import LFS_POINTER
 from tests.support import families, omni, published
 from tests.support.configs import engine_config
 from vllm_loop_plugin.checkpoint.tokenizer_files import check_tokenizer
-from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.tools.inspect.report import inspect_model
 
 LOOPED = {"loop_settings": {"start": 1, "end": 4, "eval_count": 2}}

@@ -15,7 +15,7 @@ from tests.quantization.fp4.test_experts_engine import write_gpt_oss
 from tests.support import families, goldens, nunchaku, omni, published
 from tests.support import quantize as q
 from tests.support.configs import single_rank
-from vllm_loop_plugin.loop.family import FAMILIES
+from vllm_loop_plugin.families.ordinary import DECODERS
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
 
 PLAN = {"slices": [[0, 4], [1, 4], [1, 2], [5, 6]]}
@@ -53,7 +53,7 @@ CHECKPOINTS = {
     "sensenova-nvfp4": (published.nvfp4_w4a16, {}),
     "sensenova-mixed": (published.mixed, {}),
     "sensenova-awq": (published.awq, {}),
-    **{f"looped-{family}": (functools.partial(_looped, family), {}) for family in FAMILIES},
+    **{f"looped-{family}": (functools.partial(_looped, family), {}) for family in DECODERS},
     "minicpm3": (functools.partial(families.write_model, "minicpm3", num_hidden_layers=2), {}),
     "talker": (omni.write_checkpoint, {"config_format": "qwen3_omni_talker"}),
     "nvfp4-qwen3": (functools.partial(_nvfp4, "qwen3"), LOOP_FP4),

@@ -40,15 +40,15 @@ def vllm_bases(cls):
 @functools.cache
 def subclasses_of_vllm():
     """All of ours, also those that are made on demand."""
-    from vllm_loop_plugin.loop import classes as looped
-    from vllm_loop_plugin.loop.family import FAMILIES
+    from vllm_loop_plugin.loop.family import REGISTERED
     from vllm_loop_plugin.minicpm3.backends import backend_classes
     from vllm_loop_plugin.minicpm3.choice import Latent
 
     classes = [
         cls for module in modules() for cls in vars(module).values() if isinstance(cls, type)
     ]
-    classes += [getattr(looped, family.looped) for family in FAMILIES.values()]
+    vllm_loop_plugin.register()
+    classes += [pkgutil.resolve_name(each.model_class(name)) for name, each in REGISTERED.items()]
     for backend, prefill in (backend_classes(latent).values() for latent in Latent):
         classes += [backend, backend.get_impl_cls(), backend.get_builder_cls(), prefill]
     return [cls for cls in dict.fromkeys(classes) if is_ours(cls) and vllm_bases(cls)]

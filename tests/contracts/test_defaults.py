@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
 from tests.contracts import hopper
 from tests.contracts.models import VISITS, build, loaded, worker
-from vllm_loop_plugin.loop.family import FAMILIES
+from vllm_loop_plugin.families.ordinary import DECODERS
 
 COMPILED = CompilationMode.VLLM_COMPILE, CUDAGraphMode.FULL_AND_PIECEWISE
 BREAKABLE = CompilationMode.NONE, CUDAGraphMode.FULL_AND_PIECEWISE  # as vLLM runs Qwen3.5
@@ -87,7 +87,7 @@ def test_sensenova_gets_the_steady_decode_state(config_of):
     assert resolve_model_state_cls(config, build(config)).__name__ == "SteadyDecodeState"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DECODERS)
 def test_vllms_decoder_runs_each_visit_once_in_order_with_its_own_cache(family, config_of):
     config = config_of(f"looped-{family}")
     decoder, ran = decoder_of(build(config)), []

@@ -17,12 +17,12 @@ from tests.support.requests import (
     distances,
     unequal_prompts,
 )
-from vllm_loop_plugin.loop.family import FAMILIES
+from vllm_loop_plugin.families.ordinary import DECODERS
 
 pytestmark = pytest.mark.engine
 
 REPEAT = {"start": 1, "end": 4, "eval_count": 2}
-PLANS = dict.fromkeys(FAMILIES, REPEAT) | {
+PLANS = dict.fromkeys(DECODERS, REPEAT) | {
     "mistral": {"slices": [[0, 4], [2, 6]]},
     "qwen3": {"start": 0, "end": 6, "eval_count": 2},
     "qwen3_moe": {"slices": [[0, 3], [1, 3], [4, 6]]},  # skips layer 3
@@ -37,7 +37,7 @@ def looped(plan):
 @pytest.mark.parametrize(
     ("family", "args"),
     [
-        *(pytest.param(family, {}, id=family) for family in FAMILIES),
+        *(pytest.param(family, {}, id=family) for family in DECODERS),
         pytest.param(
             "qwen2",
             {"tensor_parallel_size": 2},

@@ -26,8 +26,8 @@ import vllm_loop_plugin
 from tests.support import DEVICE, ROOT, hub, omni
 from tests.support.configs import engine_config, single_rank
 from tests.support.engine import engine_environment
-from vllm_loop_plugin.base import compat
-from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.base import compat, registry
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.api.prompts import Prompter
 from vllm_loop_plugin.speech.api.request import SpeechRequest
 from vllm_loop_plugin.speech.api.routes import SpeechRoutes
@@ -62,7 +62,7 @@ def as_if_on_a_gpu():
 
 
 def _config(folder, dtype="bfloat16", **args):
-    compat.register_model_loader(TALKER_CONFIG_FORMAT, TalkerLoader)
+    registry.register_model_loader(TALKER_CONFIG_FORMAT, TalkerLoader)
     return engine_config(folder, config_format=TALKER_CONFIG_FORMAT, dtype=dtype, **args)
 
 
@@ -289,16 +289,3 @@ def test_a_model_that_is_no_talker_says_so(folder):
     engine.llm_engine = SimpleNamespace(tokenizer=None)
     with pytest.raises(ValueError, match="--config-format qwen3_omni_talker"):
         vllm_loop_plugin.speak(mock.Mock(**vars(engine)), "Hi")
-
-
-@pytest.mark.full
-def test_a_vllm_that_is_too_old_is_named(folder):
-    script = f"""
-import vllm, vllm_loop_plugin
-from vllm.transformers_utils.config import get_config_parser
-vllm.__version__ = "0.20.0"
-vllm_loop_plugin.register()
-get_config_parser("{TALKER_CONFIG_FORMAT}").parse("{folder}", False)
-"""
-    process = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True)
-    assert b"pip install -U vllm" in process.stderr

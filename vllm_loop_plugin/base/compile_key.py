@@ -5,7 +5,6 @@ import hashlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import vllm_loop_plugin
 from vllm_loop_plugin.base.contracts import BrokenContractError
 
 if TYPE_CHECKING:
@@ -33,6 +32,6 @@ def require_config_hook(vllm_config: "VllmConfig") -> None:
 def _plugin_build() -> str:
     """A digest of the source, since installs from Git share one version."""
     digest = hashlib.sha256()
-    for path in sorted(Path(vllm_loop_plugin.__file__).parent.rglob("*.py")):
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

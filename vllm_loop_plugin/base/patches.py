@@ -43,17 +43,12 @@ def before_model_resolution(step: Callable[["ModelConfig"], None]) -> None:
     wrap(ModelConfig, "get_model_arch_config", run_step)
 
 
-def after_model_resolution(check: Callable[["ModelConfig"], None], even_if_failed: bool) -> None:
+def after_model_resolution(check: Callable[["ModelConfig"], None]) -> None:
     """Runs `check` on each new `ModelConfig`. It wraps the one method that vLLM cannot rename."""
     from vllm.config import ModelConfig
 
-    def run_check(stock: Any, config: "ModelConfig", *args: Any, **kwargs: Any) -> None:
-        try:
-            stock(config, *args, **kwargs)
-        except Exception:
-            if even_if_failed and hasattr(config, "hf_config"):
-                check(config)
-            raise
+    def run_check(upstream: Any, config: "ModelConfig", *args: Any, **kwargs: Any) -> None:
+        upstream(config, *args, **kwargs)
         check(config)
 
     wrap(ModelConfig, "__init__", run_check)

@@ -1,12 +1,11 @@
 """The plugin's own settings: `--additional-config '{"vllm_loop_plugin": {...}}'`."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from vllm.platforms import current_platform
 
-from vllm_loop_plugin.base.validation import Fields
+from vllm_loop_plugin.base.validation import StrictModel
 
 KEY = "vllm_loop_plugin"
 # Why a tuned path is off
@@ -14,24 +13,18 @@ ASKED_FOR_THE_REFERENCE = "--additional-config asks for the reference kernels"
 NO_GPU = "there is no NVIDIA GPU"
 
 
-@dataclass(frozen=True)
-class Settings:
-    kernels: str = "auto"
-    svdquant_activation_bits: int = 16
+class Settings(StrictModel):
+    kernels: Literal["auto", "reference"] = "auto"
+    svdquant_activation_bits: Literal[16, 4] = 16
 
     @classmethod
-    def parse(cls, additional_config: object) -> "Settings":
+    def of(cls, additional_config: object) -> "Settings":
         given = additional_config.get(KEY, {}) if isinstance(additional_config, dict) else {}
-        fields = Fields(f"--additional-config {KEY}", given)
-        fields.allow_only("kernels", "svdquant_activation_bits")
-        return cls(
-            fields.choice("kernels", ("auto", "reference"), cls.kernels),
-            fields.choice("svdquant_activation_bits", (16, 4), cls.svdquant_activation_bits),
-        )
+        return cls.parse(f"--additional-config {KEY}", given)
 
 
 def why_no_gpu_kernels(vllm_config: Any) -> str | None:
-    if Settings.parse(vllm_config.additional_config).kernels != "auto":
+    if Settings.of(vllm_config.additional_config).kernels != "auto":
         return ASKED_FOR_THE_REFERENCE
     return None if current_platform.is_cuda() else NO_GPU
 

@@ -1,24 +1,21 @@
-"""Strict reading of JSON objects. Each error names the field, its value and the remedy."""
+"""Validates configs and flags. Each error names the field, its value and the remedy."""
 
 import difflib
 import re
 import reprlib
-import sys
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Any, Self
 
-T = TypeVar("T")
-
-_REQUIRED: Any = object()
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 
-class _Brief(reprlib.Repr):
+class _ShortRepr(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
         # Python refuses to print an integer of thousands of digits.
         return repr(x) if abs(x) < 10**30 else "a number of over 30 digits"
 
 
-brief = _Brief().repr
+brief = _ShortRepr().repr
 
 
 def is_integer(value: object) -> bool:
@@ -26,72 +23,83 @@ def is_integer(value: object) -> bool:
 
 
 def one_line(error: BaseException, limit: int) -> str:
-    """A library's message, to quote as the cause inside one of ours."""
+    """Shortens a library's error message, so that the plugin can quote it as a cause."""
     return " ".join(str(error).split())[:limit]
 
 
 def closest(key: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The known key that `key` is probably a misspelling of."""
+    """Returns the known key that `key` is probably a misspelling of."""
     return next(iter(difflib.get_close_matches(str(key)[:100], list(known), 1, cutoff)), None)
 
 
-class Fields:
-    """One JSON object, such as `loop_settings`."""
+def invalid(field: str, value: object, remedy: str) -> ValueError:
+    return ValueError(f"{field} is {brief(value)}. {remedy}")
 
-    def __init__(self, name: str, values: object) -> None:
-        if not isinstance(values, dict):
-            raise ValueError(f"{name} is {brief(values)}. Set it to a JSON object.")
-        self.name = name
-        self.values = values
 
-    def refuse(self, key: str, remedy: str) -> NoReturn:
-        found = brief(self.values[key]) if key in self.values else "missing"
-        raise ValueError(f"{self.name}.{key} is {found}. {remedy}")
+def json_object(field: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise invalid(field, value, "Set it to a JSON object.")
+    return value
 
-    def allow_only(self, *keys: str, tolerated: Collection[str] = ()) -> None:
-        for key, value in self.values.items():
-            if key not in keys and key not in tolerated:
-                meant = closest(key, keys)
-                raise ValueError(
-                    f"{self.name} has the unknown key {brief(key)} (set to {brief(value)}). "
-                    + (f"Did you mean {meant!r}? " if meant else "Remove it. ")
-                    + f"The keys are: {', '.join(keys)}."
-                )
 
-    def integer(self, key: str, lowest: int, highest: int, why: str = "") -> int:
-        value = self.values.get(key, _REQUIRED)
-        if not (is_integer(value) and lowest <= value <= highest):
-            self.refuse(key, f"Set it to an integer from {lowest} to {highest}{why}.")
-        return value
+def validate(model: Any, name: str, values: object, **context: object) -> Any:
+    """Builds a pydantic `model` from the JSON object `name`, or raises one plain `ValueError`.
 
-    def layer_range(self, num_layers: int) -> range:
-        """`start` and `end`."""
-        why = f" (the model has {num_layers} layers, counted from 0, and end is excluded)"
-        start = self.integer("start", 0, num_layers - 1, why)
-        return range(start, self.integer("end", start + 1, num_layers, why))
+    The remedy is the text that a validator raised, or else the field's `description`.
+    """
+    try:
+        return model.model_validate(json_object(name, values), context=context)
+    except ValidationError as errors:
+        # A misspelt key also leaves a field missing, and is the more useful of the two errors.
+        error = min(errors.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"]]
+    value = "missing" if error["type"] == "missing" else brief(error["input"])
+    if error["type"] == "extra_forbidden":
+        key, known = error["loc"][-1], model.model_fields if len(steps) == 1 else ()
+        remedy = f"Did you mean {meant!r}?" if (meant := closest(key, known)) else "Remove it."
+        keys = f" The keys are: {', '.join(known)}." if known else ""
+        owner = name + "".join(steps[:-1])
+        raise ValueError(
+            f"{owner} has the unknown key {brief(key)} (set to {value}). {remedy}{keys}"
+        )
+    field = model.model_fields.get(error["loc"][0]) if steps else None
+    if field and field.description and error["type"] != "value_error":
+        remedy = f"Set it to {field.description}"
+    else:
+        remedy = re.sub("^Input should be", "Set it to", error["msg"].removeprefix("Value error, "))
+    raise ValueError(f"{name}{''.join(steps)} is {value}. {remedy.rstrip('.')}.")
 
-    def choice(self, key: str, choices: Sequence[T], default: T = _REQUIRED) -> T:
-        value = self.values.get(key, default)
-        if not any(type(value) is type(choice) and value == choice for choice in choices):
-            spelt = (str(c).lower() if isinstance(c, bool) else repr(c) for c in choices)
-            self.refuse(key, f"Set it to {' or '.join(spelt)}.")
-        return value
 
-    def layer_patterns(self, key: str) -> list[str]:
-        """Names of layers, or regular expressions after `re:`."""
-        patterns = self.values.get(key) or []
-        if not isinstance(patterns, list) or not all(isinstance(p, str) for p in patterns):
-            self.refuse(key, "Set it to a list of layer names.")
-        for pattern in (p for p in patterns if p.startswith("re:")):
-            try:
-                re.compile(pattern[3:])
-            except re.error as error:
-                self.refuse(key, f"Correct the regular expression {brief(pattern)}: {error}.")
-        return patterns
+class StrictModel(BaseModel):
+    """A JSON object in which no key is unknown and no value is converted to another type."""
 
-    def positive_number(self, key: str, default: float) -> float:
-        value = self.values.get(key, default)
-        is_number = is_integer(value) or isinstance(value, float)
-        if not (is_number and 0 < value <= sys.float_info.max):
-            self.refuse(key, "Set it to a finite number above 0.")
-        return float(value)
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, name: str, values: object, **context: object) -> Self:
+        return validate(cls, name, values, **context)
+
+
+def _compile_regexes(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    for pattern in (each for each in patterns if each.startswith("re:")):
+        try:
+            re.compile(pattern[3:])
+        except re.error as error:
+            raise ValueError(f"Correct the regular expression {brief(pattern)}: {error}") from None
+    return patterns
+
+
+# Names of layers, or regular expressions after "re:". A quantizer may write null for none.
+LayerPatterns = Annotated[
+    tuple[str, ...],
+    Field(strict=False, description="a list of layer names"),
+    BeforeValidator(lambda patterns: patterns or ()),
+    AfterValidator(_compile_regexes),
+]
+
+
+def refuse_flags(model: str, flags: Iterable[tuple[object, str, str]]) -> None:
+    """Raises for the first (is it set, the flag, the reason and the remedy) that is set."""
+    for is_set, flag, explanation in flags:
+        if is_set:
+            raise ValueError(f"{flag} does not work with {model}: {explanation}")

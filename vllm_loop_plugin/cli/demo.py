@@ -23,14 +23,14 @@ CONTEXT_TOKENS = 2048
 
 def demo(
     model: Annotated[
-        str, typer.Argument(help="A folder or Hub name: SenseNova-Loop, or an ordinary model.")
+        str, typer.Argument(help="A folder or Hub name: a looped model, or an ordinary one.")
     ] = DEFAULT_MODEL,
     prompt: Annotated[str, typer.Option(help="The question.")] = "Why is the sky blue?",
     max_tokens: Annotated[int, typer.Option(min=1, help="The answer's token limit.")] = 96,
 ) -> None:
     """Loop a model, show its plan of visits and stream an answer.
 
-    A model without `loop_settings` runs a tenth of its layers twice, starting at the middle.
+    A model that has no loop of its own runs a tenth of its layers twice, starting at the middle.
     """
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
@@ -38,7 +38,7 @@ def demo(
     console.print(f"Starting vLLM on {model} (about a minute)...")
     try:
         llm = _start_engine(model)
-        from vllm_loop_plugin.loop.config import plan_of
+        from vllm_loop_plugin.loop.family import plan_of
 
         _show_plan(console, plan_of(llm.model_config.hf_config))
         console.print(f"\n> {prompt}", style="bold")
@@ -69,7 +69,8 @@ def _start_engine(model: str) -> "LLM":
     from vllm import LLM
     from vllm.platforms import current_platform
 
-    from vllm_loop_plugin.loop.family import ARCHITECTURES, LOOPED
+    from vllm_loop_plugin.features import families
+    from vllm_loop_plugin.loop import LOOPED
 
     config = _read_config(model)
     text = config.get("text_config", config)
@@ -79,10 +80,11 @@ def _start_engine(model: str) -> "LLM":
         )
     # With `architectures` and `model_impl` set, a vLLM without the plugin fails to start, rather
     # than run the model unlooped.
-    names_looped_class = not ARCHITECTURES.isdisjoint(config.get("architectures") or ())
-    overrides: dict[str, Any] = {} if names_looped_class else {"architectures": [LOOPED]}
+    names = set(config.get("architectures") or ())
+    family = next((each for each in families() if names & each.architectures.keys()), None)
+    overrides: dict[str, Any] = {} if family else {"architectures": [LOOPED]}
     options: dict[str, Any] = {"model_impl": "vllm", "hf_overrides": overrides}
-    if "loop_settings" not in config:
+    if "loop_settings" not in config and (family is None or "loop_settings" in family.settings):
         layers = text["num_hidden_layers"]
         plan = {"start": layers // 2, "end": layers // 2 + max(layers // 10, 1), "eval_count": 2}
         overrides["loop_settings"] = plan

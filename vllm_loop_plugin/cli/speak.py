@@ -60,7 +60,7 @@ def _validate_before_startup(model: str, fields: dict[str, Any]) -> None:
     from vllm import EngineArgs
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+    from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
     from vllm_loop_plugin.speech.api.prompts import Prompter
     from vllm_loop_plugin.speech.api.request import SpeechRequest
     from vllm_loop_plugin.speech.audio.tempo import Tempo
@@ -74,7 +74,7 @@ def _validate_before_startup(model: str, fields: dict[str, Any]) -> None:
 def _start_engine(model: str) -> "LLM":
     from vllm import LLM
 
-    from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+    from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
     from vllm_loop_plugin.speech.config import MAX_FRAMES
 
     return LLM(

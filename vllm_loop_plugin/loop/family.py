@@ -1,53 +1,161 @@
-"""The architecture names, and the families of ordinary models that can be looped."""
+"""The interface of a family of looped models. `features.FAMILIES` lists the families."""
 
+from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-LOOPED = "LoopedForCausalLM"
-SENSENOVA = ("SenseNovaLoopForConditionalGeneration", "Qwen3_5LoopForConditionalGeneration")
-SENSENOVA_MODEL_TYPE = "sensenova_loop"
-SENSENOVA_BASE = "Qwen3_5ForConditionalGeneration"
-GPT_OSS, GPT_OSS_BASE = "Fp4GptOssForCausalLM", "GptOssForCausalLM"
-MINICPM3, MINICPM3_BASE = "LatentMiniCPM3ForCausalLM", "MiniCPM3ForCausalLM"
-MTP, MTP_BASE = "SenseNovaLoopMTP", "Qwen3_5MTP"
-TALKER_CONFIG_FORMAT = "qwen3_omni_talker"
-# vLLM prefers a Mistral checkpoint's params.json, and gives it this model type.
-MISTRAL_PARAMS_TYPE = "transformer"
+from transformers import PreTrainedConfig
+from typing_extensions import override
+
+from vllm_loop_plugin.base import registry
+from vllm_loop_plugin.base.contracts import BrokenContractError
+from vllm_loop_plugin.base.feature import Feature
+from vllm_loop_plugin.base.validation import brief, invalid
+from vllm_loop_plugin.loop.config_json import read_config_json
+from vllm_loop_plugin.loop.plan import PLAN_KEYS, Plan
+
+if TYPE_CHECKING:
+    from torch import nn
+    from vllm.config import ModelConfig, VllmConfig
+
+# The family of each looped architecture that is registered in this process.
+REGISTERED: dict[str, "Family"] = {}
+
+
+def selected_family(hf_config: PreTrainedConfig) -> "Family":
+    """The family that has completed this config."""
+    return REGISTERED[hf_config.architectures[0]]
+
+
+def plan_of(hf_config: PreTrainedConfig) -> Plan:
+    return selected_family(hf_config).plan(hf_config)
 
 
 @dataclass(frozen=True)
-class Family:
-    """A model whose forward runs `layers` in order, and whose layers share no state."""
+class UpstreamModel:
+    """A model of vLLM's whose forward runs `layers` in order, and whose layers share no state."""
 
-    architecture: str
-    # Another architecture or "module:class" to build on, and config fields that it needs.
+    architecture: str  # vLLM picks defaults by this name, such as the kind of CUDA graph
+    # Another architecture or "module:Class" to subclass, and the config fields that it needs.
     built_on: str | None = None
-    config: dict[str, object] = field(default_factory=dict)
-
-    @property
-    def looped(self) -> str:
-        return f"Looped{self.architecture}"
+    config: Mapping[str, object] = field(default_factory=dict)
 
 
-# By `model_type`, since `architectures` says only "LoopedForCausalLM".
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM"),
-    "mistral": Family("MistralForCausalLM"),
-    # vLLM 0.36 has no Qwen2 of its own. It is Llama with a bias on q, k and v.
-    "qwen2": Family(
-        "Qwen2ForCausalLM",
-        built_on="LlamaForCausalLM",
-        config={"qkv_bias": True, "attention_bias": False},
-    ),
-    "qwen3": Family("Qwen3ForCausalLM"),
-    "qwen3_moe": Family("Qwen3MoeForCausalLM"),
-    "qwen3_5": Family("Qwen3_5ForConditionalGeneration"),
-    "qwen3_5_text": Family("Qwen3_5ForCausalLM"),
-    "gemma3": Family("Gemma3ForConditionalGeneration"),
-    "gemma3_text": Family("Gemma3ForCausalLM"),
-    "minicpm3": Family(MINICPM3_BASE, built_on="vllm_loop_plugin.minicpm3.model:MiniCPM3"),
-}
-ARCHITECTURES = frozenset([LOOPED, *SENSENOVA, *(family.looped for family in FAMILIES.values())])
+class Family(Feature):
+    """All that the engine and the commands need to know about one kind of looped model."""
 
+    # The family's names for `architectures`, each with the model that it is built on.
+    architectures: Mapping[str, UpstreamModel]
+    # Classes that go before `LoopedModel` and the upstream model in the looped class's bases.
+    mixins: tuple[type, ...] = ()
+    # For a `model_type` that transformers lacks. It replaces the checkpoint's remote code.
+    config_class: type[PreTrainedConfig] | None = None
+    # The `model_type` in transformers whose layers `quantize` runs for `config_class`, if any.
+    reference_type: str | None = None
+    # The config's keys that shape the loop, each with its inner keys, to catch misspellings.
+    settings: Mapping[str, tuple[str, ...]] = {"loop_settings": PLAN_KEYS}
+    # The methods that `--speculative-config` may name, and the family's own draft classes.
+    draft_methods: tuple[str, ...] = ("ngram",)
+    draft_architectures: Mapping[str, str] = {}
+    # Modules of the decoder that checkpoints hold and inference never reads.
+    unused_modules: tuple[str, ...] = ()
 
-def family_of(model_type: str) -> Family | None:
-    return FAMILIES.get("mistral" if model_type == MISTRAL_PARAMS_TYPE else model_type)
+    def claims(self, config: PreTrainedConfig) -> bool:
+        """Whether a config is this family's. It need not be valid."""
+        is_own_type = self.config_class and config.model_type == self.config_class.model_type
+        return bool(is_own_type or self.architectures.keys() & set(config.architectures or ()))
+
+    @abstractmethod
+    def complete_config(self, config: PreTrainedConfig, stored: dict[str, Any]) -> None:
+        """Validates a config and calls `name_class`. `stored` is config.json without overrides."""
+
+    def plan(self, config: PreTrainedConfig) -> Plan:
+        return Plan.parse(config.loop_settings, config.get_text_config().num_hidden_layers)
+
+    def model_class(self, architecture: str) -> str:
+        """Override this to write the class out, in place of listing `mixins`."""
+        return f"vllm_loop_plugin.loop.classes:{architecture}"
+
+    def complete_draft_config(self, config: PreTrainedConfig) -> None:
+        """Called in place of `complete_config` when the checkpoint is used as a draft."""
+        raise ValueError(
+            "--speculative-config takes its draft from a looped model, which has not been "
+            'tested. Remove the flag, or use "method": "ngram".'
+        )
+
+    def configure_engine(self, vllm_config: "VllmConfig") -> None:
+        """Adjusts the engine's config, and that of its draft, before any worker starts."""
+
+    def reference_layer(self, config: PreTrainedConfig, layer: "nn.Module", index: int) -> Any:
+        """Turns a layer of transformers' `reference_type` into this family's stored layer."""
+        return layer
+
+    def details(self, config: PreTrainedConfig) -> dict[str, Any]:
+        """Further fields for the report of `inspect`."""
+        return {}
+
+    def explain_unexpected(self, tensor_name: str) -> str | None:
+        """Says what a tensor is that the checkpoint holds and the model has no place for."""
+        return None
+
+    def name_class(self, config: PreTrainedConfig, architecture: str, *allowed: str) -> None:
+        """Sets `architectures` to the looped class, which vLLM resolves, and its upstream model.
+
+        Beforehand the config may name only that class, or those `allowed` if any are given.
+        """
+        allowed = allowed or (architecture,)
+        if not set(config.architectures or ()) <= set(allowed):
+            raise ValueError(
+                f"architectures is {brief(config.architectures)}, which would not run this "
+                f"{config.model_type} model with its loop. Set it to [{allowed[0]!r}]."
+            )
+        upstream = self.architectures[architecture]
+        config.update(upstream.config)
+        config.architectures = [architecture, upstream.architecture]
+
+    @override
+    def register(self) -> None:
+        from vllm_loop_plugin.loop.engine_config import LoopedEngineConfig
+
+        if self.config_class is not None:
+            registry.register_hf_config(self.config_class)
+        for architecture in self.architectures:
+            registry.register_model(
+                architecture, self.model_class(architecture), LoopedEngineConfig
+            )
+            REGISTERED[architecture] = self
+        for architecture, path in self.draft_architectures.items():
+            registry.register_model(architecture, path)
+
+    @override
+    def is_asked_for(self, model_config: "ModelConfig") -> bool:
+        return self.claims(model_config.hf_config)
+
+    @override
+    def select(self, model_config: "ModelConfig") -> None:
+        config = model_config.hf_config
+        if model_config.model_impl not in ("auto", "vllm"):
+            raise ValueError(
+                f"--model-impl is {model_config.model_impl!r}, which would run this model without "
+                "its loop. Remove the flag, or set it to 'vllm'."
+            )
+        plan = getattr(config, "loop_settings", None)
+        if plan is not None and "loop_settings" not in self.settings:
+            remedy = f"{self.title} has a loop of its own. Set {next(iter(self.settings))} instead."
+            raise invalid("loop_settings", plan, remedy)
+        if model_config.runner == "draft":
+            self.complete_draft_config(config)
+        else:
+            self.complete_config(config, read_config_json(model_config))
+
+    @override
+    def verify(self, model_config: "ModelConfig") -> None:
+        resolved = model_config.architecture
+        has_upstream_name = len(model_config.architectures) == 2
+        if not has_upstream_name or resolved not in (
+            *self.architectures,
+            *self.draft_architectures,
+        ):
+            fault = f"vLLM resolved it to {resolved} without the plugin's choice of class"
+            raise BrokenContractError(fault)

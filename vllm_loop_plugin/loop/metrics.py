@@ -5,16 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_loop_plugin.base import patches
 from vllm_loop_plugin.base.contracts import BrokenContractError
-from vllm_loop_plugin.loop.family import ARCHITECTURES
-from vllm_loop_plugin.loop.ours import is_ours
-from vllm_loop_plugin.quantization.registry import METHODS
+from vllm_loop_plugin.base.registry import QUANTIZATION_METHODS, is_ours
+from vllm_loop_plugin.loop.family import REGISTERED, plan_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
 def count_visits_in_metrics() -> None:
-    """If vLLM's estimates have changed, only a start of ours that asks for them is refused."""
+    """If vLLM's estimator has changed, this refuses the flag, and only for the plugin's models."""
     try:
         _patch_estimates()
     except (ImportError, AttributeError) as error:
@@ -36,17 +35,15 @@ def _patch_estimates() -> None:
     from vllm.v1.metrics import perf
 
     def estimate(stock: Any, metrics: Any, vllm_config: "VllmConfig") -> None:
-        is_looped = vllm_config.model_config.architecture in ARCHITECTURES
+        is_looped = vllm_config.model_config.architecture in REGISTERED
         stock(metrics, _with_visits_as_layers(vllm_config) if is_looped else vllm_config)
 
     patches.wrap(perf.ModelMetrics, "__init__", estimate)
     # vLLM leaves out all layers of a method that is not in this table.
-    perf._QUANT_WEIGHT_BYTE_SIZE.update(dict.fromkeys(METHODS, 0.5))
+    perf._QUANT_WEIGHT_BYTE_SIZE.update(dict.fromkeys(QUANTIZATION_METHODS, 0.5))
 
 
 def _with_visits_as_layers(vllm_config: "VllmConfig") -> "VllmConfig":
-    from vllm_loop_plugin.loop.config import plan_of
-
     unrolled = copy.copy(vllm_config)
     model = unrolled.model_config = copy.copy(vllm_config.model_config)
     text = model.hf_text_config = copy.copy(model.hf_text_config)

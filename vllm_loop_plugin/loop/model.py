@@ -13,21 +13,18 @@ from vllm_loop_plugin.base.cpu_fixes import fix_cpu_engine
 from vllm_loop_plugin.base.tuned_paths import tuned_paths
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.first_load import watch_first_load
-from vllm_loop_plugin.loop.config import plan_of
+from vllm_loop_plugin.loop.family import selected_family
 from vllm_loop_plugin.loop.proof import check_visits_on_first_pass
-from vllm_loop_plugin.loop.visits import apply_plan, share_cache_scales
+from vllm_loop_plugin.loop.visits import PassBoundary, apply_plan, share_cache_scales
 
 if TYPE_CHECKING:
-    _StockModel = Any
+    _UpstreamModel = Any
 else:
-    _StockModel = object
+    _UpstreamModel = object
 
 
-class LoopedModel(_StockModel):
-    """Goes before a stock class, whose forward and weight loading stay as they are."""
-
-    # Modules of the decoder that checkpoints carry and inference never reads.
-    unused_modules: tuple[str, ...] = ()
+class LoopedModel(_UpstreamModel):
+    """A mixin that precedes an upstream class, and reuses its forward and its weight loading."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         require_config_hook(vllm_config)
@@ -37,7 +34,9 @@ class LoopedModel(_StockModel):
         self._paths.wait_for(self)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         require_overrides(type(self))
-        decoder = self._decoder()
+        config, decoder = vllm_config.model_config.hf_config, self._decoder()
+        self.family = selected_family(config)
+        plan = self.plan = self.family.plan(config)
         if any("forward" in vars(layer) for layer in decoder.layers):
             raise ValueError(
                 "Weight offloading without unified addressing would make all visits of a layer "
@@ -45,13 +44,13 @@ class LoopedModel(_StockModel):
                 "VLLM_WEIGHT_OFFLOADING_DISABLE_UVA."
             )
         self.adapt_stored_layers(decoder, vllm_config)
-        plan = self._plan = plan_of(vllm_config.model_config.hf_config)
         compilation = vllm_config.compilation_config
-        check_visits_on_first_pass(self, apply_plan(decoder, plan, compilation), compilation)
+        caches = apply_plan(decoder, plan, compilation, self.between_passes(decoder))
+        check_visits_on_first_pass(self, caches, compilation)
 
         path = next(name for name, module in self.named_modules() if module is decoder)
         skipped = (f"layers.{i}" for i in range(plan.num_stored) if i not in plan.visits)
-        unused = (f"{path}.{name}." for name in (*self.unused_modules, *skipped))
+        unused = (f"{path}.{name}." for name in (*self.family.unused_modules, *skipped))
         mapper = getattr(self, "hf_to_vllm_mapper", None)
         self._audit = TensorAudit(self, vllm_config, mapper, f"{path}.", unused)
         self._audit.check_files(vllm_config)
@@ -61,14 +60,18 @@ class LoopedModel(_StockModel):
         return language_model.model
 
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
-        """Change `decoder.layers` before they are repeated."""
+        """Override this to change `decoder.layers` before they are repeated."""
+
+    def between_passes(self, decoder: Any) -> PassBoundary | None:
+        """Override this to say what the plan's `Between` steps compute."""
+        return None
 
     @override
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         return self._audit.load(super().load_weights, weights)
 
     def process_weights_after_loading(self) -> None:
-        if stock_hook := getattr(super(), "process_weights_after_loading", None):
-            stock_hook()
-        share_cache_scales(self._decoder().layers, self._plan)
+        if upstream_hook := getattr(super(), "process_weights_after_loading", None):
+            upstream_hook()
+        share_cache_scales(self._decoder().layers, self.plan)
         self._paths.log()

@@ -1,52 +1,59 @@
-"""vLLM takes any key in a config or an override, so a misspelt or misplaced one does nothing."""
+"""Refuses misspelt and misplaced loop settings, which vLLM would accept and then ignore."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedConfig
 
 from vllm_loop_plugin.base.validation import brief, closest
-from vllm_loop_plugin.families.sensenova.config import ROUTER_KEYS
-from vllm_loop_plugin.loop.family import LOOPED
+from vllm_loop_plugin.loop import LOOPED
 from vllm_loop_plugin.loop.plan import PLAN_KEYS
 
-_OBJECTS = ("loop_settings", "mhc")
-_PARENTS = dict.fromkeys(ROUTER_KEYS, "mhc") | dict.fromkeys(
-    (*PLAN_KEYS, "counts", "use_gate"), "loop_settings"
-)
+if TYPE_CHECKING:
+    from vllm_loop_plugin.loop.family import Family
+
+_PLAN = "loop_settings"
 
 
-def refuse_stray_keys(config: dict[str, Any], has_routers: bool = False, path: str = "") -> None:
-    """Any model's config passes here, so only what can mean nothing but a plan is refused."""
-    objects = _OBJECTS if has_routers else _OBJECTS[:1]  # other families have an `mhc` too
+def refuse_stray_settings(
+    config: Any, overrides: object = None, family: "Family | None" = None
+) -> None:
+    """Every model's config passes here, so only what can mean nothing but a plan is refused.
+
+    The `overrides` of a model that has a `family` are held to that family's keys more strictly.
+    """
+    settings = family.settings if family else {}
+    names = {_PLAN, *settings}
+    entries = overrides.copy() if isinstance(overrides, dict) else {}
+    nested = entries.pop("text_config") if isinstance(entries.get("text_config"), dict) else {}
+    for prefix, values in (("", entries), ("text_config.", nested)):
+        for key, value in values.items():
+            name = f"{prefix}{key}"
+            if key not in names and (remedy := _remedy(name, value, settings)):
+                raise ValueError(
+                    f"--hf-overrides sets {brief(name)} to {brief(value)}, which nothing reads. "
+                    f"{remedy}"
+                )
+    _refuse_stray_keys(config if isinstance(config, dict) else vars(config), names, path="")
+
+
+def _refuse_stray_keys(config: dict[str, Any], names: set[str], path: str) -> None:
     for key, value in config.items():
         name, value = f"{path}{key}", vars(value) if isinstance(value, PreTrainedConfig) else value
-        if name in objects or value is None:
+        if name in names or value is None:
             continue
-        if key in objects and isinstance(value, dict):
+        if key in names and isinstance(value, dict):
             remedy: str | None = "Move it to the top level of the config."
         else:
-            is_near_the_top = path in ("", "text_config.")
-            remedy = _remedy(str(key), value, is_ours=False) if is_near_the_top else None
+            remedy = _remedy(str(key), value, {}) if path in ("", "text_config.") else None
         if remedy:
             raise ValueError(f"{name} is {brief(value)}, which nothing reads. {remedy}")
         if isinstance(value, dict):
-            refuse_stray_keys(value, has_routers, f"{name}.")
-
-
-def refuse_stray_overrides(overrides: dict[str, Any], is_ours: bool) -> None:
-    entries = {key: value for key, value in overrides.items() if key not in _OBJECTS}
-    if isinstance(entries.get("text_config"), dict):
-        nested = entries.pop("text_config").items()
-        entries |= {f"text_config.{key}": value for key, value in nested if key not in _OBJECTS}
-    for key, value in entries.items():
-        if remedy := _remedy(str(key), value, is_ours):
-            raise ValueError(
-                f"--hf-overrides sets {brief(key)} to {brief(value)}, which nothing reads. {remedy}"
-            )
+            _refuse_stray_keys(value, names, f"{name}.")
 
 
 def _is_slices(value: object) -> bool:
-    """A merged model's config may record mergekit's `slices`, which are objects."""
+    """A merged model's config may record mergekit's `slices`, which are objects and no plan."""
     return isinstance(value, list) and any(isinstance(item, list) for item in value)
 
 
@@ -60,18 +67,18 @@ def _is_plan(word: str, value: object) -> bool:
     return (has_range and is_named) or _is_slices(value.get("slices"))
 
 
-def _remedy(key: str, value: object, is_ours: bool) -> str | None:
+def _remedy(key: str, value: object, settings: Mapping[str, tuple[str, ...]]) -> str | None:
+    """`settings` are those of the model's family, and empty for a model that is not looped."""
     word = key.rpartition(".")[2].lower()
-    meant = closest(word, _OBJECTS, 0.65) if is_ours else closest(word, _OBJECTS[:1], 0.85)
+    meant = closest(word, settings, 0.65) if settings else closest(word, [_PLAN], 0.85)
     has_plan_keys = isinstance(value, dict) and not value.keys().isdisjoint(PLAN_KEYS)
-    if meant and (is_ours or "loop" in word or has_plan_keys):  # not `log_settings`
+    if meant and (settings or "loop" in word or has_plan_keys):  # `log_settings` is no misspelling
         return f"Did you mean {meant!r}?"
     if _is_plan(word, value):
-        return "Did you mean 'loop_settings'?"
+        return f"Did you mean {_PLAN!r}?"
     if key != "architectures" and LOOPED in (value if isinstance(value, list) else [str(value)]):
         return "Did you mean 'architectures'?"
-    if is_ours:
-        meant = closest(word, _PARENTS, 0.85)
-    else:
-        meant = word if word == "eval_count" or (word == "slices" and _is_slices(value)) else None
-    return meant and f"Put it inside {_PARENTS[meant]!r}, as {meant!r}."
+    parents = {inner: name for name, keys in settings.items() for inner in keys}
+    is_plan_key = word == "eval_count" or (word == "slices" and _is_slices(value))
+    meant = closest(word, parents, 0.85) or (word if is_plan_key else None)
+    return meant and f"Put it inside {parents.get(meant, _PLAN)!r}, as {meant!r}."

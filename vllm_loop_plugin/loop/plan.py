@@ -1,13 +1,31 @@
-"""The plan of visits, and the `loop_settings` that describe it."""
+"""The plan: which stored layers run in which order, and the `loop_settings` that describe it."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Annotated, Any, NamedTuple
 
-from vllm_loop_plugin.base.validation import Fields, brief, is_integer
+from pydantic import AfterValidator, Field, field_validator
+
+from vllm_loop_plugin.base.validation import StrictModel, invalid, is_integer, json_object
 
 MAX_VISITS = 1024
 RANGE_KEYS = ("start", "end", "eval_count")
 PLAN_KEYS = (*RANGE_KEYS, "slices")
+_LIMIT = f"a plan has at most {MAX_VISITS} visits"
+
+
+class Visit(NamedTuple):
+    """One run of a stored layer, with a KV cache or a recurrent state of its own."""
+
+    layer: int
+    pass_index: int  # how often this layer has run before
+
+
+class Between(NamedTuple):
+    """A step of the family's own that runs between two passes, such as a norm. It has no cache."""
+
+    passes_done: int
 
 
 @dataclass(frozen=True)
@@ -16,6 +34,19 @@ class Plan:
 
     num_stored: int
     slices: tuple[range, ...]
+    runs_between_passes: bool = False  # whether a `Between` precedes each repeat of a slice
+
+    @property
+    def steps(self) -> tuple[Visit | Between, ...]:
+        steps: list[Visit | Between] = []
+        runs: Counter[int] = Counter()
+        for layers, repeats in groupby(self.slices):
+            for passes_done, _ in enumerate(repeats):
+                if passes_done and self.runs_between_passes:
+                    steps.append(Between(passes_done))
+                steps += (Visit(layer, runs[layer]) for layer in layers)
+                runs.update(layers)
+        return tuple(steps)
 
     @property
     def visits(self) -> tuple[int, ...]:
@@ -23,51 +54,98 @@ class Plan:
         return tuple(layer for layers in self.slices for layer in layers)
 
     def __str__(self) -> str:
-        steps = []
+        spans = []
         for layers, repeats in groupby(self.slices):
             span = f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else f"{layers[0]}"
             passes = len(list(repeats))
-            steps.append(span if passes == 1 else f"({span}) x{passes}")
+            spans.append(span if passes == 1 else f"({span}) x{passes}")
         skipped = self.num_stored - len(set(self.visits))
         note = f" ({skipped} skipped)" if skipped else ""
-        order = ", ".join(steps)
+        order = ", ".join(spans)
         return f"{len(self.visits)} visits of {self.num_stored} stored layers{note}: {order}"
 
     @classmethod
     def parse(cls, loop_settings: object, num_stored: int) -> "Plan":
-        fields = Fields("loop_settings", loop_settings)
-        fields.allow_only(*PLAN_KEYS)
-        read = _read_slices if "slices" in fields.values else _read_repeated_range
-        return cls(num_stored, read(fields, num_stored))
+        given = json_object("loop_settings", loop_settings)
+        if "slices" in given:
+            for key in filter(given.__contains__, RANGE_KEYS):
+                remedy = "Give either slices, or start, end and eval_count."
+                raise invalid(f"loop_settings.{key}", given[key], remedy)
+            listed = _Slices.parse("loop_settings", given, num_layers=num_stored)
+            return cls(num_stored, tuple(listed.slices))
+        loop = _Range.parse("loop_settings", given, num_layers=num_stored)
+        slices = (range(loop.start), *[loop.layers] * loop.eval_count, range(loop.end, num_stored))
+        return cls(num_stored, tuple(layers for layers in slices if layers))
 
 
-def _read_repeated_range(fields: Fields, num_stored: int) -> tuple[range, ...]:
-    looped = fields.layer_range(num_stored)
-    if num_stored > MAX_VISITS:
-        fields.refuse("eval_count", f"Use slices: a plan has at most {MAX_VISITS} visits.")
-    most = 1 + (MAX_VISITS - num_stored) // len(looped)
-    passes = fields.integer("eval_count", 1, most, f" (a plan has at most {MAX_VISITS} visits)")
-    slices = (range(looped.start), *[looped] * passes, range(looped.stop, num_stored))
-    return tuple(layers for layers in slices if layers)
+def check_passes(passes: int, num_repeated: int, num_stored: int) -> int:
+    """A pydantic validator's check that so many passes keep a plan within `MAX_VISITS`."""
+    most = 1 + (MAX_VISITS - num_stored) // num_repeated
+    if not 1 <= passes <= most:
+        choices = f"Set it to an integer from 1 to {most}" if most > 0 else "Use slices"
+        raise ValueError(f"{choices} ({_LIMIT})")
+    return passes
 
 
-def _read_slices(fields: Fields, num_stored: int) -> tuple[range, ...]:
-    for key in RANGE_KEYS:
-        if key in fields.values:
-            fields.refuse(key, "Give either slices, or start, end and eval_count.")
-    pairs = fields.values["slices"]
-    if not isinstance(pairs, list | tuple) or not pairs:
-        fields.refuse("slices", "Set it to a list of [start, end] pairs, like [[0, 20], [10, 30]].")
-    slices, visits = [], 0
-    for index, pair in enumerate(pairs):
-        is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and all(map(is_integer, pair))
-        if not (is_pair and 0 <= pair[0] < pair[1] <= num_stored):
+class LayerRange(StrictModel):
+    """`start` and `end`. Pass `num_layers` to `parse`."""
+
+    start: int = Field(description="the number of the first layer, an integer counted from 0")
+    end: int = Field(description="the number after the last layer, an integer")
+
+    @property
+    def layers(self) -> range:
+        return range(self.start, self.end)
+
+    @field_validator("start", "end")
+    @classmethod
+    def _lies_in_the_model(cls, value: int, info: Any) -> int:
+        count, start = info.context["num_layers"], info.data.get("start", 0)
+        lowest, highest = (0, count - 1) if info.field_name == "start" else (start + 1, count)
+        if not lowest <= value <= highest:
             raise ValueError(
-                f"loop_settings.slices[{index}] is {brief(pair)}. Set it to two integers with "
-                f"0 <= start < end <= {num_stored}, the model's number of layers."
+                f"Set it to an integer from {lowest} to {highest} (the model has {count} layers, "
+                "counted from 0, and end is excluded)"
             )
-        slices.append(range(*pair))
-        visits += len(slices[-1])
-        if visits > MAX_VISITS:
-            fields.refuse("slices", f"Shorten it: a plan has at most {MAX_VISITS} visits.")
-    return tuple(slices)
+        return value
+
+
+class RepeatedRange(LayerRange):
+    eval_count: int = Field(description="the number of passes, an integer")
+
+    @field_validator("eval_count")
+    @classmethod
+    def _fits_a_plan(cls, passes: int, info: Any) -> int:
+        repeated = max(info.data.get("end", 0) - info.data.get("start", 0), 1)
+        return check_passes(passes, repeated, info.context["num_layers"])
+
+
+class _Range(RepeatedRange):
+    slices: None = None  # listed so that a misspelling of it gets a suggestion
+
+
+def _as_range(pair: Any, info: Any) -> range:
+    count = info.context["num_layers"]
+    is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and all(map(is_integer, pair))
+    if not (is_pair and 0 <= pair[0] < pair[1] <= count):
+        raise ValueError(
+            f"Set it to two integers with 0 <= start < end <= {count}, the model's number of layers"
+        )
+    return range(*pair)
+
+
+class _Slices(StrictModel):
+    slices: list[Annotated[Any, AfterValidator(_as_range)]] = Field(
+        strict=False,
+        min_length=1,
+        max_length=MAX_VISITS,
+        fail_fast=True,
+        description=f"a list of [start, end] pairs, like [[0, 20], [10, 30]] ({_LIMIT})",
+    )
+
+    @field_validator("slices")
+    @classmethod
+    def _fits_a_plan(cls, slices: list[range]) -> list[range]:
+        if sum(map(len, slices)) > MAX_VISITS:
+            raise ValueError(f"Shorten it: {_LIMIT}")
+        return slices

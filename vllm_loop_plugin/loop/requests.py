@@ -4,21 +4,23 @@ from collections.abc import Iterable
 from typing import Any
 
 from vllm_loop_plugin.base import patches
+from vllm_loop_plugin.base.registry import is_ours
 from vllm_loop_plugin.base.validation import brief, closest
-from vllm_loop_plugin.loop.ours import is_ours
+from vllm_loop_plugin.loop.family import REGISTERED
 
-_SETTINGS = ("loop_settings", "eval_count", "slices", "mhc", "hf_overrides")
+_GENERAL_SETTINGS = ("loop_settings", "eval_count", "slices", "hf_overrides")
 
 
 def _refuse(keys: Iterable[object], model_config: Any) -> None:
     from vllm.exceptions import VLLMValidationError
 
     for key in map(str, keys):
-        is_setting = key.lower().startswith("loop") or closest(key.lower(), _SETTINGS, 0.85)
+        settings = {*_GENERAL_SETTINGS}.union(*(family.settings for family in REGISTERED.values()))
+        is_setting = key.lower().startswith("loop") or closest(key.lower(), settings, 0.85)
         if is_setting and is_ours(model_config):
             raise VLLMValidationError(
                 f"The request sets {brief(key)}, but the plan is fixed when the engine starts. "
-                "Remove it, and give loop_settings to --hf-overrides."
+                "Remove it, and give the loop's settings to --hf-overrides."
             )
 
 
@@ -33,7 +35,7 @@ def refuse_loop_settings_in_requests() -> None:
         return stock(params, model_config, *args, **kwargs)
 
     async def check_model(stock: Any, serving: Any, request: Any) -> Any:
-        """Every route asks this first, so a stream is refused before it begins."""
+        """Every route calls this method first, so a stream is refused before it begins."""
         fields = (getattr(request, name, None) or {} for name in ("model_extra", "vllm_xargs"))
         _refuse((key for each in fields for key in each), serving.model_config)
         return await stock(serving, request)

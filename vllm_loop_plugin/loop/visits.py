@@ -1,70 +1,96 @@
 """Turns a decoder's stored layers into visits that share their weights."""
 
 import copy
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import CompilationConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from vllm_loop_plugin.base.contracts import BrokenContractError
-from vllm_loop_plugin.loop.plan import Plan
+from vllm_loop_plugin.loop.plan import Between, Plan, Visit
+
+# Maps the (hidden_states, residual) that one pass returns to those that the next pass takes.
+PassBoundary = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]
 
 _REPEAT = "repeat_"
 
 
-class Visits(nn.ModuleList):
-    """Layers in the order they run.
+class Steps(nn.ModuleList):
+    """The modules of a plan's steps, in the order they run.
 
     A layer's first visit keeps its stored number as its name, so checkpoints and adapters
-    find it. Repeats have names that no checkpoint uses.
+    find it. The other steps have names that no checkpoint uses.
     """
 
     def __getitem__(self, position: Any) -> Any:
         return list(self._modules.values())[position]
 
 
+class _BetweenPasses(nn.Module):
+    """Lets the upstream decoder call a `PassBoundary` as if it were a layer."""
+
+    boundary: PassBoundary
+
+    def __init__(self, boundary: PassBoundary | None) -> None:
+        super().__init__()
+        # Not registered as a submodule: its weights keep the names that they have in the decoder.
+        vars(self)["boundary"] = boundary
+
+    def forward(self, positions: Tensor, hidden_states: Tensor, residual: Tensor) -> Any:
+        return self.boundary(hidden_states, residual)
+
+
 def is_repeat(module_path: str) -> bool:
     return f".{_REPEAT}" in module_path
 
 
-def apply_plan(decoder: Any, plan: Plan, compilation_config: CompilationConfig) -> list[list[str]]:
-    """Make a stock decoder, whose forward runs `layers[start_layer:end_layer]`, follow a plan.
+def apply_plan(
+    decoder: Any, plan: Plan, compilation: CompilationConfig, boundary: PassBoundary | None = None
+) -> list[list[str]]:
+    """Makes a decoder whose forward runs `layers[start_layer:end_layer]` follow a plan.
 
     Returns the names of each visit's caches.
     """
     stored = list(decoder.layers)
-    # vLLM allocates one cache for each cache holder in this table.
-    registry = compilation_config.static_forward_context
+    # vLLM allocates one cache for each attention or Mamba layer in this table.
+    registry = compilation.static_forward_context
     names = {module: name for name, module in registry.items()}
-    visits, unvisited, repeats = Visits(), set(range(len(stored))), 0
-    for layer in plan.visits:
-        if layer in unvisited:
-            unvisited.remove(layer)
-            visits.add_module(str(layer), stored[layer])
-            continue
-        # A cache's name holds one number. Another word keeps it apart from a draft's layers.
-        rename = (f"layers.{layer}.", f"repeats.{len(stored) + repeats}.")
-        visits.add_module(f"{_REPEAT}{repeats}", _revisit(stored[layer], rename, names, registry))
-        repeats += 1
-    for layer in unvisited:
+    steps, repeats = Steps(), 0
+    for step in plan.steps:
+        if isinstance(step, Between):
+            steps.add_module(f"between_{len(steps)}", _BetweenPasses(boundary))
+        elif step.pass_index == 0:
+            steps.add_module(str(step.layer), stored[step.layer])
+        else:
+            # vLLM expects exactly one number in a cache's name. "repeats" keeps the name apart
+            # from a draft model's layers, which are also numbered after the stored ones.
+            rename = (f"layers.{step.layer}.", f"repeats.{len(stored) + repeats}.")
+            visit = _revisit(stored[step.layer], rename, names, registry)
+            steps.add_module(f"{_REPEAT}{repeats}", visit)
+            repeats += 1
+    for layer in set(range(len(stored))) - set(plan.visits):
         for name in filter(None, map(names.get, stored[layer].modules())):
             del registry[name]
-            if name in compilation_config.static_all_moe_layers:
-                compilation_config.static_all_moe_layers.remove(name)
-    decoder.layers, decoder.end_layer = visits, len(visits)
+    decoder.layers, decoder.end_layer = steps, len(steps)
     names = {module: name for name, module in registry.items()}
-    return [[names[holder] for holder in _cache_holders(visit)] for visit in visits]
+    return [[names[each] for each in _cache_holders(visit)] for _, visit in _visits(steps, plan)]
 
 
-def share_cache_scales(visits: Visits, plan: Plan) -> None:
-    """Gives repeats their stored layer's copies of the cache scales that vLLM keeps on the host.
+def _visits(steps: Steps, plan: Plan) -> list[tuple[Visit, nn.Module]]:
+    pairs = zip(plan.steps, steps, strict=True)
+    return [(step, module) for step, module in pairs if isinstance(step, Visit)]
+
+
+def share_cache_scales(steps: Steps, plan: Plan) -> None:
+    """Copies the KV cache scales that vLLM keeps on the CPU from each layer to its repeats.
 
     A layerwise reload renews those only in the layer that the checkpoint names.
     """
-    for layer, visit in zip(plan.visits, visits, strict=True):
-        stored = visits.get_submodule(str(layer))
+    for step, visit in _visits(steps, plan):
+        stored = steps.get_submodule(str(step.layer))
         for source, holder in zip(_cache_holders(stored), _cache_holders(visit), strict=True):
             scales = (key for key in vars(source) if key.endswith(("_scale_float", "_scale_cpu")))
             vars(holder).update({key: vars(source)[key] for key in scales})
@@ -80,7 +106,7 @@ def _revisit(
     names: dict[nn.Module, str],
     registry: dict[str, Any],
 ) -> nn.Module:
-    """Copy the modules on the way to each cache holder, and share every other.
+    """Copies the modules on the path to each attention or Mamba layer, and shares all others.
 
     Sharing modules rather than parameters matters: quantization replaces parameters after
     loading, once per module.

@@ -12,9 +12,9 @@ from typing_extensions import override
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
 from vllm_loop_plugin.checkpoint.diagnose import read_json
+from vllm_loop_plugin.speech import TALKER
 from vllm_loop_plugin.speech.omni_config import speaking_config
 
-TALKER = "Qwen3OmniTalkerForSpeech"
 MAX_FRAMES = 4096  # 328 s, the publisher's limit
 
 _BACKBONE_KEYS = (

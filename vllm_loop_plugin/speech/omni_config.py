@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm_loop_plugin.base.validation import brief
-from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 
 OMNI = "qwen3_omni_moe"
 

@@ -23,7 +23,7 @@ from vllm.config import ModelConfig
 import vllm_loop_plugin
 from tests.support import omni
 from vllm_loop_plugin.cli import app as cli
-from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.api.routes import SpeechRoutes
 from vllm_loop_plugin.speech.api.sentences import split_text
 from vllm_loop_plugin.speech.audio.vocoder import Vocoder

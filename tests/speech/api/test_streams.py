@@ -14,7 +14,7 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 
 import vllm_loop_plugin
 from tests.support import omni
-from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.api.request import SpeechRequest
 from vllm_loop_plugin.speech.api.streams import SpeechStreams
 from vllm_loop_plugin.speech.audio.vocoder import Vocoder

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from vllm_loop_plugin.base.validation import Fields, is_integer
+from vllm_loop_plugin.base.validation import invalid, is_integer, json_object
 
 FINAL_NORM = "final_postnorm"
 # (object, key), the most complete first. Only the last is known to vLLM.
@@ -23,25 +23,20 @@ def read_taps(
     `routed_outputs` are the stored layers whose output is still several streams.
     """
     for parent, key in _PLACES:
-        values = (config.get(parent) or {}) if parent else config
-        fields = Fields(f"The draft's {parent or 'config'}", values)
+        owner = f"The draft's {parent or 'config'}"
+        values = json_object(owner, (config.get(parent) or {}) if parent else config)
         if values.get(key) is not None:
             break
     features: Any = values.get(key)
     has_final_norm = isinstance(features, list) and features[-1:] == [FINAL_NORM]
     read = features[:-1] if has_final_norm else features
     is_valid = isinstance(read, list) and all(is_integer(v) and 0 <= v < len(visits) for v in read)
+    remedy = "Use a draft that was trained for this model and plan."
     if not (is_valid and read and read == sorted(set(read))):
-        fields.refuse(
-            key,
-            f"It must list visits from 0 to {len(visits) - 1} in rising order, and may end in "
-            f"{FINAL_NORM!r}. Use a draft that was trained for this model and plan.",
-        )
+        rule = f"It must list visits from 0 to {len(visits) - 1} in rising order, and may end in"
+        raise invalid(f"{owner}.{key}", features, f"{rule} {FINAL_NORM!r}. {remedy}")
     for visit in read:
         if visits[visit] in routed_outputs:
-            fields.refuse(
-                key,
-                f"The output of visit {visit} is several streams wide, which no draft can read. "
-                "Use a draft that was trained for this model and plan.",
-            )
+            cause = f"The output of visit {visit} is several streams wide, which no draft can read."
+            raise invalid(f"{owner}.{key}", features, f"{cause} {remedy}")
     return [visit + 1 for visit in read] + [len(visits) + 1] * has_final_norm

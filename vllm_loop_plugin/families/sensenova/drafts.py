@@ -1,37 +1,20 @@
-"""Speculative decoding: which drafts a looped model takes, and what each needs of the target."""
+"""Speculative decoding: what an MTP head and a DFlash draft each need from the target model."""
 
 from typing import TYPE_CHECKING, Any
 
-from transformers import PreTrainedConfig
-
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
+from vllm_loop_plugin.families.sensenova import MTP
 from vllm_loop_plugin.families.sensenova.config import RouterSettings
 from vllm_loop_plugin.families.sensenova.dflash import read_taps
-from vllm_loop_plugin.loop.family import MTP, MTP_BASE, SENSENOVA
 from vllm_loop_plugin.loop.plan import Plan
 from vllm_loop_plugin.quantization.exclusions import exclude_dense_layers
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_METHODS = ("ngram",)
-_SENSENOVA_METHODS = ("mtp", "dflash", *_METHODS)
-
-
-def select_mtp(config: PreTrainedConfig) -> None:
-    """Make a SenseNova-Loop config describe its head, as vLLM does with Qwen3.5's."""
-    config.model_type, config.architectures, config.n_predict = "qwen3_5_mtp", [MTP, MTP_BASE], 1
-    config.text_config.mtp_num_hidden_layers = 1
-
 
 def prepare_draft(vllm_config: "VllmConfig", plan: Plan) -> None:
     target, speculation = vllm_config.model_config, vllm_config.speculative_config
-    methods = _SENSENOVA_METHODS if target.architecture in SENSENOVA else _METHODS
-    if speculation.method not in methods:
-        raise ValueError(
-            f"The method in --speculative-config is {speculation.method!r}, which has not been "
-            f"tested with this looped model. Remove the flag, or use {' or '.join(methods)}."
-        )
     draft = speculation.draft_model_config
     if speculation.method == "dflash":
         routing = RouterSettings.of(target.hf_config)

@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.substitution import substituting
+from vllm_loop_plugin.families.sensenova import UPSTREAM
 from vllm_loop_plugin.families.sensenova.config import RouterSettings, embedding_group_size
 from vllm_loop_plugin.families.sensenova.embedding import Int4EmbeddingMethod
 from vllm_loop_plugin.families.sensenova.routed_layer import RoutedLayer, choose_routing_paths
@@ -19,13 +20,12 @@ from vllm_loop_plugin.families.sensenova.steady_decode import (
     offer_steady_decode,
     why_no_steady_decode,
 )
-from vllm_loop_plugin.loop.family import SENSENOVA_BASE
 from vllm_loop_plugin.loop.model import LoopedModel
 from vllm_loop_plugin.quantization.fp4.linear import Fp4LinearMethod
 from vllm_loop_plugin.quantization.svdquant.awq import AwqLinearMethod, take_over_awq_layers
 from vllm_loop_plugin.quantization.svdquant.linear import NunchakuLinearMethod
 
-Qwen3_5: Any = compat.native_model_class(SENSENOVA_BASE)
+Qwen3_5: Any = compat.native_model_class(UPSTREAM)
 
 
 def _packed_embedding(group_size: int, dense: Any) -> VocabParallelEmbedding:
@@ -42,8 +42,6 @@ def _spread_4_bit_layers(decoder: Any) -> None:
 
 
 class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
-    unused_modules = ("loop_gate",)
-
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         group_size = embedding_group_size(vllm_config.model_config.hf_config)
         packed = {"embed_tokens": functools.partial(_packed_embedding, group_size)}

@@ -12,9 +12,9 @@ from vllm_loop_plugin.base.contracts import require_overrides
 from vllm_loop_plugin.base.substitution import substituting
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.ledger import Weights
-from vllm_loop_plugin.loop.family import MTP_BASE, SENSENOVA
+from vllm_loop_plugin.families.sensenova import ARCHITECTURES, UPSTREAM_MTP
 
-Qwen3_5MTP: Any = compat.native_model_class(MTP_BASE)
+Qwen3_5MTP: Any = compat.native_model_class(UPSTREAM_MTP)
 
 # The AWQ checkpoint's copy of the target's final norm, which the target has applied already.
 _UNUSED = ("model.main_norm.",)
@@ -23,12 +23,12 @@ _UNUSED = ("model.main_norm.",)
 class SenseNovaLoopMTP(Qwen3_5MTP):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         require_overrides(type(self))
-        if vllm_config.model_config.architecture not in SENSENOVA:
+        if vllm_config.model_config.architecture not in ARCHITECTURES:
             raise ValueError(
                 "The draft is a SenseNova-Loop checkpoint, whose MTP head fits no other model. "
                 "Name another one in --speculative-config."
             )
-        # vLLM puts the target's in their place, and these may be packed.
+        # Allocate no embedding or LM head: vLLM shares the target model's, which may be quantized.
         shared = dict.fromkeys(("embed_tokens", "lm_head"), lambda _: PPMissingLayer())
         with substituting(shared):
             super().__init__(vllm_config=vllm_config, prefix=prefix)

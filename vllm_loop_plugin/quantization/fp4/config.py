@@ -1,15 +1,13 @@
 """`--quantization loop_fp4`. This module is imported in every process, so it imports little."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from typing_extensions import override
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.quantization import LOOP_FP4
 from vllm_loop_plugin.quantization.base import FourBitConfig
-from vllm_loop_plugin.quantization.fp4.detection import fp4_dialect, stored_quantization
 from vllm_loop_plugin.quantization.fp4.formats import Fp4Format
 from vllm_loop_plugin.quantization.fp4.producers import modelopt
 from vllm_loop_plugin.quantization.fp4.producers.dialects import (
@@ -19,28 +17,6 @@ from vllm_loop_plugin.quantization.fp4.producers.dialects import (
 )
 from vllm_loop_plugin.quantization.fp4.producers.experts_only import ExpertsOnly
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
-
-
-def select_loop_fp4(model_config: "ModelConfig", by_default: bool) -> None:
-    """Check a checkpoint for which the method is named, or pick it for one that has FP4 layers."""
-    asked = str(model_config.quantization).lower() == LOOP_FP4
-    if not (asked or (by_default and model_config.quantization is None)):
-        return
-    config = model_config.hf_config
-    stored = stored_quantization(
-        config, lambda file: get_hf_file_to_dict(file, model_config.model, model_config.revision)
-    )
-    if dialect := fp4_dialect(stored, config.model_type):
-        config.quantization_config, model_config.quantization = dialect.config, LOOP_FP4
-    elif asked:
-        kind = stored.get("quant_algo") or stored.get("format") or stored.get("quant_method")
-        raise ValueError(
-            f"--quantization is {LOOP_FP4}, but the checkpoint has no FP4 layer in a format that "
-            f"it reads: it is {kind or 'not quantized'}. Remove the flag."
-        )
 
 
 class LoopFp4Config(FourBitConfig):
@@ -76,7 +52,7 @@ class LoopFp4Config(FourBitConfig):
     @override
     def from_config(cls, config: dict[str, Any]) -> "LoopFp4Config":
         dialect = read_dialect(config)
-        assert dialect is not None, "select_loop_fp4 has checked the config"
+        assert dialect is not None, "`LoopFp4.select` has checked the config"
         return cls(dialect)
 
     @override

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from vllm_loop_plugin.base.validation import Fields
+from vllm_loop_plugin.base.validation import json_object
 from vllm_loop_plugin.quantization.fp4.producers import modelopt
 from vllm_loop_plugin.quantization.fp4.producers.dialects import Dialect, read_dialect
 from vllm_loop_plugin.quantization.fp4.producers.experts_only import DEEPSEEK_V4_METHOD, ExpertsOnly
@@ -23,7 +23,7 @@ def stored_quantization(
         or getattr(config, "compression_config", None)
         or {}
     )
-    stored = Fields("quantization_config", given).values
+    stored = json_object("quantization_config", given)
     if modelopt.is_modelopt(stored):
         # vLLM would refuse W4A16_NVFP4 in the nested shape, before asking any method.
         stored = modelopt.flatten(stored)

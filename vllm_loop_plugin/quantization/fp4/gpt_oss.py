@@ -10,11 +10,11 @@ from typing_extensions import override
 
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.contracts import require_overrides
-from vllm_loop_plugin.loop.family import GPT_OSS_BASE
+from vllm_loop_plugin.quantization.fp4 import UPSTREAM_GPT_OSS
 from vllm_loop_plugin.quantization.fp4.experts import Fp4ExpertsMethod
 from vllm_loop_plugin.quantization.fp4.formats import REMEDY
 
-GptOss: Any = compat.native_model_class(GPT_OSS_BASE)
+GptOss: Any = compat.native_model_class(UPSTREAM_GPT_OSS)
 
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|down)_proj_?(\w*)")
 _KINDS = {"blocks": "weight", "scales": "weight_scale", "": "weight"}

@@ -42,7 +42,7 @@ def current_situation(scheme: str | None, dtype: torch.dtype) -> Situation:
         capability=current_platform.get_device_capability().to_int() if is_nvidia else None,
         has_humming=importlib.util.find_spec("humming") is not None,
         is_16_bit=dtype.itemsize == 2,
-        kernels=Settings.parse(config.additional_config).kernels,
+        kernels=Settings.of(config.additional_config).kernels,
         linear_backend=next(asked, config.kernel_config.linear_backend),
         batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
     )

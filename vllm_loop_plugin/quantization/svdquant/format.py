@@ -4,9 +4,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
-from vllm_loop_plugin.base.validation import Fields
+from pydantic import Field
+
+from vllm_loop_plugin.base.validation import (
+    LayerPatterns,
+    StrictModel,
+    invalid,
+    json_object,
+)
 from vllm_loop_plugin.quantization import NUNCHAKU
 
 VERSIONS = (1, 2)  # they differ only in AWQ layers
@@ -77,21 +84,18 @@ class NunchakuFormat:
 
     @classmethod
     def parse(cls, quantization_config: object) -> "NunchakuFormat":
-        fields = Fields("quantization_config", quantization_config)
-        version = fields.values.get("format_version", cls.version)
-        if version not in VERSIONS:
+        name = "quantization_config"
+        version = json_object(name, quantization_config).get("format_version", cls.version)
+        if version not in VERSIONS:  # checked first, since a later version may have other keys
             remedy = f"This plugin reads up to version {VERSIONS[-1]}. Upgrade it."
-            fields.refuse("format_version", remedy)
-        keys = ("quant_method", "format_version", "method", "rank", "weight", "activation")
-        fields.allow_only(*keys, *_LISTS)
-        fields.choice("method", ("svdquant",), default="svdquant")
-        precision = _read_precision(fields)
-        rank = fields.integer("rank", 0, HIGHEST_RANK) if "rank" in fields.values else cls.rank
-        ignore, awq, unsigned = (tuple(fields.layer_patterns(key)) for key in _LISTS)
-        read = cls(precision, rank, ignore, awq, unsigned, version)
+            raise invalid(f"{name}.format_version", version, remedy)
+        read = _StoredConfig.parse(name, quantization_config)
+        precision = _read_precision(read)
         if read.unsigned_layers and precision != "int4":
-            fields.refuse("unsigned_layers", "Only int4 has unsigned activations. Remove it.")
-        return read
+            remedy = "Only int4 has unsigned activations. Remove it."
+            raise invalid(f"{name}.unsigned_layers", list(read.unsigned_layers), remedy)
+        lists = (read.ignore, read.awq_layers, read.unsigned_layers)
+        return cls(precision, read.rank, *lists, version)
 
     def to_dict(self) -> dict[str, Any]:
         own = {"quant_method": NUNCHAKU, "format_version": self.version}
@@ -110,13 +114,35 @@ class NunchakuFormat:
         return Scheme.UNSIGNED_INT4 if _is_listed(self.unsigned_layers, names) else Scheme.INT4
 
 
-def _read_precision(fields: Fields) -> str:
-    precisions = {numbers["weight"]["dtype"]: name for name, numbers in _NUMBERS.items()}
-    weight = Fields(f"{fields.name}.weight", fields.values.get("weight", {}))
-    precision = precisions[weight.choice("dtype", list(precisions))]
+class _StoredConfig(StrictModel):
+    quant_method: Any = None
+    format_version: Any = None
+    method: Literal["svdquant"] = "svdquant"
+    rank: int = Field(32, ge=0, le=HIGHEST_RANK, description=f"an integer from 0 to {HIGHEST_RANK}")
+    weight: dict[str, Any] = Field({}, description="a JSON object")
+    activation: dict[str, Any] = Field({}, description="a JSON object")
+    ignore: LayerPatterns = ()
+    awq_layers: LayerPatterns = ()
+    unsigned_layers: LayerPatterns = ()
+
+
+class _Numbers(StrictModel):
+    dtype: Any = None
+    group_size: Any = None
+    scale_dtype: Any = None
+
+
+def _read_precision(config: _StoredConfig) -> str:
+    """The weights' dtype decides every other value of `weight` and `activation`."""
+    if (dtype := config.weight.get("dtype")) not in ("int4", "fp4_e2m1_all"):
+        raise invalid(
+            "quantization_config.weight.dtype", dtype, "Set it to 'int4' or 'fp4_e2m1_all'."
+        )
+    precision = "int4" if dtype == "int4" else "nvfp4"
     for side, expected in _NUMBERS[precision].items():
-        given = Fields(f"{fields.name}.{side}", fields.values.get(side, {}))
-        given.allow_only(*expected)
-        for key, value in expected.items():
-            given.choice(key, [value], default=value)
+        name, given = f"quantization_config.{side}", getattr(config, side)
+        _Numbers.parse(name, given)
+        for key, value in given.items():
+            if value != expected[key]:
+                raise invalid(f"{name}.{key}", value, f"Set it to {expected[key]!r}.")
     return precision

@@ -37,7 +37,7 @@ class NunchakuLinearMethod(LinearMethodBase):
     def __init__(self, scheme: Scheme, rank: int, part_names: list[str]) -> None:
         self.scheme, self._rank, self._part_names = scheme, rank, part_names
         self._vllm_config = get_current_vllm_config()
-        bits = Settings.parse(self._vllm_config.additional_config).svdquant_activation_bits
+        bits = Settings.of(self._vllm_config.additional_config).svdquant_activation_bits
         # Latent attention reads this layer's matrix off its product with an identity.
         is_read_back = part_names[0].endswith(".kv_b_proj")
         if is_read_back and scheme is Scheme.UNSIGNED_INT4:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from vllm_loop_plugin.base.validation import brief
-from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.api.context import Context, read_context
 from vllm_loop_plugin.speech.api.request import BadRequest, SpeechRequest
 from vllm_loop_plugin.speech.api.script import Script

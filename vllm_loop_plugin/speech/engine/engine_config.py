@@ -12,8 +12,8 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.settings import Settings, uses_gpu_kernels
-from vllm_loop_plugin.base.validation import brief, is_integer
-from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.base.validation import brief, is_integer, refuse_flags
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -27,7 +27,7 @@ class TalkerEngineConfig(VerifyAndUpdateConfig):
     @staticmethod
     @override
     def verify_and_update_config(vllm_config: "VllmConfig") -> None:
-        Settings.parse(vllm_config.additional_config)
+        Settings.of(vllm_config.additional_config)
         _refuse_unsupported(vllm_config)
         _check_capture_layers(vllm_config)
         add_to_compile_key(vllm_config)
@@ -89,7 +89,7 @@ def _refuse_unsupported(vllm_config: "VllmConfig") -> None:
     no_split = "it cannot split its input embeddings"
     feeds_back = "the last stage samples the codes that the first stage needs as its next input"
     one_code = "each step makes 16 audio codes, and a draft proposes only the first"
-    for asked, flag, reason in [
+    flags = [
         (vllm_config.speculative_config, "--speculative-config", one_code),
         (vllm_config.lora_config, "--enable-lora", "adapters would skip its code predictor"),
         (has_connector, "A KV connector", "token ids do not identify its KV cache blocks"),
@@ -105,8 +105,7 @@ def _refuse_unsupported(vllm_config: "VllmConfig") -> None:
         (vllm_config.weight_transfer_config, "--weight-transfer-config", WHY_WEIGHTS_ARE_FIXED),
         (model.enable_prompt_embeds, "--enable-prompt-embeds", "it takes embeddings in `context`"),
         (model.runner_type != "generate", f"--runner {model.runner_type}", "it only speaks"),
-    ]:
-        if asked:
-            raise ValueError(f"{flag} does not work with the Talker: {reason}. Remove the flag.")
+    ]
+    refuse_flags("the Talker", ((on, flag, f"{why}. Remove the flag.") for on, flag, why in flags))
     if problem := compat.why_not_v2_runner(vllm_config):
         raise ValueError(f"The Talker needs vLLM's V2 model runner, {problem}.")

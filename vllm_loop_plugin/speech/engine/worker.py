@@ -9,9 +9,9 @@ from typing_extensions import override
 from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_loop_plugin.base import compat
+from vllm_loop_plugin.base import registry
 from vllm_loop_plugin.base.contracts import require_overrides
-from vllm_loop_plugin.loop.family import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.engine.engine_config import WHY_WEIGHTS_ARE_FIXED
 from vllm_loop_plugin.speech.utterance import RejectTextRequests
 from vllm_loop_plugin.speech.weights import read_part, talker_name
@@ -37,7 +37,7 @@ class TalkerLoader(DefaultModelLoader):
 class TalkerWorkerMixin(_AnyWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_overrides(type(self), TalkerLoader, RejectTextRequests)
-        compat.register_model_loader(TALKER_CONFIG_FORMAT, TalkerLoader)
+        registry.register_model_loader(TALKER_CONFIG_FORMAT, TalkerLoader)
         super().__init__(*args, **kwargs)
 
     @override

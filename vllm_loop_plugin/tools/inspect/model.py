@@ -6,10 +6,13 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from vllm_loop_plugin.base.validation import Fields
+from vllm_loop_plugin.base.validation import invalid, is_integer
+from vllm_loop_plugin.families.ordinary import DECODERS
+from vllm_loop_plugin.families.sensenova import UPSTREAM
 from vllm_loop_plugin.families.sensenova.config import RouterSettings, SenseNovaLoopConfig
-from vllm_loop_plugin.loop import config as loop_config
-from vllm_loop_plugin.loop.family import SENSENOVA_BASE, family_of
+from vllm_loop_plugin.families.sensenova.family import SenseNova
+from vllm_loop_plugin.features import family_of
+from vllm_loop_plugin.loop.overrides import refuse_stray_settings
 from vllm_loop_plugin.loop.plan import MAX_VISITS, Plan
 from vllm_loop_plugin.quantization import NUNCHAKU
 from vllm_loop_plugin.quantization.fp4.detection import (
@@ -43,11 +46,11 @@ class Model:
 
     @property
     def is_sensenova(self) -> bool:
-        return loop_config.is_sensenova(self.config)
+        return isinstance(family_of(self.config), SenseNova)
 
     @property
     def is_looped(self) -> bool:
-        return loop_config.asks_for_a_loop(self.config, overrides={})
+        return family_of(self.config) is not None
 
     @property
     def needs_the_plugin(self) -> bool:
@@ -75,7 +78,10 @@ class Model:
 
 
 def _field(config: Any, name: str, most: int) -> int:
-    return Fields("config", {name: getattr(config, name, None)}).integer(name, 1, most)
+    value: Any = getattr(config, name, None)
+    if not (is_integer(value) and 1 <= value <= most):
+        raise invalid(f"config.{name}", value, f"Set it to an integer from 1 to {most}.")
+    return value
 
 
 def _rope_factor(text: Any) -> float:
@@ -83,7 +89,9 @@ def _rope_factor(text: Any) -> float:
     for each in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
         if each.get("rope_type", each.get("type")) not in _SCALED_ROPES:
             factor = each.get("factor", factor)
-    return Fields("rope_parameters", {"factor": factor or 1}).positive_number("factor", 1)
+    if not (isinstance(factor or 1, int | float) and 0 < (factor or 1) < 1e300):
+        raise invalid("rope_parameters.factor", factor, "Set it to a finite number above 0.")
+    return factor or 1
 
 
 def _override(config: PreTrainedConfig, overrides: dict[str, Any]) -> None:
@@ -113,13 +121,15 @@ def _read_config(source: Source, overrides: dict[str, Any]) -> PreTrainedConfig:
 
 def read_model(source: Source, overrides: dict[str, Any]) -> Model:
     config = _read_config(source, overrides)
-    quantization, family = stored_quantization(config, source.json), family_of(config.model_type)
+    quantization, family = stored_quantization(config, source.json), DECODERS.get(config.model_type)
     formats = (quantization, fp4_dialect(quantization, config.model_type))
-    if loop_config.asks_for_a_loop(config, overrides):
-        loop_config.complete_config(config, source.config())
-        parts = (config, config.get_text_config(), loop_config.plan_of(config), *formats)
-        if loop_config.is_sensenova(config):
-            return Model("SenseNova-Loop", *parts, RouterSettings.of(config), SENSENOVA_BASE)
+    looped = family_of(config)
+    refuse_stray_settings(config, overrides, looped)
+    if looped is not None:
+        looped.complete_config(config, source.config())
+        parts = (config, config.get_text_config(), looped.plan(config), *formats)
+        if isinstance(looped, SenseNova):
+            return Model(looped.title, *parts, RouterSettings.of(config), UPSTREAM)
         assert family is not None
         return Model(f"{config.model_type}, looped", *parts, None, family.architecture)
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from vllm_loop_plugin.checkpoint.ledger import Shape
 from vllm_loop_plugin.checkpoint.tokenizer_files import NO_VOCABULARY, has_vocabulary
-from vllm_loop_plugin.loop.family import LOOPED, TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.loop import LOOPED
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.weights import talker_name
 from vllm_loop_plugin.tools.inspect import layers
 from vllm_loop_plugin.tools.inspect.caches import Cache, cache_of

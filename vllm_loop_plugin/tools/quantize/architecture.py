@@ -11,21 +11,29 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from vllm_loop_plugin.base.validation import Fields, one_line
-from vllm_loop_plugin.families.sensenova.config import RouterSettings, SenseNovaLoopConfig
-from vllm_loop_plugin.loop.config import asks_for_a_loop, complete_config, plan_of
-from vllm_loop_plugin.loop.family import FAMILIES, MINICPM3, SENSENOVA_BASE, SENSENOVA_MODEL_TYPE
+from vllm_loop_plugin import minicpm3
+from vllm_loop_plugin.base.validation import invalid, one_line
+from vllm_loop_plugin.families.ordinary import DECODERS
+from vllm_loop_plugin.features import families, family_of
+from vllm_loop_plugin.loop.family import Family
+from vllm_loop_plugin.loop.overrides import refuse_stray_settings
 from vllm_loop_plugin.loop.plan import Plan
 from vllm_loop_plugin.tools.quantize.names import Names, names_of
 
-# The format has no experts.
-_LOOPABLE = tuple(name for name in FAMILIES if not name.endswith("_moe"))
-MODEL_TYPES = (*_LOOPABLE, SENSENOVA_MODEL_TYPE, "granite", "olmo2", "phi3", "smollm3")
+# The families that have a `model_type` of their own, and a model in transformers to calibrate on.
+_FAMILIES: dict[str, Any] = {
+    family.config_class.model_type: family
+    for family in families()
+    if family.config_class and family.reference_type
+}
+# MoE models cannot be quantized to this format.
+_DENSE_DECODERS = tuple(name for name in DECODERS if not name.endswith("_moe"))
+MODEL_TYPES = (*_DENSE_DECODERS, *_FAMILIES, "granite", "olmo2", "phi3", "smollm3")
 # Other classes that vLLM serves these types with.
 _SAME_MODEL = {
     "llama": ("MistralForCausalLM", "LLaMAForCausalLM"),
     "mistral": ("LlamaForCausalLM",),
-    "minicpm3": (MINICPM3,),
+    "minicpm3": (minicpm3.ARCHITECTURE,),
 }
 
 
@@ -33,7 +41,8 @@ _SAME_MODEL = {
 class Architecture:
     config: PreTrainedConfig
     plan: Plan
-    routers: RouterSettings | None
+    family: Family | None  # None for a model that is not looped
+    served: PreTrainedConfig  # a copy of `config`, as the family has completed it for vLLM
     dtype: torch.dtype  # of the 16-bit tensors to be written
 
     @property
@@ -42,7 +51,11 @@ class Architecture:
 
     @property
     def names(self) -> Names:
-        return names_of(self.config.model_type)
+        return names_of(_reference_type(self.config.model_type))
+
+    @property
+    def unused_modules(self) -> tuple[str, ...]:
+        return self.family.unused_modules if self.family else ()
 
     @property
     def is_tied(self) -> bool:
@@ -67,37 +80,42 @@ class Architecture:
 
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> "Architecture":
-        fields, model_type = Fields("config", stored), stored.get("model_type")
+        model_type = stored.get("model_type")
         if model_type not in MODEL_TYPES:
-            fields.refuse("model_type", f"Only these can be quantized: {', '.join(MODEL_TYPES)}.")
+            remedy = f"Only these can be quantized: {', '.join(MODEL_TYPES)}."
+            raise invalid("config.model_type", model_type, remedy)
         config = _build_config(model_type, stored)
-        text, routers = config.get_text_config(), None
-        plan = Plan(text.num_hidden_layers, (range(text.num_hidden_layers),))
-        if asks_for_a_loop(config, overrides={}):
-            served = copy.deepcopy(config)  # which is then named and set up for vLLM's classes
-            complete_config(served, stored)
-            plan, routers = plan_of(served), RouterSettings.of(served)
+        text, family, served = config.get_text_config(), family_of(config), copy.deepcopy(config)
+        refuse_stray_settings(config, family=family)
+        if family is None:
+            _check_class(stored.get("architectures"), model_type)
+            plan = Plan(text.num_hidden_layers, (range(text.num_hidden_layers),))
         else:
-            _check_class(fields, model_type)
+            family.complete_config(served, stored)
+            plan = family.plan(served)
         dtype = torch.float16 if (config.dtype or text.dtype) == torch.float16 else torch.bfloat16
-        return cls(config, plan, routers, dtype)
+        return cls(config, plan, family, served, dtype)
+
+
+def _reference_type(model_type: str) -> str:
+    return _FAMILIES[model_type].reference_type if model_type in _FAMILIES else model_type
 
 
 def _class_name(model_type: str) -> str:
-    if model_type == SENSENOVA_MODEL_TYPE:
-        return SENSENOVA_BASE
-    if model_type in FAMILIES:
-        return FAMILIES[model_type].architecture
+    """The name of the model's class in transformers."""
+    model_type = _reference_type(model_type)
+    if model_type in DECODERS:
+        return DECODERS[model_type].architecture
     return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
 
 
-def _check_class(fields: Fields, model_type: str) -> None:
+def _check_class(named: object, model_type: str) -> None:
     """vLLM builds the class in `architectures`, so that must be the model that is calibrated."""
-    own, named = _class_name(model_type), fields.values.get("architectures")
+    own = _class_name(model_type)
     allowed = (own, *_SAME_MODEL.get(model_type, ()))
     if not (isinstance(named, list) and named and named[0] in allowed):
         remedy = f'Only {own} can be quantized. If the model is one, set it to ["{own}"].'
-        fields.refuse("architectures", remedy)
+        raise invalid("config.architectures", named, remedy)
 
 
 @contextlib.contextmanager
@@ -113,8 +131,8 @@ def _blaming_the_config(model_type: str) -> Iterator[None]:
 
 
 def _build_config(model_type: str, stored: dict[str, Any]) -> PreTrainedConfig:
-    is_ours = model_type == SENSENOVA_MODEL_TYPE
-    config_class = SenseNovaLoopConfig if is_ours else CONFIG_MAPPING[model_type]
+    family = _FAMILIES.get(model_type)
+    config_class = family.config_class if family else CONFIG_MAPPING[model_type]
     with _blaming_the_config(model_type):
         config = config_class.from_dict(copy.deepcopy(stored))
     if model_type == "minicpm3":  # transformers wants a factor, which the published file lacks

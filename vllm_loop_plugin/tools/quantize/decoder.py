@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from vllm_loop_plugin.families.sensenova.reference_layer import RoutedLayer
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.inventory import read_checked
 from vllm_loop_plugin.tools.quantize.source import Source
@@ -54,11 +53,11 @@ class Decoder:
         return f"{self._names.decoder}layers.{index}."
 
     def empty_layer(self, index: int) -> nn.Module:
-        routers = self.architecture.routers
+        family, served = self.architecture.family, self.architecture.served
         with torch.device("meta"):
             layer = type(self._shell.model.layers[index])(self._shell.config, index)
-            if routers is not None and index in routers.layers:
-                layer = RoutedLayer(layer, index, routers)
+            if family is not None:
+                layer = family.reference_layer(served, layer, index)
         return layer.eval().requires_grad_(False)
 
     def layer(

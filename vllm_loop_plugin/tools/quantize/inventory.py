@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES
-from vllm_loop_plugin.loop.config import is_sensenova
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.source import Source
 
@@ -17,7 +16,7 @@ _REMEDY = "Check that config.json describes these weights, or download them agai
 
 def use_published_names(source: Source, architecture: Architecture) -> None:
     names = architecture.names
-    source.rename(names.published)
+    source.rename(lambda name: names.published(name, architecture.unused_modules))
     # Of two tied tensors, a writer may keep either.
     if architecture.is_tied and names.embedding not in source:
         source.rename(lambda name: names.embedding if name == names.head else name)
@@ -53,9 +52,8 @@ def check_beside_decoder(
     tower = {} if lacks_tower(source, architecture) else architecture.tower_shapes()
     for name, shape in tower.items():
         read_checked(source, name, shape)
-    unused = architecture.names.unused
-    if is_sensenova(architecture.config):  # training leaves a gate that inference never runs
-        unused += (f"{architecture.names.decoder}loop_gate.",)
+    names = architecture.names
+    unused = (*names.unused, *(f"{names.decoder}{name}." for name in architecture.unused_modules))
     for name in source.names:
         if name not in in_decoder and name not in tower and not name.startswith(unused):
             raise ValueError(f"Tensor {name} is unexpected. {_REMEDY}")

@@ -7,11 +7,9 @@ Trainers and releases of transformers put other prefixes before the same tensors
 import re
 from dataclasses import dataclass
 
-from vllm_loop_plugin.loop.family import SENSENOVA_MODEL_TYPE
-
 # `base_model` comes from PEFT, `module` from DistributedDataParallel, `_orig_mod` from compiling.
 _WRAPPERS = re.compile(r"^((model|language_model|base_model|module|_orig_mod)\.)*")
-_IN_THE_DECODER = ("embed_tokens.", "layers.", "norm.", "loop_gate.")
+_IN_THE_DECODER = ("embed_tokens", "layers", "norm")
 _COMPUTED = ("inv_freq", "position_ids")  # buffers that old releases of transformers saved
 
 
@@ -26,23 +24,25 @@ class Names:
     def embedding(self) -> str:
         return f"{self.decoder}embed_tokens.weight"
 
-    def published(self, name: str) -> str | None:
-        """None for a tensor that is no weight. A name that is not known stays as it is."""
+    def published(self, name: str, more_modules: tuple[str, ...] = ()) -> str | None:
+        """Returns None for a tensor that is no weight, and an unknown name as it is.
+
+        `more_modules` are those that a looped family adds to the decoder.
+        """
         if name.endswith(_COMPUTED):
             return None
         bare = _WRAPPERS.sub("", name)
-        if bare.startswith(_IN_THE_DECODER):
+        module, _, rest = bare.partition(".")
+        if module in (*_IN_THE_DECODER, *more_modules):
             return self.decoder + bare
         if bare == "lm_head.weight":
             return self.head
-        module, _, rest = bare.partition(".")
         for prefix in (*self.towers, *self.unused):
             if _WRAPPERS.sub("", prefix).startswith(f"{module}."):
                 return prefix + rest.removeprefix("vision_model.")
         return name
 
 
-_QWEN3_5 = "model.language_model."
 _BY_MODEL_TYPE = {
     "gemma3": Names(
         "language_model.model.",
@@ -50,10 +50,7 @@ _BY_MODEL_TYPE = {
         towers=("vision_tower.vision_model.", "multi_modal_projector."),
     ),
     "qwen3_5_text": Names(unused=("mtp.",)),
-    **dict.fromkeys(
-        ("qwen3_5", SENSENOVA_MODEL_TYPE),
-        Names(_QWEN3_5, towers=("model.visual.",), unused=("mtp.",)),
-    ),
+    "qwen3_5": Names("model.language_model.", towers=("model.visual.",), unused=("mtp.",)),
 }
 
 

@@ -3,13 +3,15 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
 from compressed_tensors.utils.match import is_match, match_targets
+from pydantic import BaseModel
 from torch import nn
 
-from vllm_loop_plugin.base.validation import Fields
+from vllm_loop_plugin.base.validation import LayerPatterns, invalid, validate
 from vllm_loop_plugin.quantization.fp4.formats import (
     COMPRESSED_MXFP4,
     COMPRESSED_NVFP4,
@@ -24,17 +26,32 @@ def _is_fp4(arguments: Any) -> bool:
     return arguments is not None and (arguments.num_bits, arguments.type) == (4, "float")
 
 
+class _Config(BaseModel):
+    ignore: LayerPatterns = ()
+    config_groups: dict[str, Any] | None = None
+    sparsity_config: dict[str, Any] | None = None
+
+
+def _read_group(name: str, group: object) -> QuantizationScheme:
+    """A group is a scheme, or a preset's name with a list of targets."""
+    key = f"quantization_config.config_groups.{name}"
+    library = f"The installed compressed-tensors {version('compressed-tensors')} cannot read it"
+    try:
+        if isinstance(group, list):
+            return preset_name_to_scheme(name, group)
+        return validate(QuantizationScheme, key, group)
+    except KeyError:
+        raise invalid(key, group, f"{library}: it has no such preset. Upgrade vLLM.") from None
+    except ValueError as error:
+        raise ValueError(f"{error} {library}: correct the config, or upgrade vLLM.") from None
+
+
 class CompressedTensors:
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
-        self._excluded = Fields("quantization_config", config).layer_patterns("ignore")
-        # A group is a scheme, or a preset's name with a list of targets.
-        groups = [
-            preset_name_to_scheme(name, group)
-            if isinstance(group, list)
-            else QuantizationScheme.model_validate(group)
-            for name, group in (config.get("config_groups") or {}).items()
-        ]
+        self._parsed = validate(_Config, "quantization_config", config)
+        self._excluded = list(self._parsed.ignore)
+        groups = [_read_group(*group) for group in (self._parsed.config_groups or {}).items()]
         self._schemes = {target: group for group in groups for target in group.targets}
         self._linear = nn.Linear(1, 1, device="meta")  # what the quantizer saw
 
@@ -45,6 +62,8 @@ class CompressedTensors:
     def refuse_unsupported(self) -> None:
         if self.config.get("transform_config"):
             raise unsupported("a transform_config (rotations at run time)")
+        if (sparsity := (self._parsed.sparsity_config or {}).get("format", "dense")) != "dense":
+            raise unsupported(f"a sparsity_config with the format {sparsity!r}")
         for weights in (scheme.weights for scheme in self._schemes.values()):
             if _is_fp4(weights) and not (
                 weights.symmetric and (weights.strategy, weights.group_size) in _FORMATS

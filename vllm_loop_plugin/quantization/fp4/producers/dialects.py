@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from vllm_loop_plugin.base.validation import Fields
+from vllm_loop_plugin.base.validation import json_object
 from vllm_loop_plugin.quantization.fp4.formats import split_layer
 from vllm_loop_plugin.quantization.fp4.producers.experts_only import (
     DEEPSEEK_V4_METHOD,
@@ -25,7 +25,7 @@ class Dialect(Protocol):
 
 
 def read_dialect(quantization_config: object) -> Dialect | None:
-    config = Fields("quantization_config", quantization_config).values
+    config = json_object("quantization_config", quantization_config)
     if is_modelopt(config):
         return ModelOpt(config)
     if str(config.get("quant_method", "")).lower().replace("_", "-") == "compressed-tensors":

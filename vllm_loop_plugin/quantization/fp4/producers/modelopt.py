@@ -6,7 +6,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from vllm_loop_plugin.base.validation import Fields
+from pydantic import BaseModel
+
+from vllm_loop_plugin.base.validation import LayerPatterns, json_object, validate
 from vllm_loop_plugin.quantization.fp4.formats import MODELOPT_NVFP4, Fp4Format, unsupported
 
 MIXED = "MIXED_PRECISION"
@@ -30,7 +32,7 @@ def is_modelopt(config: dict[str, Any]) -> bool:
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
     """The shape of `config.json`, from that or from the nested one of `hf_quant_config.json`."""
     outer = {key: value for key, value in config.items() if key != "quantization"}
-    inner = Fields("hf_quant_config.quantization", config.get("quantization") or {}).values
+    inner = json_object("hf_quant_config.quantization", config.get("quantization") or {})
     return outer | inner | {"quant_method": "modelopt"}
 
 
@@ -42,22 +44,21 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
+class _Exclusions(BaseModel):
+    ignore: LayerPatterns = ()
+    exclude_modules: LayerPatterns = ()
+
+
 class ModelOpt:
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = flatten(config)
-        fields = Fields("quantization_config", self.config)
-        self._excluded: list[str] = []
-        for key in ("ignore", "exclude_modules"):
-            self._excluded += fields.layer_patterns(key)
+        lists = validate(_Exclusions, "quantization_config", self.config)
+        self._excluded = lists.ignore + lists.exclude_modules
         self._layers: dict[str, dict[str, Any]] | None = None
         if _algorithm(self.config) == MIXED:
-            layers = Fields(
-                "quantization_config.quantized_layers", self.config.get("quantized_layers")
-            )
-            self._layers = {
-                name: Fields(f"{layers.name}.{name}", recipe).values
-                for name, recipe in layers.values.items()
-            }
+            key = "quantization_config.quantized_layers"
+            layers = json_object(key, self.config.get("quantized_layers"))
+            self._layers = {name: json_object(f"{key}.{name}", layers[name]) for name in layers}
 
     def _recipes(self) -> list[dict[str, Any]]:
         return [self.config] if self._layers is None else list(self._layers.values())
