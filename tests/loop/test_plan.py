@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_loop_plugin.loop.plan import Plan
+from vllm_loop_plugin.loop.plan import Between, Plan, Visit
 
 
 def test_the_published_plan():
@@ -15,6 +15,14 @@ def test_slices_may_overlap_skip_and_go_back():
     plan = Plan.parse({"slices": [[3, 5], [0, 1], [3, 4]]}, 6)
     assert plan.visits == (3, 4, 0, 3)
     assert str(plan) == "4 visits of 6 stored layers (3 skipped): 3-4, 0, 3"
+
+
+def test_steps_know_their_pass_and_what_runs_between_passes():
+    slices = (range(1), range(1, 3), range(1, 3), range(2, 4))
+    first, second = [Visit(1, 0), Visit(2, 0)], [Visit(1, 1), Visit(2, 1)]
+    visits = (Visit(0, 0), *first, *second, Visit(2, 2), Visit(3, 0))
+    assert Plan(4, slices).steps == visits
+    assert Plan(4, slices, runs_between_passes=True).steps == (*visits[:3], Between(1), *visits[3:])
 
 
 @given(st.data())
