@@ -63,7 +63,12 @@ class ModulesOnDisk:
             if name not in self._kinds or self.has_scales(part) == is_quantized:
                 continue
             if is_quantized:
-                raise ValueError(f"The checkpoint lacks {name}.weight_scale. {REMEDY}")
+                raise ValueError(
+                    f"The checkpoint lacks {name}.weight_scale, though its config quantizes that "
+                    "layer. If the layer is not quantized, add its name to the config's `ignore` "
+                    "list, whose entries match only whole parts of a name, or use `*`. Otherwise "
+                    "download the checkpoint again."
+                )
             raise ValueError(
                 f"The checkpoint has {name}.weight_scale, but the config excludes that layer, "
                 f"ties it to the embedding, or gives it a format that vLLM lacks. {REMEDY}"

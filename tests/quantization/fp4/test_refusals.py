@@ -81,6 +81,14 @@ def test_a_config_that_splits_a_fused_layer(config, tmp_path):
         (config_for("compressed", ignore=["re:*lm_head"]), "Correct the regular expression"),
         (q.modelopt_config("MIXED_PRECISION"), "quantized_layers is None"),
         (config_for("compressed", transform_config={"config_groups": {}}), "transform_config"),
+        (config_for("compressed", sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
+        (
+            q.compressed_config(q.compressed_group("nvfp4") | {"weight": {}}),
+            r"config_groups\.\w+ has the unknown key 'weight'.* mean 'weights'.* upgrade vLLM",
+        ),
+        (config_for("compressed", config_groups={"NVFP5": ["Linear"]}), "no such preset"),
+        (q.modelopt_config("MXFP8", moe_quant_algo="NVFP4"), "no FP4 layer .* it is MXFP8"),
+        ({"quant_method": "quark"}, "no FP4 layer .* it is quark"),
     ],
 )
 def test_a_config_that_is_refused(config, message, tmp_path):
@@ -106,6 +114,14 @@ def test_a_config_that_is_refused(config, message, tmp_path):
 def test_a_config_that_disagrees_with_the_tensors(rules, config, message, tmp_path):
     write(tmp_path, rules | {"_proj": q.nvfp4("compressed")}, config)
     with pytest.raises(ValueError, match=message):
+        load_model(tmp_path, **LOOP_FP4)
+
+
+def test_an_exclusion_by_part_of_a_word_is_explained(tmp_path):
+    """vLLM's own ModelOpt method matches substrings, so there `down` excludes `down_proj`."""
+    rules = {"down_proj": None, "_proj": q.nvfp4("modelopt")}
+    write(tmp_path, rules, q.modelopt_config(ignore=["lm_head", "down"]))
+    with pytest.raises(ValueError, match=r"down_proj\.weight_scale.* only whole parts of a name"):
         load_model(tmp_path, **LOOP_FP4)
 
 
