@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 # A model belongs to the first family that claims its config.
 FAMILIES = (
     "families.sensenova.family:SenseNova",
+    "families.ouro:Ouro",
     "families.ordinary:OrdinaryDecoders",
 )
 # They select in this order: the quantization methods need to know which class was chosen.

@@ -1,0 +1,82 @@
+"""The cases of `tests/data/family-goldens`: their checkpoints, requests and expected answers."""
+
+import json
+import zlib
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import PreTrainedTokenizerFast
+
+from tests.support import ROOT
+from tests.support.requests import LogProbs, Request
+from tests.support.sensenova_checkpoint import byte_tokenizer
+
+FOLDER = ROOT / "tests/data/family-goldens"
+BF16_LIMIT, FP32_LIMIT = 0.04, 0.003
+# All tokens after the first 28 are the same one, so decoding can start after either prefix.
+_PREFIXES = (28, 33)
+
+
+def read_case(name):
+    return json.loads((FOLDER / f"{name}.json").read_text())
+
+
+def _ouro_shapes(config):
+    hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    q, kv = (config["head_dim"] * config[f"num_{n}_heads"] for n in ("attention", "key_value"))
+    norms = (f"{at}_layernorm{n}" for at in ("input", "post_attention") for n in ("", "_2"))
+    layer = dict.fromkeys(norms, (hidden,)) | {
+        "self_attn.q_proj": (q, hidden),
+        "self_attn.k_proj": (kv, hidden),
+        "self_attn.v_proj": (kv, hidden),
+        "self_attn.o_proj": (hidden, q),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    shapes = {
+        "model.embed_tokens.weight": (vocab, hidden),
+        "model.norm.weight": (hidden,),
+        "model.early_exit_gate.weight": (1, hidden),
+        "model.early_exit_gate.bias": (1,),
+        "lm_head.weight": (vocab, hidden),
+    }
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
+    return shapes
+
+
+def _draw(name, shape, case):
+    """A function of the case's seed and the tensor's name, and exact in BF16."""
+    seed = zlib.crc32(f"{case['seed']}/{name}".encode())
+    noise = np.random.RandomState(seed).standard_normal(shape)
+    if name.endswith("bias"):
+        values = 0.5 * noise
+    elif len(shape) == 1:
+        values = 1 + 0.3 * noise
+    else:
+        values = noise if "embed_tokens" in name else noise / np.sqrt(shape[1])
+    for part, factor in case["scales"].items():
+        values = values * (factor if part in name else 1)
+    return torch.from_numpy(values).bfloat16()
+
+
+def write_case(name, folder):
+    case = read_case(name)
+    shapes = _ouro_shapes(case["config"])
+    tensors = {tensor: _draw(tensor, shape, case) for tensor, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(case["config"]))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token="<|im_end|>")
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def requests_and_answers(name, variant):
+    """The whole sequence as a prompt, and two prefixes of it that are decoded to its end."""
+    stored = load_file(FOLDER / f"{name}.safetensors")
+    tokens, rows = stored["tokens"].tolist(), stored[variant]
+    lengths = (len(tokens), *_PREFIXES)
+    requests = [Request(tokens[:n], len(tokens) - n + 1, forced_token=tokens[-1]) for n in lengths]
+    return requests, [LogProbs(rows[: n - 1], rows[n - 1 :]) for n in lengths]
