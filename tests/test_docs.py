@@ -49,6 +49,14 @@ def test_the_headline_ratios_are_those_of_the_chart_and_the_benchmarks():
     assert [ratio for ratio in ratios if ratio not in benchmarks] == []
 
 
+def test_the_architecture_page_lists_every_patch():
+    source = "".join(file.read_text() for file in (ROOT / "vllm_loop_plugin").rglob("*.py"))
+    patched = re.findall(r'\bwrap\(.*, "(\w+)", ', source)
+    table = (ROOT / "docs/architecture.md").read_text().partition("## Patches")[2]
+    assert len(patched) > 10
+    assert [name for name in patched if not re.search(rf"\b{name}`", table)] == []
+
+
 def test_troubleshooting_quotes_the_sources_messages():
     trees = (ast.parse(file.read_text()) for file in (ROOT / "vllm_loop_plugin").rglob("*.py"))
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))

@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.contracts.hopper import TensorsOnTheHost
 from tests.quantization.fp4.test_experts_engine import write_gpt_oss
-from tests.support import families, goldens, nunchaku, omni, published
+from tests.support import families, family_goldens, goldens, nunchaku, omni, published
 from tests.support import quantize as q
 from tests.support.configs import single_rank
 from vllm_loop_plugin.families.ordinary import DECODERS
@@ -53,6 +53,7 @@ CHECKPOINTS = {
     "sensenova-nvfp4": (published.nvfp4_w4a16, {}),
     "sensenova-mixed": (published.mixed, {}),
     "sensenova-awq": (published.awq, {}),
+    "ouro": (functools.partial(family_goldens.write_case, "ouro"), {}),
     **{f"looped-{family}": (functools.partial(_looped, family), {}) for family in DECODERS},
     "minicpm3": (functools.partial(families.write_model, "minicpm3", num_hidden_layers=2), {}),
     "talker": (omni.write_checkpoint, {"config_format": "qwen3_omni_talker"}),

@@ -32,6 +32,7 @@ def decoder_of(model):
         ("sensenova-nvfp4", "SenseNovaLoopForConditionalGeneration", "loop_fp4", BREAKABLE),
         ("sensenova-mixed", "SenseNovaLoopForConditionalGeneration", "loop_fp4", BREAKABLE),
         ("sensenova-awq", "Qwen3_5LoopForConditionalGeneration", "auto_awq", BREAKABLE),
+        ("ouro", "OuroForCausalLM", None, COMPILED),
         ("looped-llama", "LoopedLlamaForCausalLM", None, COMPILED),
         ("looped-qwen3_5", "LoopedQwen3_5ForConditionalGeneration", None, BREAKABLE),
         ("minicpm3", "LatentMiniCPM3ForCausalLM", None, COMPILED),

@@ -16,7 +16,6 @@ MLA, MOE = f"{LAYERS}.attention.mla_attention", f"{LAYERS}.fused_moe"
 
 # What we read or set beyond vLLM's documented interface, where building a model does not show it.
 ATTRIBUTES = {
-    "vllm.model_executor.model_loader": "_LOAD_FORMAT_TO_MODEL_LOADER",
     "vllm.model_executor.model_loader:DefaultModelLoader": "counter_before_loading_weights Source",
     "vllm.model_executor.model_loader.reload.direct": "direct_reload_refusal",
     "vllm.model_executor.models.minicpm3:MiniCPM3Model": "_maybe_add_hidden_state",
@@ -112,7 +111,11 @@ LOOKED_FOR = {
 def test_registration_meets_no_error():
     import vllm
 
-    vllm_loop_plugin._register()
+    from vllm_loop_plugin import features
+
+    vllm_loop_plugin.register()
+    for table in (features.FAMILIES, features.FEATURES):
+        assert [feature.fault for feature in features._load(table)] == [None] * len(table)
     assert "LoopedQwen3ForCausalLM" in vllm.ModelRegistry.get_supported_archs()
 
 

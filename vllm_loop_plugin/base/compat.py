@@ -33,14 +33,14 @@ def warn_if_vllm_is_untested() -> None:
 
 
 def why_not_v2_runner(vllm_config: Any) -> str | None:
-    """0.32 may fall back to V1, which ignores a model's state. 0.36 has only V2."""
+    """0.32 may fall back to the V1 model runner, which ignores `ModelState`. 0.36 has only V2."""
     if getattr(vllm_config, "use_v2_model_runner", True):
         return None
     return "but this run would use V1. Set VLLM_USE_V2_MODEL_RUNNER=1, or upgrade vLLM"
 
 
 def is_unset(setting: object) -> bool:
-    """Whether the user left a field of vLLM's config open. An explicit `NONE` is falsy as well."""
+    """Whether the user left a field of vLLM's config unset. An explicit `NONE` counts as set."""
     from vllm.config import utils
 
     if hasattr(utils, "is_runtime_default"):  # 0.32 marks such a field with None

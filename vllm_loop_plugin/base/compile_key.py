@@ -1,4 +1,7 @@
-"""vLLM's compile cache is keyed on `additional_config`, but not on code that builds models."""
+"""Adds the plugin's source to the key of vLLM's torch.compile cache.
+
+vLLM's key covers `additional_config`, but not the code that builds a model.
+"""
 
 import functools
 import hashlib
@@ -22,7 +25,7 @@ def add_to_compile_key(vllm_config: "VllmConfig", choice: str = "") -> None:
 
 
 def require_config_hook(vllm_config: "VllmConfig") -> None:
-    """Proves that vLLM ran our config hook, which refuses flags and is first to add to the key."""
+    """Proves that vLLM ran the model's config hook, which refuses flags and adds to the key."""
     settings = vllm_config.additional_config
     if isinstance(settings, dict) and _KEY not in settings:
         raise BrokenContractError("vLLM did not run the plugin's checks of the engine's settings")

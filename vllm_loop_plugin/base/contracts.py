@@ -64,7 +64,7 @@ def _function_of(member: Any) -> Any:
 
 def _takes_the_same_arguments(ours: Callable[..., Any], stock: Any) -> bool:
     """An argument may have been renamed, but not moved, dropped, or added unseen."""
-    if not callable(stock):  # an attribute, which we make a property
+    if not callable(stock):  # an attribute, which the plugin makes a property
         return True
     own, theirs = (list(inspect.signature(f).parameters.values()) for f in (ours, stock))
     we_take_any, they_take_any = (any(p.kind in _ANY_NUMBER for p in ps) for ps in (own, theirs))

@@ -1,4 +1,4 @@
-"""Faults of vLLM's CPU engine that give our models a wrong result, or let a request kill it."""
+"""Works around bugs in vLLM's CPU engine that give a wrong result or let a request kill it."""
 
 import importlib.util
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ _V1_RUNNER = "vllm.v1.worker.cpu_model_runner"
 
 
 def fix_cpu_engine(vllm_config: "VllmConfig") -> None:
-    """Call it while the model is built. It can be repeated."""
+    """Call this while one of the plugin's models is built. It can be repeated."""
     if not current_platform.is_cpu():
         return
     if why_not := why_no_prefix_cache(vllm_config):
@@ -32,7 +32,7 @@ def fix_cpu_engine(vllm_config: "VllmConfig") -> None:
 
 
 def why_no_prefix_cache(vllm_config: "VllmConfig") -> str | None:
-    """Of a prefix cache that is on, but with which the first request would kill the engine."""
+    """Returns a reason if prefix caching is on and the first request would crash with it."""
     from vllm.triton_utils import HAS_TRITON
 
     has_both = vllm_config.speculative_config and vllm_config.cache_config.enable_prefix_caching
@@ -52,13 +52,13 @@ def _keep_adapters_to_their_requests() -> None:
     ) -> None:
         stock(torch.where(slots[:, None] < 0, 0, x), weights, out, slots, *args, **more)
 
-    for module in (lora_ops, punica_cpu):  # prefill calls the one's, and decode the other's
+    for module in (lora_ops, punica_cpu):  # prefill uses the first, and decode the second
         for name in ("bgmv_expand", "bgmv_expand_slice"):
             wrap(module, name, expand)
 
 
 def _let_deltanet_take_a_single_token() -> None:
-    """Its kernels check strides, and vLLM's `contiguous` leaves that of a single row as it is."""
+    """DeltaNet's kernels check strides, and `contiguous` leaves a single row's stride alone."""
     from vllm import _custom_ops
 
     def restride(tensor: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def _let_deltanet_take_a_single_token() -> None:
 
 
 def _draw_nothing_for_unfinished_prefills(runner_class: type) -> None:
-    """vLLM samples after each chunk, and rewinds a seeded generator in a way that only CUDA has."""
+    """vLLM samples after each prefill chunk, then rewinds the generator by a CUDA-only call."""
 
     def sample(stock: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
         generators, is_unfinished = runner.input_batch.generators, runner.discard_request_mask.np
@@ -89,7 +89,7 @@ def _draw_nothing_for_unfinished_prefills(runner_class: type) -> None:
 
 
 def _score_each_prompt_with_its_adapter(runner_class: type) -> None:
-    """The head's adapters are chosen for the batch's sampled rows, which are not a prompt's."""
+    """vLLM picks the LM head's adapters for the sampled rows, and reuses them for prompts."""
 
     def score(stock: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
         if runner.lora_config is None:
@@ -113,7 +113,7 @@ def _score_each_prompt_with_its_adapter(runner_class: type) -> None:
 
 
 def _verify_drafts_at_the_requests_temperature() -> None:
-    """vLLM's kernel fills a copy, so each draft's temperature, top-k and top-p stay unset."""
+    """vLLM's kernel writes to a copy, so drafts get no temperature, top-k or top-p."""
     rejection_sampler = importlib.import_module("vllm.v1.sample.rejection_sampler")
 
     def expand(

@@ -1,7 +1,7 @@
-"""How the plugin replaces a function of vLLM or Humming, and the replacements that all need.
+"""How the plugin patches a function of vLLM or Humming, and the patches that features share.
 
-Search for `wrap(` to find the others. None changes a model that is not ours, though one
-whose config holds a misspelt or misplaced plan is refused.
+docs/architecture.md lists every patch. None changes a model that is not the plugin's, though a
+config that holds a misspelt or misplaced plan is refused.
 """
 
 import functools
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Makes the function call `wrapper(stock, ...)`, in place of any earlier wrapper of ours."""
+    """Makes `owner.name` call `wrapper(upstream, ...)`. It replaces any earlier wrapper."""
     stock = getattr(owner, name)
     stock = getattr(stock, "unpatched", stock)
 
@@ -54,7 +54,7 @@ def after_model_resolution(check: Callable[["ModelConfig"], None]) -> None:
     wrap(ModelConfig, "__init__", run_check)
 
 
-# The engines whose layers we repack, by the id of the object that all their configs share.
+# The engines with repacked layers, by the id of `compilation_config`, which config copies share.
 _repacked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 

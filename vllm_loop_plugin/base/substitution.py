@@ -1,4 +1,4 @@
-"""Swaps a module that a stock constructor builds with no way to override it."""
+"""Replaces a module that one of vLLM's constructors builds with no way to override it."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 def substituting(makers: Mapping[str, Callable[[Any], nn.Module]]) -> Iterator[None]:
     """A module assigned under one of these names is replaced by `maker(module)`.
 
-    That happens at once, so a table of gigabytes is freed before the layers are allocated.
+    That happens at once, so a large embedding is freed before the layers are allocated.
     """
 
     def substitute(parent: nn.Module, name: str, module: nn.Module) -> Any:

@@ -1,4 +1,4 @@
-"""What turns one of vLLM's models into a looped one."""
+"""Turns one of vLLM's model classes into a looped one."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Which modules a checkpoint has and which of them have scales, to check its config against."""
+"""Lists a checkpoint's modules and their scales, to check its quantization config against."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from vllm_loop_plugin.checkpoint.names import SCALE_NAMES, checkpoint_names
 from vllm_loop_plugin.quantization.fp4.formats import REMEDY
 
 _PLAIN = {"weight", "bias"}
-# Quantizers leave these dense, and do not always say so.
+# Quantizers leave these unquantized, and do not always list them.
 _OFTEN_DENSE = ("lm_head", "mtp")
 
 
@@ -34,7 +34,7 @@ class ModulesOnDisk:
                 self._renamed[renamed.removesuffix(".weight")] = stored
 
     def names(self, prefix: str) -> list[str]:
-        """The ways in which a checkpoint may spell a module, its own last."""
+        """The names that checkpoints may give a module. This checkpoint's name comes last."""
         names = checkpoint_names(prefix, self._mappers)
         stored = self._renamed.get(prefix) or next((n for n in names if n in self._kinds), None)
         return [name for name in names if name != stored] + [stored] if stored else names

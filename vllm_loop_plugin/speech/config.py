@@ -41,7 +41,7 @@ _CODEC_TOKENS = ("pad", "bos", "nothink", "think_bos", "think_eos")
 
 @dataclass(frozen=True)
 class SpeechConfig:
-    """All that is not the backbone's."""
+    """The settings of the code predictor, Code2Wav and the prompt, beside the backbone's."""
 
     num_codebooks: int
     codebook_size: int
@@ -83,7 +83,7 @@ class TalkerConfigParser(ConfigParserBase):
 
 
 def talker_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
-    """The backbone as the Qwen3-MoE that it is, with a `SpeechConfig` under `speech`."""
+    """Returns the backbone's config as a Qwen3-MoE's, with a `SpeechConfig` under `speech`."""
     from transformers import Qwen3MoeConfig
 
     omni = speaking_config(stored, name)

@@ -1,4 +1,7 @@
-"""Less work on the host between decode steps, which in 4 bits outlasts the GPU's."""
+"""Steady decode: reuses DeltaNet's attention metadata between decode steps.
+
+With 4-bit weights, rebuilding it takes the CPU longer than the GPU takes for the step.
+"""
 
 import contextlib
 import functools
@@ -27,14 +30,14 @@ def _is_recurrent(group: Any) -> bool:
 
 
 def _decode_layout(batch: InputBatch) -> tuple[int, bytes] | None:
-    """All that DeltaNet's metadata depends on, but for state slots and accepted tokens."""
+    """All that DeltaNet's metadata depends on, apart from state slots and accepted tokens."""
     if batch.has_prefill or batch.max_query_len is not None:  # or the GPU decides the lengths
         return None
     return batch.num_tokens_after_padding, batch.query_start_loc_np.tobytes()
 
 
 def _values(metadata: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Every field, on the host. The layers of a cache group share one object."""
+    """Copies every field to the CPU, once for each KV cache group."""
     distinct = {id(fields): (name, fields) for name, fields in metadata.items()}.values()
     return {
         name: {k: v.tolist() if isinstance(v, Tensor) else v for k, v in vars(fields).items()}
@@ -44,7 +47,7 @@ def _values(metadata: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 @contextlib.contextmanager
 def _spoiled(metadata: Iterable[Any], requests: int) -> Iterator[None]:
-    """Overwrites what a refresh must write. It seldom changes, so a lost write would not show."""
+    """Corrupts what a refresh must write. These values seldom change, which hides a lost write."""
     tensors = (getattr(fields, name) for fields in metadata for name in _REFRESHED)
     saved = [(tensor, tensor.clone()) for tensor in tensors if tensor is not None]
     for tensor, _ in saved:
@@ -57,7 +60,7 @@ def _spoiled(metadata: Iterable[Any], requests: int) -> Iterator[None]:
 
 
 class SteadyDecodeState(MambaHybridModelState):
-    """While a CUDA graph's batch keeps its layout, DeltaNet's metadata is refreshed, not built.
+    """While the batch keeps its layout, updates DeltaNet's metadata in place (a refresh).
 
     The first refreshes are only compared with what vLLM builds for the same step. No step relies
     on one until they have all agreed.
@@ -91,7 +94,7 @@ class SteadyDecodeState(MambaHybridModelState):
         is_replayed = cudagraph_mode == CUDAGraphMode.FULL and not for_capture
         layout = _decode_layout(input_batch) if is_replayed and not self._is_off else None
         if layout is None or layout != self._layout:
-            # vLLM may give up whole graphs after the model is built, if a back end has none.
+            # vLLM may give up full CUDA graphs after the model is built, if a back end has none.
             if not self.vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
                 self._turn_off(NO_WHOLE_GRAPHS)
             built = build()
@@ -109,7 +112,7 @@ class SteadyDecodeState(MambaHybridModelState):
     def _prove(
         self, refresh: Callable[[], None], build: Callable[[], dict[str, Any]], requests: int
     ) -> dict[str, Any]:
-        """Returns vLLM's own metadata, and turns the path off if a refresh gives any other."""
+        """Returns vLLM's own metadata, and turns steady decode off if a refresh disagrees."""
         kept = {n: m for n, m in self._metadata.items() if isinstance(m, GDNAttentionMetadata)}
         try:
             with _spoiled(kept.values(), requests):

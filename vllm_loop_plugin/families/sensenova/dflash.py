@@ -1,4 +1,4 @@
-"""Which states of the target a DFlash draft reads, from the draft's `config.json`."""
+"""Finds the target's hidden states that a DFlash draft reads, from the draft's `config.json`."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from vllm_loop_plugin.base.validation import invalid, is_integer, json_object
 
 FINAL_NORM = "final_postnorm"
-# (object, key), the most complete first. Only the last is known to vLLM.
+# Where a config may list them, as (object, key), the most complete first. vLLM knows the last.
 _PLACES = (
     (None, "target_feature_sources"),
     ("dflash_config", "target_feature_sources"),
@@ -18,7 +18,7 @@ _PLACES = (
 def read_taps(
     config: dict[str, Any], visits: Sequence[int], routed_outputs: Collection[int]
 ) -> list[int]:
-    """Each feature as the number of visits before it. The final norm counts as one more.
+    """Returns the number of visits before each hidden state. The final norm counts as one more.
 
     `routed_outputs` are the stored layers whose output is still several streams.
     """

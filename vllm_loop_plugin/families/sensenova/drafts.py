@@ -41,7 +41,7 @@ def _prepare_mtp(target: Any, draft: Any, is_dummy: bool) -> None:
 
 
 def find_mtp_head(checkpoint: Checkpoint) -> dict[str, str]:
-    """The file of each tensor of the head: in the index, in `mtp/`, or beside the model's."""
+    """Returns the file of each MTP tensor, from the index, `mtp/` or a file beside the shards."""
     if head := checkpoint.mtp_head():
         return head
     raise ValueError(

@@ -1,4 +1,4 @@
-"""SenseNova-Loop on the Qwen3.5 that vLLM has for this platform."""
+"""SenseNova-Loop's model class, a subclass of vLLM's Qwen3.5 for this platform."""
 
 import functools
 from typing import Any
@@ -58,14 +58,14 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
             _spread_4_bit_layers(decoder)
             choose_routing_paths(routing, vllm_config)
         for index, layer in enumerate(decoder.layers):
-            # Trained in FP32. vLLM would round it, and its CPU kernels need it rounded.
+            # `dt_bias` was trained in FP32. vLLM rounds it, which only its CPU kernels need.
             if layer.layer_type == "linear_attention" and current_platform.is_cuda():
                 layer.linear_attn.dt_bias.data = layer.linear_attn.dt_bias.data.float()
             if routing is not None and index in routing.layers:
                 decoder.layers[index] = RoutedLayer(layer, index, routing, vllm_config)
 
     def process_weights_after_loading(self) -> None:
-        # No earlier: a kernel that repacks the head may take the name `weight` for itself.
+        # This waits for the load, since a method that repacks the LM head may add a `weight`.
         if self._lora_dtype is not None:
             for table in (self.language_model.model.embed_tokens, self.language_model.lm_head):
                 compat.let_lora_wrap(table, self._lora_dtype)
@@ -83,7 +83,8 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         output = super().forward(
             input_ids, positions, intermediate_tensors, inputs_embeds, **kwargs
         )
-        # A draft asks for the state after so many visits. One more stands for the final norm.
+        # A DFlash draft names each hidden state that it reads by the number of visits before it.
+        # One more than the plan has means the final norm's output, which vLLM does not collect.
         decoder = self.language_model.model
         if decoder.end_layer + 1 in decoder.aux_hidden_state_layers:
             hidden_states, features = output

@@ -25,7 +25,7 @@ class Router(nn.Module):
 
 
 class RoutedLayer(nn.Module):
-    """Takes over a stock layer's modules, under the checkpoint's names."""
+    """Wraps the modules of a transformers layer, under the checkpoint's names."""
 
     def __init__(self, stock: nn.Module, index: int, settings: RouterSettings) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ from vllm_loop_plugin.families.sensenova.kernels.routing import fused, one_pass,
 
 
 class Streams(NamedTuple):
-    """What routed layers pass on in place of the residual, with the merge still pending."""
+    """What a routed layer returns as its residual. The next router adds the layer's output."""
 
     values: Tensor  # [tokens, streams, hidden]
     logits: Tensor  # [tokens, rows], from the router of the sublayer that just ran
@@ -38,7 +38,7 @@ def choose_routing_paths(settings: RouterSettings, vllm_config: VllmConfig) -> N
 
 
 class Router(nn.Module):
-    """One sublayer's router. It stays in FP32, and whole on every rank."""
+    """One sublayer's router. It stays in FP32, and is replicated on every rank."""
 
     def __init__(self, settings: RouterSettings, vllm_config: VllmConfig) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Router(nn.Module):
     def forward(
         self, update: Tensor, residual: Streams | Tensor | None, norm: Any
     ) -> tuple[Tensor, Streams]:
-        """Stands where a plain layer adds and norms: returns the sublayer's input."""
+        """Replaces a plain layer's fused add and RMSNorm, and returns the sublayer's input."""
         values, logits = residual if isinstance(residual, Streams) else (residual, None)
         inputs = (update, values, logits, self.weight, self.bias, norm.weight)
         settings = (norm.variance_epsilon, self.pre_scale, self.iterations)
@@ -69,9 +69,9 @@ class Router(nn.Module):
 
 
 class RoutedLayer(nn.Module):
-    """Takes over a stock layer's modules, under the same names, and its place in the decoder."""
+    """Replaces one of vLLM's Qwen3.5 layers, and keeps its modules under the same names."""
 
-    use_attn_reduce_scatter_for_moe = False  # the stock decoder asks its first layer
+    use_attn_reduce_scatter_for_moe = False  # vLLM's decoder reads this from its first layer
 
     def __init__(
         self, stock: Any, index: int, settings: RouterSettings, vllm_config: VllmConfig
@@ -90,13 +90,13 @@ class RoutedLayer(nn.Module):
 
         self.collapses = index == settings.layers[-1]
         self.ends_model = index == vllm_config.model_config.hf_text_config.num_hidden_layers - 1
-        # vLLM may leave the sum over ranks to the next norm, which a router now replaces.
+        # vLLM may leave the all-reduce to the next norm, which a router now replaces.
         down_proj = stock.mlp.down_proj
         self.outputs_are_partial = down_proj.tp_size > 1 and not down_proj.reduce_results
         self._check_against(stock)
 
     def _check_against(self, stock: Any) -> None:
-        """This layer replaces the stock one's `forward`, so it must know of all that is in it."""
+        """This layer replaces vLLM's `forward`, so it must know every part of vLLM's layer."""
         parts = dict(stock.named_children()) | dict(stock.named_parameters(recurse=False))
         if unknown := parts.keys() - self._modules.keys():
             raise BrokenContractError(f"Qwen3.5's layer has {min(unknown)}, which routers skip")
@@ -124,7 +124,7 @@ class RoutedLayer(nn.Module):
             return update, streams
 
         hidden_states = self.mhc_ffn.collapse(self._sum_ranks(update), streams)
-        if self.ends_model:  # the final norm needs something to add
+        if self.ends_model:  # the final norm expects a residual to add
             return torch.zeros_like(hidden_states), hidden_states
         return hidden_states, None
 

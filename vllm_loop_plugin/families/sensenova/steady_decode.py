@@ -1,4 +1,4 @@
-"""Whether a run gets `state.SteadyDecodeState`, a module that only a GPU's worker can import."""
+"""Decides whether an engine uses `decode_state.py`, which only a GPU worker can import."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def why_no_steady_decode(vllm_config: VllmConfig) -> str | None:
 
 
 def offer_steady_decode(model: Any, paths: TunedPaths) -> None:
-    """vLLM asks a model for the class of its state, and has done so by the first forward pass."""
+    """Gives the model its state class, and warns if vLLM runs a pass without asking for it."""
     from vllm_loop_plugin.families.sensenova.decode_state import SteadyDecodeState
 
     def get_model_state_cls() -> type:

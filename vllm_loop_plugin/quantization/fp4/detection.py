@@ -16,7 +16,7 @@ MODELOPT_FILE = "hf_quant_config.json"
 def stored_quantization(
     config: PreTrainedConfig, read_json: Callable[[str], dict[str, Any] | None]
 ) -> dict[str, Any]:
-    """Empty for a dense model. `read_json` gives a file of the checkpoint, if it has that."""
+    """Empty for an unquantized model. `read_json` reads a file of the checkpoint, if present."""
     given = (
         getattr(config, "quantization_config", None)
         or getattr(config.get_text_config(), "quantization_config", None)
@@ -38,7 +38,7 @@ def stored_quantization(
 
 
 def fp4_dialect(stored: dict[str, Any], model_type: str) -> Dialect | None:
-    """None where no layer is in a format of ours. Raises for a variant that is not supported."""
+    """None if `loop_fp4` reads no layer's format. Raises for an unsupported variant of FP4."""
     dialect = read_dialect(stored)
     if dialect is None or not dialect.has_fp4:
         return None

@@ -1,4 +1,4 @@
-"""What a `config.json` means to the quantizer: which model, in which order of layers."""
+"""Reads a `config.json` for the quantizer: which model it is, and its plan of visits."""
 
 import contextlib
 import copy
@@ -43,7 +43,7 @@ class Architecture:
     plan: Plan
     family: Family | None  # None for a model that is not looped
     served: PreTrainedConfig  # a copy of `config`, as the family has completed it for vLLM
-    dtype: torch.dtype  # of the 16-bit tensors to be written
+    dtype: torch.dtype  # of the tensors that are written unquantized
 
     @property
     def text(self) -> PreTrainedConfig:
@@ -62,7 +62,7 @@ class Architecture:
         return any(getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text))
 
     def tower_shapes(self) -> dict[str, torch.Size]:
-        """The tensors of the vision tower and its projector. Empty for a model of text alone."""
+        """The tensors of the vision tower and its projector. Empty for a text-only model."""
         if not self.names.towers:
             return {}
         with torch.device("meta"), _blaming_the_config(self.config.model_type):

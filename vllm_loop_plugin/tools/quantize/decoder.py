@@ -1,7 +1,7 @@
-"""A language model that is never whole: each layer is read when it is needed, and run in FP32.
+"""Runs a language model one layer at a time, in FP32, and reads each layer only when it is needed.
 
-transformers' own model, with its layers tapped, supplies what lies around them: embedding, masks,
-rotations, final norm and any scaling of the logits.
+A transformers model whose layers only record their arguments (the shell) supplies the rest: the
+embedding, attention masks, RoPE, the final norm and any scaling of the logits.
 """
 
 import functools
@@ -22,7 +22,7 @@ _BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
 class _Head(nn.Module):
-    """Widens a slab of rows at a time, since a head can be as large as many layers."""
+    """Upcasts a few rows at a time, since an LM head can be as large as many layers."""
 
     def __init__(self, weight: Tensor, device: torch.device) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class Decoder:
         return self._calls
 
     def _calls_for(self, length: int) -> dict[int, tuple[Tensor, Any, Any]]:
-        """No window is padded, so one window's masks and rotations serve every batch."""
+        """No window is padded, so one window's masks and RoPE tables serve every batch."""
         return self._call_layers(torch.zeros(1, length, dtype=torch.long))
 
     def _fill_shell(self) -> None:
@@ -126,7 +126,7 @@ class Decoder:
 
 
 def _compute_buffers(model: Any, module: nn.Module) -> None:
-    """Such as rotary frequencies. transformers sets them with the weights, which must stay."""
+    """Fills buffers such as RoPE's frequencies, without letting transformers reset weights."""
     buffers = dict(module.named_buffers(recurse=False))
     if not buffers:
         return

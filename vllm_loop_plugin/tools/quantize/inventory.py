@@ -1,4 +1,4 @@
-"""Checks of the original's tensors, so that no run ends in a checkpoint that cannot be served."""
+"""Checks the original's tensors, so that `quantize` never writes what vLLM cannot load."""
 
 from collections.abc import Collection
 from pathlib import Path

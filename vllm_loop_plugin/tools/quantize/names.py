@@ -17,8 +17,8 @@ _COMPUTED = ("inv_freq", "position_ids")  # buffers that old releases of transfo
 class Names:
     decoder: str = "model."
     head: str = "lm_head.weight"
-    towers: tuple[str, ...] = ()  # the prefixes of what reads images
-    unused: tuple[str, ...] = ()  # the prefixes of what vLLM passes over, unless it drafts
+    towers: tuple[str, ...] = ()  # prefixes of the vision tower and its projector
+    unused: tuple[str, ...] = ()  # prefixes that vLLM reads only for speculative decoding
 
     @property
     def embedding(self) -> str:

@@ -1,4 +1,4 @@
-"""What the makers of FP4 checkpoints have in common."""
+"""The interface to each producer's `quantization_config`, which is called its dialect."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
