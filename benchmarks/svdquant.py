@@ -14,7 +14,6 @@ import torch
 from vllm.config import KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.quantization import get_quantization_config
 
-from benchmarks.cubins import compile_in_processes
 from benchmarks.fp4_linear import (
     SHAPES,
     TOKENS,
@@ -28,8 +27,9 @@ from benchmarks.timing import copy_bytes_per_microsecond, describe_machine
 from tests.support import quantize
 from tests.support.configs import single_rank
 from tests.support.nunchaku import FORMATS, distance, random_weight
+from vllm_loop_plugin.kernels.runtime.card import Card, card_of
+from vllm_loop_plugin.kernels.runtime.program import Program, load
 from vllm_loop_plugin.kernels.w4.svdquant import layout, reference
-from vllm_loop_plugin.kernels.w4.svdquant.cuda_source import Card, Program, card_of, load_all
 from vllm_loop_plugin.kernels.w4.svdquant.linear import programs_for
 from vllm_loop_plugin.quantization.svdquant.config import NunchakuConfig
 from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat, Scheme
@@ -85,9 +85,9 @@ def plain_weight(n: int, k: int) -> reference.Weight:
 def our_programs(card: Card) -> set[Program]:
     programs = set()
     for scheme, bits in OURS.values():
-        layer = layout.layer_of(random_weight(scheme, 4, 64), torch.bfloat16, rounds=bits == 4)
+        layer = layout.spec_of(random_weight(scheme, 4, 64), torch.bfloat16, rounds=bits == 4)
         for n, k in SHAPES:
-            programs |= programs_for(layer._replace(n=n, k=k), card, batch_invariant=False)
+            programs |= programs_for(layer._replace(n=n, k=k), card)
     return programs
 
 
@@ -97,11 +97,13 @@ def call_once(layer: Any, k: int) -> None:
 
 
 def compile_all() -> None:
-    """Ours and Humming's, on all cores. Layer by layer, that takes minutes."""
+    """The plugin's kernels and Humming's, in threads. Layer by layer, that takes minutes."""
     skip_untimed_tiles()
     with ThreadPoolExecutor(6) as pool:
-        programs = our_programs(card_of(torch.device("cuda", torch.cuda.current_device())))
-        jobs = [pool.submit(load_all, programs, compile_in_processes)]
+        programs = our_programs(
+            card_of(torch.device("cuda", torch.cuda.current_device())).portable_unless_tuned()
+        )
+        jobs = [pool.submit(load, programs)]
         for n, k in SHAPES:
             jobs.append(pool.submit(call_once, stock_layer("humming", plain_weight(n, k)), k))
         for job in jobs:

@@ -98,8 +98,8 @@ def test_sensenova(tmp_path):
 @pytest.mark.parametrize(
     ("layout", "on", "kernels"),
     [
-        ("nvfp4_w4a16", {"NVFP4 linear kernels"}, {"fp4_few_tokens"}),
-        ("awq", {"AWQ kernels", "INT4 embedding"}, {"fp4_few_tokens", "many_tokens", "look_up"}),
+        ("nvfp4_w4a16", {"NVFP4 linear kernels"}, {"w4_few_tokens"}),
+        ("awq", {"AWQ kernels", "INT4 embedding"}, {"w4_few_tokens", "many_tokens", "look_up"}),
     ],
     ids=["nvfp4", "awq"],
 )
@@ -129,7 +129,7 @@ def test_a_looped_moe_in_nvfp4(tmp_path):
     run = run_engine(tmp_path, REQUESTS, probe=watch, **flags)
     assert_match(run.answers, oracle.answer(twin, REQUESTS))
     on = {"NVFP4 linear kernels", "NVFP4 expert kernels"}
-    assert_tuned(run, on, {"fp4_few_tokens", "fp4_experts"})
+    assert_tuned(run, on, {"w4_few_tokens", "fp4_experts"})
     assert_a_reload_changes_nothing(run)
 
 
@@ -138,7 +138,7 @@ def test_svdquant(tmp_path):
     twin = test_nunchaku_engine.write("llama", tmp_path, rules, {})
     run = run_engine(tmp_path, REQUESTS, probe=watch, **CAN_SLEEP)
     assert_match(run.answers, oracle.answer(twin, REQUESTS))
-    assert_tuned(run, {"SVDQuant int4 kernels (W4A16)"}, {"fp4_few_tokens", "many_tokens"})
+    assert_tuned(run, {"SVDQuant int4 kernels (W4A16)"}, {"w4_few_tokens", "many_tokens"})
     assert_a_reload_changes_nothing(run)
 
 
@@ -172,4 +172,11 @@ def test_the_talker(tmp_path):
     )
     parts = ("backbone", "sampling", "code predictor", "Code2Wav")
     assert paths.logged(log) == ({"one CUDA graph per frame", *(f"fused {p}" for p in parts)}, {})
-    assert {"talker_linear", "turn", "expand", "attend", "draw", "convolve"} - kernels == set()
+    assert {
+        "dense_few_tokens",
+        "apply_rope",
+        "expand",
+        "attend",
+        "draw",
+        "convolve",
+    } - kernels == set()

@@ -40,10 +40,11 @@ def start(config_of, warnings):
 
 @pytest.fixture
 def without_nvrtc(monkeypatch):
-    from vllm_loop_plugin.kernels.runtime import nvrtc, ops
+    from vllm_loop_plugin.kernels.runtime import nvrtc, program, support
 
-    monkeypatch.setattr(nvrtc, "compile_cubin", mock.Mock(side_effect=ImportError("no cuda")))
-    monkeypatch.setattr(ops, "find_hopper_fault", ops.find_hopper_fault.__wrapped__)
+    monkeypatch.setattr(nvrtc, "version", mock.Mock(side_effect=ImportError("no cuda")))
+    monkeypatch.setattr(program, "_loaded", {})
+    monkeypatch.setattr(support, "find_cuda_fault", support.find_cuda_fault.__wrapped__)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
-"""The fused 16-bit linear layers against their reference."""
+"""The BF16 linear layers against their reference, at MiniCPM3's sizes and at the Talker's."""
 
 import pytest
 import torch
 
 from tests.support import DEVICE, HAS_GPU
-from vllm_loop_plugin.kernels.dense import few_tokens, fused, reference
+from tests.support.chains import replayed_chain
+from vllm_loop_plugin.kernels.dense import few_tokens, reference
+from vllm_loop_plugin.kernels.dense.linear import normed_linear, scaled_linear
+from vllm_loop_plugin.kernels.fusion import Fusion
+from vllm_loop_plugin.kernels.runtime.card import card_of
 
 # A CPU runs only the Triton kernels, whose interpreter has no BF16 arithmetic.
 DTYPE = torch.bfloat16 if HAS_GPU else torch.float16
@@ -18,6 +22,7 @@ def draw(*shape):
 
 
 def assert_close(got, expected):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     assert ((got - expected).float().norm(dim=1) < 0.008 * expected.float().norm(dim=1)).all()
 
 
@@ -25,8 +30,8 @@ def assert_close(got, expected):
 @pytest.mark.parametrize(("n", "k"), [(24, 32), (328, 6400)])
 @pytest.mark.smoke
 def test_scaled_linear(tokens, n, k):
-    arguments = draw(tokens, k), draw(n, k), 0.178
-    assert_close(fused.scaled_linear(*arguments), reference.scaled_linear(*arguments))
+    x, weight = draw(tokens, k), draw(n, k)
+    assert_close(scaled_linear(x, weight, 0.178), reference.linear(x, weight, Fusion(scale=0.178)))
 
 
 @TOKENS
@@ -43,12 +48,51 @@ def test_scaled_linear(tokens, n, k):
 def test_normed_linear(tokens, n, k, adds, gated):
     # Small enough to feel the epsilon.
     x, residual = (draw(tokens, k + 288) / 256)[:, :k], draw(tokens, k) / 256 if adds else None
-    arguments = x, residual, draw(k), 1e-5, draw(n, k) / k**0.5, gated
-    (y, total), expected = fused.normed_linear(*arguments), reference.normed_linear(*arguments)
-    assert_close(y, expected[0])
-    assert torch.equal(total, expected[1])
+    norm, weight = (draw(k), 1e-5), draw(n, k) / k**0.5
+    y, total = normed_linear(x, residual, *norm, weight, gated=gated)
+    fusion = Fusion(norm=norm, input_residual=residual, input_sum=draw(tokens, k), gated=gated)
+    assert_close(y, reference.linear(x, weight, fusion))
+    assert not adds or torch.equal(total, x + residual)
 
 
-@pytest.mark.parametrize("case", [(6400, 2560, True, True), (2560, 6400, False, False)])
-def test_the_few_token_kernel_compiles_without_a_gpu(case):
-    assert few_tokens.compile_kernel(*case)[:4] == b"\x7fELF"
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("n", "k", "normed", "gated", "dtype"),
+    [
+        (4096, 1024, True, False, None),
+        (1024, 2048, False, False, None),
+        (3072, 1024, True, True, None),
+        (1024, 3072, False, False, None),
+        (2048, 1024, True, False, torch.float32),
+        (8, 128, True, False, torch.float32),
+    ],
+)
+@pytest.mark.smoke
+def test_the_talkers_layers(n, k, normed, gated, dtype):
+    if not card_of(torch.device(DEVICE)).is_tuned:
+        pytest.skip("needs Hopper")
+    weight, norm = draw(n * (1 + gated), k) / k**0.5, (1 + 0.3 * draw(k), 0.5) if normed else None
+    for tokens in (1, 3, 8, 9, 16, 37, few_tokens.MOST_TOKENS):
+        fusion = Fusion(norm=norm, gated=gated, output_residual=None if normed else draw(tokens, n))
+        given = draw(tokens, k), weight, fusion, dtype
+        assert_close(few_tokens.linear(*given), reference.linear(*given))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [3, 20])
+@pytest.mark.smoke
+def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(tokens):
+    """Each kernel starts early, and must still wait for its input."""
+    norm, gate_up, down = draw(2560), draw(2048, 2560) / 50, draw(2560, 1024) / 32
+
+    def mlp(x):
+        inner, total = normed_linear(x, x, norm, 1e-5, gate_up, gated=True)
+        return scaled_linear(inner, down, 0.5) + total / 4
+
+    for y, awaited in replayed_chain(mlp, draw(tokens, 2560), rounds=5):
+        assert torch.equal(y, awaited)
+
+
+def test_too_many_tokens_for_long_rows_are_refused():
+    with pytest.raises(ValueError, match="at most 4 tokens here, not 5"):
+        few_tokens.linear(draw(5, 6400), draw(8, 6400))

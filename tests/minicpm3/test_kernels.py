@@ -30,7 +30,7 @@ def test_the_kernel_matches_its_reference(tokens, cache_dtype, absorbs):
 
     def run(kernel):
         cache = stored.clone()
-        layer = reference.Layer(*weights, 1e-6, cache[:, :16], scale)
+        layer = reference.LayerTensors(*weights, 1e-6, cache[:, :16], scale)
         return *kernel.prepare(q, rows, positions, slots, layer, keys if absorbs else None), cache
 
     for got, expected in zip(run(fused), run(reference), strict=True):

@@ -11,6 +11,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from tests.support import families, oracle
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model
+from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.minicpm3.backends import gather_context
 from vllm_loop_plugin.minicpm3.choice import Latent, choose_attention, refuse_unsupported
 from vllm_loop_plugin.minicpm3.dequantize import recover_weight
@@ -38,7 +39,7 @@ def choose(folder, capability, backend, cache):
     config = engine_config(folder)
     config.attention_config.backend = backend and AttentionBackendEnum[backend]
     config.cache_config.cache_dtype = cache
-    return choose_attention(config, capability)
+    return choose_attention(config, Card(capability or 0))
 
 
 @pytest.mark.parametrize(
@@ -87,9 +88,9 @@ CACHE_SCALES = {"kv_cache_quant_algo": "FP8"}
 def test_what_keeps_stocks_cache(setting, value, reason, folder):
     config, (*owners, name) = engine_config(folder), setting.split(".")
     config.scheduler_config.async_scheduling = True
-    assert choose_attention(config, 89) is Latent.TRITON_MLA
+    assert choose_attention(config, Card(89)) is Latent.TRITON_MLA
     setattr(functools.reduce(getattr, owners, config), name, value)
-    assert reason in choose_attention(config, 89)
+    assert reason in choose_attention(config, Card(89))
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int8"])

@@ -1,73 +1,74 @@
 import pytest
 
+from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.quantization.backends import (
     Backend,
-    Situation,
+    KernelContext,
     choose_backend,
     choose_expert_backend,
 )
 
 
 @pytest.mark.parametrize(
-    ("situation", "can_be_w4a4", "backend"),
+    ("context", "can_be_w4a4", "backend"),
     [
-        (Situation(None), True, Backend.REFERENCE),
-        (Situation(90), True, Backend.HOPPER),
-        (Situation(90, batch_invariant=True), False, Backend.HUMMING),
-        (Situation(90, linear_backend="humming"), False, Backend.HUMMING),
-        (Situation(90, kernels="reference"), False, Backend.REFERENCE),
-        (Situation(90, has_humming=False), False, Backend.REFERENCE),
-        (Situation(90, is_16_bit=False), False, Backend.REFERENCE),
-        (Situation(86), True, Backend.HUMMING),
-        (Situation(89), False, Backend.HUMMING),
-        (Situation(100), True, Backend.NATIVE),
-        (Situation(120, linear_backend="cutlass"), True, Backend.NATIVE),
-        (Situation(120), False, Backend.HUMMING),
-        (Situation(120, linear_backend="humming"), True, Backend.HUMMING),
-        (Situation(120, kernels="reference"), True, Backend.REFERENCE),
+        (KernelContext(Card(0)), True, Backend.REFERENCE),
+        (KernelContext(Card(90)), True, Backend.PLUGIN),
+        (KernelContext(Card(90), batch_invariant=True), False, Backend.HUMMING),
+        (KernelContext(Card(90), linear_backend="humming"), False, Backend.HUMMING),
+        (KernelContext(Card(90), kernels="reference"), False, Backend.REFERENCE),
+        (KernelContext(Card(90), has_humming=False), False, Backend.REFERENCE),
+        (KernelContext(Card(90), is_16_bit=False), False, Backend.REFERENCE),
+        (KernelContext(Card(86)), True, Backend.HUMMING),
+        (KernelContext(Card(89)), False, Backend.HUMMING),
+        (KernelContext(Card(100)), True, Backend.NATIVE),
+        (KernelContext(Card(120), linear_backend="cutlass"), True, Backend.NATIVE),
+        (KernelContext(Card(120)), False, Backend.HUMMING),
+        (KernelContext(Card(120), linear_backend="humming"), True, Backend.HUMMING),
+        (KernelContext(Card(120), kernels="reference"), True, Backend.REFERENCE),
     ],
 )
-def test_choice(situation, can_be_w4a4, backend):
-    assert choose_backend(situation, can_be_w4a4) is backend
+def test_choice(context, can_be_w4a4, backend):
+    assert choose_backend(context, can_be_w4a4=can_be_w4a4) is backend
 
 
 @pytest.mark.parametrize(
-    ("capability", "asked"), [(90, "marlin"), (120, "cutlass"), (None, "humming")]
+    ("capability", "asked"), [(90, "marlin"), (120, "cutlass"), (0, "humming")]
 )
 def test_a_backend_that_cannot_be_honoured_is_refused(capability, asked):
     with pytest.raises(ValueError, match=f"--linear-backend is {asked}"):
-        choose_backend(Situation(capability, linear_backend=asked), can_be_w4a4=False)
+        choose_backend(KernelContext(Card(capability), linear_backend=asked), can_be_w4a4=False)
 
 
 def test_marlin_is_refused_on_fp4_tensor_cores_too():
     with pytest.raises(ValueError, match="--linear-backend is marlin"):
-        choose_backend(Situation(120, linear_backend="marlin"), can_be_w4a4=True)
+        choose_backend(KernelContext(Card(120), linear_backend="marlin"), can_be_w4a4=True)
 
 
 @pytest.mark.parametrize(
-    ("situation", "asked", "backend"),
+    ("context", "asked", "backend"),
     [
-        (Situation(None), "auto", Backend.REFERENCE),
-        (Situation(90), "auto", Backend.HOPPER),
-        (Situation(90), "humming", Backend.HUMMING),
-        (Situation(90), "marlin", Backend.MARLIN),
-        (Situation(90, batch_invariant=True), "auto", Backend.HUMMING),
-        (Situation(89), "auto", Backend.HUMMING),
-        (Situation(89, has_humming=False), "auto", Backend.MARLIN),
+        (KernelContext(Card(0)), "auto", Backend.REFERENCE),
+        (KernelContext(Card(90)), "auto", Backend.PLUGIN),
+        (KernelContext(Card(90)), "humming", Backend.HUMMING),
+        (KernelContext(Card(90)), "marlin", Backend.MARLIN),
+        (KernelContext(Card(90), batch_invariant=True), "auto", Backend.HUMMING),
+        (KernelContext(Card(89)), "auto", Backend.HUMMING),
+        (KernelContext(Card(89), has_humming=False), "auto", Backend.MARLIN),
     ],
 )
-def test_choice_for_experts(situation, asked, backend):
-    assert choose_expert_backend(situation, asked) is backend
+def test_choice_for_experts(context, asked, backend):
+    assert choose_expert_backend(context, asked) is backend
 
 
 @pytest.mark.parametrize(
-    ("situation", "asked"),
+    ("context", "asked"),
     [
-        (Situation(90), "triton"),
-        (Situation(None), "marlin"),
-        (Situation(90, batch_invariant=True), "marlin"),
+        (KernelContext(Card(90)), "triton"),
+        (KernelContext(Card(0)), "marlin"),
+        (KernelContext(Card(90), batch_invariant=True), "marlin"),
     ],
 )
-def test_an_expert_backend_that_cannot_be_honoured_is_refused(situation, asked):
+def test_an_expert_backend_that_cannot_be_honoured_is_refused(context, asked):
     with pytest.raises(ValueError, match=f"--moe-backend is {asked}"):
-        choose_expert_backend(situation, asked)
+        choose_expert_backend(context, asked)

@@ -262,11 +262,11 @@ def test_the_backbone_is_fused_only_if_it_agrees_with_vllms(changed, folder, as_
             gate_up = gate_up.roll(gate_up.shape[1] // 2, 1)
         model._experts_of = lambda _: reference.Experts(gate_up, mlp.experts.down_proj, *others)
 
-        def turn(qkv, heads, positions, sections, table, norms):
+        def apply_rope(qkv, heads, positions, sections, table, norms):
             table = table.flip(1) if changed == "its rotary table" else table
-            return reference.turn(qkv, heads, positions, sections, table, norms)
+            return reference.apply_rope(qkv, heads, positions, sections, table, norms)
 
-        kernels = {"attention": SimpleNamespace(turn=turn), "experts": reference}
+        kernels = {"attention": SimpleNamespace(apply_rope=apply_rope), "experts": reference}
         with mock.patch.multiple(backbone, linear=reference.linear, **kernels):
             assert model._find_fault() == (changed and f"vLLM has changed {changed}")
 

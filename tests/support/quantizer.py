@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from tests.support import families, oracle
 from tests.support import quantize as q
 from vllm_loop_plugin.cli import app
-from vllm_loop_plugin.kernels.w4.svdquant.reference import dense
+from vllm_loop_plugin.kernels.w4.svdquant.reference import dequantize
 from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat
 from vllm_loop_plugin.quantization.svdquant.tensors import unpack
 
@@ -55,7 +55,7 @@ def twin_tensors(original, folder):
     """The original's tensors, with the values that the quantized folder gives them."""
     twin = oracle.read_tensors(folder)
     for module, weight in stored_weights(original, folder).items():
-        twin |= {f"{module}.weight": dense(weight), f"{module}.bias": weight.bias}
+        twin |= {f"{module}.weight": dequantize(weight), f"{module}.bias": weight.bias}
     return {name: twin[name] for name in original}
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 
+from vllm_loop_plugin.kernels.runtime.card import Card
+
 
 class Latent(Enum):
     """By vLLM's name for the back end."""
@@ -33,8 +35,8 @@ def refuse_unsupported(config: Any) -> None:
         )
 
 
-def choose_attention(config: Any, capability: int | None) -> Latent | str:
-    """A back end for the latent cache, or why there is none. `capability` is None on a CPU."""
+def choose_attention(config: Any, card: Card) -> Latent | str:
+    """A back end for the latent cache, or why there is none."""
     asked = getattr(config.attention_config.backend, "name", None)
     parallel, speculation = config.parallel_config, config.speculative_config
     model = config.model_config.hf_config
@@ -64,10 +66,10 @@ def choose_attention(config: Any, capability: int | None) -> Latent | str:
         if applies:
             return reason
     cache = config.cache_config.cache_dtype
-    if capability is None:
+    if not card.capability:
         return Latent.CPU_MLA if cache == "auto" else f"--kv-cache-dtype is {cache}"
     dtype = config.model_config.dtype
-    able = _gpu_backends(capability, cache) if dtype != torch.float32 else []
+    able = _gpu_backends(card, cache) if dtype != torch.float32 else []
     if asked and Latent[asked] not in able:
         raise ValueError(
             f"--attention-backend is {asked}, which cannot run on this GPU with --dtype "
@@ -82,11 +84,11 @@ def choose_attention(config: Any, capability: int | None) -> Latent | str:
     return backend
 
 
-def _gpu_backends(capability: int, cache: str) -> list[Latent]:
+def _gpu_backends(card: Card, cache: str) -> list[Latent]:
     """The fastest first."""
     is_plain, is_fp8 = cache in _PLAIN_CACHES, cache in _FP8_CACHES
     fits = {
-        Latent.FLASH_ATTN_MLA: is_plain and capability // 10 == 9,
-        Latent.TRITON_MLA: (is_plain and capability >= 80) or (is_fp8 and capability >= 89),
+        Latent.FLASH_ATTN_MLA: is_plain and card.has_wgmma,
+        Latent.TRITON_MLA: (is_plain and card.has_bf16) or (is_fp8 and card.has_fp8),
     }
     return [backend for backend, can_run in fits.items() if can_run]

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from vllm_loop_plugin.base.contracts import BrokenContractError
-from vllm_loop_plugin.base.settings import uses_gpu_kernels
+from vllm_loop_plugin.kernels.runtime.support import uses_gpu_kernels
 from vllm_loop_plugin.minicpm3.backends import CONTEXT_ROWS
 from vllm_loop_plugin.minicpm3.dequantize import recover_weight
 from vllm_loop_plugin.minicpm3.kernels import fused, reference
@@ -51,7 +51,7 @@ class LatentAttention(MLAAttention):
             self.kv_b_proj = linear
         self._k_scale.fill_(1)  # a checkpoint's scale is for expanded keys
 
-    def _layer(self, cache: Tensor) -> reference.Layer:
+    def _layer(self, cache: Tensor) -> reference.LayerTensors:
         rotary, norm = self.rotary, self.norm
         if hasattr(rotary, "long_short_cos_sin_cache"):  # LongRoPE: one table after the other
             first = rotary.original_max_position_embeddings if rotary.use_long_rope else 0
@@ -60,7 +60,9 @@ class LatentAttention(MLAAttention):
             angles = rotary.cos_sin_cache
         if self.kv_cache_dtype.startswith("fp8"):
             cache = cache.view(torch.float8_e4m3fn)
-        return reference.Layer(angles, norm.weight, norm.variance_epsilon, cache, self._k_scale)
+        return reference.LayerTensors(
+            angles, norm.weight, norm.variance_epsilon, cache, self._k_scale
+        )
 
     def _warm_up(self, q: Tensor, rows: Tensor, positions: Tensor) -> None:
         """Compiles both forms, whatever lengths vLLM warms up with."""

@@ -9,15 +9,15 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.models.minicpm3 import MiniCPM3DecoderLayer
 
-from vllm_loop_plugin.base.settings import why_no_hopper_kernels
 from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
 from vllm_loop_plugin.kernels.dense import few_tokens
-from vllm_loop_plugin.kernels.dense.fused import normed_linear, scaled_linear
+from vllm_loop_plugin.kernels.dense.linear import normed_linear, scaled_linear
+from vllm_loop_plugin.kernels.runtime.support import why_no_cuda_kernels
 from vllm_loop_plugin.minicpm3.attention import MiniCPM3Attention, fuses_inputs
 from vllm_loop_plugin.minicpm3.choice import Latent
 
 
-class Layer(MiniCPM3DecoderLayer):
+class DecoderLayer(MiniCPM3DecoderLayer):
     def __init__(self, latent: Latent | None, config: Any, *args: Any, prefix: str) -> None:
         self.latent = latent
         super().__init__(config, *args, prefix=prefix)
@@ -40,12 +40,14 @@ class Layer(MiniCPM3DecoderLayer):
 
 
 def _normed(
-    x: Tensor, residual: Tensor | None, norm: Any, linear: Any, gated: bool = False
+    x: Tensor, residual: Tensor | None, norm: Any, linear: Any, *, gated: bool = False
 ) -> tuple[Tensor, Tensor]:
-    return normed_linear(x, residual, norm.weight, norm.variance_epsilon, linear.weight, gated)
+    operands = (norm.weight, norm.variance_epsilon, linear.weight)
+    y, total = normed_linear(x, residual, *operands, gated=gated)
+    return y, x if residual is None else total
 
 
-class FusedLayer(Layer):
+class FusedLayer(DecoderLayer):
     """With a few tokens, each norm, sum, scale and activation is part of a product's launch."""
 
     @override
@@ -65,13 +67,14 @@ class FusedLayer(Layer):
         return scaled_linear(inner, mlp.down_proj.weight, scale), residual
 
 
-def layer_class(config: Any, quant_config: Any, latent: Latent | None) -> type[Layer]:
+def layer_class(config: Any, quant_config: Any, latent: Latent | None) -> type[DecoderLayer]:
     engine, hidden, width = get_current_vllm_config(), config.hidden_size, config.intermediate_size
     attended = config.num_attention_heads * config.v_head_dim
-    fits = few_tokens.fits(width, hidden, gated=True) and all(
-        few_tokens.fits(hidden, inputs) for inputs in (width, config.q_lora_rank or 0, attended)
+    fits = few_tokens.most_tokens(width, hidden, gated=True) and all(
+        few_tokens.most_tokens(hidden, inputs)
+        for inputs in (width, config.q_lora_rank or 0, attended)
     )
-    why_not = why_no_hopper_kernels(engine) or first_reason(
+    why_not = why_no_cuda_kernels(engine) or first_reason(
         (latent is None, "they need the latent cache"),
         (quant_config is not None, "the weights are quantized"),
         (engine.parallel_config.tensor_parallel_size > 1, "the model is split over ranks"),
@@ -83,4 +86,4 @@ def layer_class(config: Any, quant_config: Any, latent: Latent | None) -> type[L
             "the model's layers differ from MiniCPM3-4B's",
         ),
     )
-    return FusedLayer if tuned_paths(engine).choose("fused layers", why_not) else Layer
+    return FusedLayer if tuned_paths(engine).choose("fused layers", why_not) else DecoderLayer

@@ -21,11 +21,12 @@ from vllm_loop_plugin.base.tuned_paths import tuned_paths
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.first_load import watch_first_load
 from vllm_loop_plugin.checkpoint.ledger import Weights
+from vllm_loop_plugin.kernels.runtime.card import platform_card
 from vllm_loop_plugin.minicpm3.attention import FUSED_INPUTS, fuses_inputs
 from vllm_loop_plugin.minicpm3.backends import find_backend_fault
 from vllm_loop_plugin.minicpm3.choice import Latent, choose_attention, refuse_unsupported
 from vllm_loop_plugin.minicpm3.latent import LatentAttention
-from vllm_loop_plugin.minicpm3.layers import Layer, layer_class
+from vllm_loop_plugin.minicpm3.layers import DecoderLayer, layer_class
 
 
 def _choose(vllm_config: VllmConfig) -> Latent | None:
@@ -35,10 +36,8 @@ def _choose(vllm_config: VllmConfig) -> Latent | None:
         choice = "VLLM_MLA_DISABLE is set"
     elif envs.VLLM_BATCH_INVARIANT:
         choice = "its absorbed and expanded forms are not batch-invariant"
-    elif current_platform.is_cuda():
-        choice = choose_attention(vllm_config, current_platform.get_device_capability().to_int())
-    elif current_platform.is_cpu():
-        choice = choose_attention(vllm_config, None)
+    elif current_platform.is_cuda() or current_platform.is_cpu():
+        choice = choose_attention(vllm_config, platform_card())
     else:
         choice = "this platform has no back end for it"
     if isinstance(choice, Latent):
@@ -108,7 +107,7 @@ class MiniCPM3(stock.MiniCPM3ForCausalLM):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         remedy = "Unless the model is looped, VLLM_MLA_DISABLE=1 runs vLLM's own MiniCPM3."
-        require_overrides(type(self), _Decoder, Layer, other_remedy=remedy)
+        require_overrides(type(self), _Decoder, DecoderLayer, other_remedy=remedy)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
 
     @override

@@ -33,7 +33,7 @@ def join_engine(method: object, vllm_config: Any) -> TunedPaths:
 
 def report_backend(paths: TunedPaths, layers: str, backend: Backend, why_not: str | None) -> None:
     """`why_not` is what keeps these layers from our own kernels."""
-    if backend is Backend.HOPPER:
+    if backend is Backend.PLUGIN:
         paths.choose(f"{layers} kernels")
     elif backend is Backend.NATIVE:
         paths.choose(f"{layers} layers ({backend.value})")
@@ -50,7 +50,7 @@ def sample_inputs(tokens: int, width: int, dtype: torch.dtype, device: torch.dev
 def prove_backend(backend: Backend, name: str, got: Tensor, expected: Tensor) -> None:
     """Humming, Marlin and vLLM's W4A4 read our scales by conventions that they may change."""
     if expected.isfinite().all() and not agrees(got, expected, _TOLERANCES[backend]):
-        kernels = "Humming or " * (backend is Backend.HOPPER) + backend.value
+        kernels = "Humming or " * (backend is Backend.PLUGIN) + backend.value
         raise BrokenContractError(
             f"{name} does not give the reference's result on {kernels}",
             "To run on the slow reference, pass --additional-config "

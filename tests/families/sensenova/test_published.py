@@ -86,7 +86,7 @@ def test_fp4_layers_beside_routers_are_spread_over_the_card(tmp_path):
     published.WRITERS["nvfp4_preview"](tmp_path)
     modules = load_model(tmp_path).language_model.model.layers.named_modules()
     methods = [module.quant_method for name, module in modules if name.endswith("gate_up_proj")]
-    assert {method.spreads for method in methods if hasattr(method, "fp4")} == {True}
+    assert {method.one_block_per_sm for method in methods if hasattr(method, "fp4")} == {True}
 
 
 @pytest.mark.parametrize("layout", published.FP8_LAYOUTS)

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from tests.support import DEVICE
+from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.kernels.w4.experts import few_tokens, glue, reference
 from vllm_loop_plugin.kernels.w4.experts.reference import Activation, Experts, Projection, Routing
 from vllm_loop_plugin.kernels.w4.experts.slabs import pack_in_slabs
-from vllm_loop_plugin.kernels.w4.fp4.cuda_source import Shape
+from vllm_loop_plugin.kernels.w4.schedule import Shape
 
 
 @pytest.mark.smoke
@@ -35,7 +36,8 @@ def test_glue_skips_padding_and_the_rows_of_absent_experts():
 @pytest.mark.parametrize("is_down", [False, True])
 @pytest.mark.parametrize(("group", "dtype"), [(16, torch.float16), (32, torch.bfloat16)], ids=str)
 def test_the_kernel_compiles_without_a_gpu(group, dtype, is_down):
-    assert few_tokens.compile_kernel(Shape(2880, 2880, group, dtype), 10, is_down)[:4] == b"\x7fELF"
+    program, _ = few_tokens.variant(Shape(2880, 2880, group, dtype), 10, Card(90), is_down=is_down)
+    assert program.compile()[:4] == b"\x7fELF"
 
 
 @pytest.mark.parametrize("padding", [0, 4])

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from tests.support import DEVICE
 from tests.support.chains import replayed_chain
 from tests.support.quantize import E2M1, E4M3
+from vllm_loop_plugin.kernels.fusion import NO_FUSION
+from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.kernels.w4.fp4 import (
     few_tokens,
     humming_layout,
@@ -15,9 +17,9 @@ from vllm_loop_plugin.kernels.w4.fp4 import (
     many_tokens,
     reference,
 )
-from vllm_loop_plugin.kernels.w4.fp4.cuda_source import Shape
 from vllm_loop_plugin.kernels.w4.fp4.linear import fp4_linear
 from vllm_loop_plugin.kernels.w4.fp4.reference import Fp4Weight
+from vllm_loop_plugin.kernels.w4.schedule import Shape
 
 gpu = pytest.mark.gpu
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -54,7 +56,7 @@ def multiply(kernel, x, weight, bias=None):
         humming_layout.pack(weight, x.dtype),
         x.repeat(2048 if kernel == "many" else 1, 1),
     )
-    return fp4_linear(rows[:2048], *packed, bias, kernel != "humming", False)[: len(x)]
+    return fp4_linear(rows[:2048], *packed, bias, use_own_kernels=kernel != "humming")[: len(x)]
 
 
 def assert_rounded_product(y, x, dense, bias=0.0):
@@ -140,7 +142,7 @@ def test_any_size_and_every_token_count(n, k, group):
     packed, bias = humming_layout.pack(weight, BF16), inputs(1, n, BF16)[0] / 1024
     for tokens in (0, 1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 2049):
         x = inputs(tokens, k + 8, BF16)[:, 1 : k + 1]  # neither contiguous nor aligned
-        assert_rounded_product(fp4_linear(x, *packed, bias, True, False), x, dense, bias)
+        assert_rounded_product(fp4_linear(x, *packed, bias), x, dense, bias)
 
 
 @gpu
@@ -152,14 +154,14 @@ def test_a_weight_larger_than_the_scratch_buffer(monkeypatch):
 
 
 @gpu
-@pytest.mark.parametrize(("size", "spreads"), [(2048, False), (4096, True)])  # 2048 never spreads
+@pytest.mark.parametrize(("size", "one_block_per_sm"), [(2048, False), (4096, True)])
 @pytest.mark.smoke
-def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(size, spreads):
+def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(size, one_block_per_sm):
     """Each kernel starts early, and must still wait for its input."""
     weight, _ = random_weight(size, size, 16, factors=6e-5)
     packed, x = humming_layout.pack(weight, BF16), inputs(4, size, BF16)
     for y, awaited in replayed_chain(
-        lambda x: fp4_linear(x, *packed, None, True, False, spreads), x, rounds=5
+        lambda x: fp4_linear(x, *packed, None, one_block_per_sm=one_block_per_sm), x, rounds=5
     ):
         assert y.any()
         assert torch.equal(y, awaited)
@@ -169,8 +171,9 @@ def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(size, spreads):
 def test_batch_invariance():
     packed = humming_layout.pack(random_weight(256, 2048, 16)[0], BF16)
     x = inputs(300, 2048, BF16)
-    among_others = fp4_linear(x, *packed, None, False, True)
-    assert torch.equal(fp4_linear(x[:1], *packed, None, False, True), among_others[:1])
+    options = {"use_own_kernels": False, "batch_invariant": True}
+    among_others = fp4_linear(x, *packed, None, **options)
+    assert torch.equal(fp4_linear(x[:1], *packed, None, **options), among_others[:1])
 
 
 @gpu
@@ -191,11 +194,11 @@ def test_another_layout_is_noticed(monkeypatch):
     n=st.integers(1, 300_000),
     blocks=st.integers(1, 2000),
     tokens=st.sampled_from(few_tokens.VARIANTS),
-    processors=st.sampled_from([16, 78, 114, 132]),
+    sms=st.sampled_from([16, 78, 114, 132]),
 )
-def test_every_schedule_covers_its_layer_and_fits_hopper(n, blocks, tokens, processors):
+def test_every_schedule_covers_its_layer_and_fits_hopper(n, blocks, tokens, sms):
     shape = Shape(n, 16 * blocks, 16, BF16)
-    schedule = few_tokens.choose_schedule(shape, tokens, processors)
+    schedule = few_tokens.choose_schedule(shape, tokens, Card(90, sms))
     assert schedule.blocks(shape) * 64 * schedule.warps_n >= n * schedule.split
     assert schedule.shared_bytes(shape) <= 227 * 1024
     assert 16 * schedule.warps_n % schedule.split == 0
@@ -205,5 +208,6 @@ def test_every_schedule_covers_its_layer_and_fits_hopper(n, blocks, tokens, proc
 @pytest.mark.parametrize(("n", "k", "group"), [(101, 2896, 16), (12288, 4096, 32)])
 def test_the_kernel_compiles_without_a_gpu(n, k, group, dtype):
     shape = Shape(n, k, group, dtype)
-    cubin = few_tokens.compile_variant(shape, few_tokens.choose_schedule(shape, 32, 132))
-    assert cubin[:4] == many_tokens.compile_decoder(shape)[:4] == b"\x7fELF"
+    card = Card(90, 132)
+    gemm, _ = few_tokens.variant(shape, 32, NO_FUSION.defines(), card, one_block_per_sm=False)
+    assert gemm.compile()[:4] == many_tokens.decoder(shape, card).compile()[:4] == b"\x7fELF"

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from tests.support import DEVICE, families, goldens, oracle
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model, single_rank
+from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.kernels.w4.fp4 import linear as fp4_kernels
 from vllm_loop_plugin.quantization.backends import Backend
 from vllm_loop_plugin.quantization.fp4 import linear
@@ -227,8 +228,8 @@ def test_each_of_four_ranks_gets_its_part(dialect, tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["modelopt", "compressed", "mxfp4"])
 def test_fp4_tensor_cores_get_the_layers_with_one_global_scale(kind, tmp_path, monkeypatch):
     """Pretends to be Blackwell. vLLM then picks its best kernel for the real card."""
-    real = linear.current_situation
-    monkeypatch.setattr(linear, "current_situation", lambda *a: replace(real(*a), capability=120))
+    real = linear.current_context
+    monkeypatch.setattr(linear, "current_context", lambda *a: replace(real(*a), card=Card(120)))
     if kind == "mxfp4":
         dense = write(tmp_path, {"_proj": q.mxfp4}, q.compressed_config(q.compressed_group(kind)))
     else:

@@ -10,9 +10,9 @@ from tests.support import published
 from tests.support import quantize as q
 from tests.support.configs import load_model
 from vllm_loop_plugin.base import compat
+from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.kernels.w4.svdquant import reference
-from vllm_loop_plugin.quantization.backends import Situation
-from vllm_loop_plugin.quantization.fp4.linear import current_situation
+from vllm_loop_plugin.quantization.backends import KernelContext, current_context
 from vllm_loop_plugin.quantization.svdquant import awq
 
 
@@ -25,9 +25,9 @@ def test_a_checkpoints_tensors_are_read_exactly():
 @pytest.mark.parametrize(
     "change",
     [
-        {"capability": 89},
-        {"capability": 100},
-        {"capability": None},
+        {"card": Card(89)},
+        {"card": Card(100)},
+        {"card": Card(0)},
         {"kernels": "reference"},
         {"linear_backend": "marlin"},
         {"batch_invariant": True},
@@ -35,10 +35,10 @@ def test_a_checkpoints_tensors_are_read_exactly():
     ids=str,
 )
 def test_other_cards_and_settings_keep_vllms_kernels(change):
-    hopper = Situation(capability=90)
+    hopper = KernelContext(card=Card(90))
     changed = replace(hopper, **change)
-    assert hopper.why_not_hopper("auto") is None
-    assert changed.why_not_hopper(changed.linear_backend)
+    assert hopper.why_not_plugin_kernels("auto") is None
+    assert changed.why_not_plugin_kernels(changed.linear_backend)
 
 
 @pytest.mark.parametrize("reason", [None, "a back end by scheme", "direct reloading"])
@@ -47,9 +47,9 @@ def test_what_keeps_a_models_layers_on_vllms_kernels(reason, tmp_path, monkeypat
         if reason == "a back end by scheme":  # set late, since a CPU has no Marlin to build with
             kernels = get_current_vllm_config().kernel_config
             kernels.linear_backend_per_quant = {"mixed_precision": "marlin"}
-        return replace(current_situation(scheme, dtype), capability=90)
+        return replace(current_context(scheme, dtype), card=Card(90))
 
-    monkeypatch.setattr(awq, "current_situation", on_hopper)
+    monkeypatch.setattr(awq, "current_context", on_hopper)
     monkeypatch.setattr(awq, "compile_kernels", lambda *args, **kwargs: None)
     monkeypatch.setattr(compat, "asks_for_direct_reload", lambda _: reason == "direct reloading")
     published.awq(tmp_path)
@@ -64,7 +64,7 @@ def fail_to_compile(*args, **kwargs):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiles", [True, False])
 def test_a_fused_layer_at_each_kernels_token_count(compiles, tmp_path, monkeypatch):
-    monkeypatch.setattr(Situation, "why_not_hopper", lambda *_: None)
+    monkeypatch.setattr(KernelContext, "why_not_plugin_kernels", lambda *_: None)
     if not compiles:
         monkeypatch.setattr(awq, "compile_kernels", fail_to_compile)
     twin, mlp = published.awq(tmp_path), f"{published.LAYERS}.2.mlp"

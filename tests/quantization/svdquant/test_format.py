@@ -61,7 +61,7 @@ def test_reference_meets_the_vectors(name):
     assert distance(reference.linear(x, weight, 4), expected.to(x.dtype)) < 1e-4
     shift = reference.UNSIGNED_SHIFT * weight.is_unsigned
     bias = reference.linear(torch.zeros(vector.k), weight) if shift else weight.bias
-    assert distance(x.float() @ reference.dense(weight).T + bias, vector.ref["y_a16"]) < 1e-6
+    assert distance(x.float() @ reference.dequantize(weight).T + bias, vector.ref["y_a16"]) < 1e-6
 
 
 @given(st.sampled_from(Scheme), st.integers(1, 300), st.integers(1, 300), st.integers(0, 50))

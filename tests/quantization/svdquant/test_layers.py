@@ -11,7 +11,8 @@ from tests.support import DEVICE, HAS_GPU, families, oracle
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model, single_rank
 from tests.support.nunchaku import FORMATS, VECTORS, Vector, distance, quantize_folder, quantizer
-from vllm_loop_plugin.quantization.backends import Situation, why_no_nunchaku_kernels
+from vllm_loop_plugin.kernels.runtime.card import Card
+from vllm_loop_plugin.quantization.backends import KernelContext, why_no_nunchaku_kernels
 from vllm_loop_plugin.quantization.svdquant import linear
 from vllm_loop_plugin.quantization.svdquant.config import NunchakuConfig
 from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat, Scheme
@@ -291,10 +292,16 @@ def test_the_flag_on_a_dense_checkpoint_says_so(tmp_path):
 
 def test_the_choice_of_kernels():
     assert not any(
-        why_no_nunchaku_kernels(Situation(capability)) for capability in (80, 89, 90, 120)
+        why_no_nunchaku_kernels(KernelContext(Card(capability))) for capability in (80, 89, 90, 120)
     )
-    others = [Situation(75), Situation(None), Situation(90, is_16_bit=False)]
-    assert all(map(why_no_nunchaku_kernels, [*others, Situation(90, kernels="reference")]))
+    others = [
+        KernelContext(Card(75)),
+        KernelContext(Card(0)),
+        KernelContext(Card(90), is_16_bit=False),
+    ]
+    assert all(
+        map(why_no_nunchaku_kernels, [*others, KernelContext(Card(90), kernels="reference")])
+    )
 
 
 def test_the_reference_runs_where_kernels_cannot_be_compiled(monkeypatch, tmp_path):

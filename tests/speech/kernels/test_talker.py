@@ -4,19 +4,9 @@ import pytest
 import torch
 
 from tests.support import DEVICE, HAS_GPU
-from vllm_loop_plugin.kernels.runtime.ops import runs_hopper_kernels
-from vllm_loop_plugin.speech.kernels.talker import attention, experts, linear, reference
+from vllm_loop_plugin.speech.kernels.talker import attention, experts, reference
 
 DTYPE = torch.bfloat16 if HAS_GPU else torch.float32  # the interpreter has no BF16
-# n, k, normed, gated, FP32 output: the published Talker's, and a small one's
-LINEARS = [
-    (4096, 1024, True, False, False),
-    (1024, 2048, False, False, False),
-    (3072, 1024, True, True, False),
-    (1024, 3072, False, False, False),
-    (2048, 1024, True, False, True),
-    (8, 128, True, False, True),
-]
 
 
 def _random(*shape, scale=1.0):
@@ -58,11 +48,11 @@ def test_attention_within_a_frame(requests, heads, kv_heads, width):
 
 @pytest.mark.parametrize(("width", "sections"), [(128, [24, 20, 20]), (64, [16, 10, 6])])
 @pytest.mark.smoke
-def test_turning_by_three_axes(width, sections):
+def test_rope_by_three_axes(width, sections):
     positions = torch.randint(50, (3, 9), device=DEVICE)[:, :5]
     angles = _angles(50, width).to(DTYPE)
     given = _random(5, 8 * width), 2, positions, sections, angles, _head_norms(width)
-    _assert_close(attention.turn(*given), reference.turn(*given))
+    _assert_close(attention.apply_rope(*given), reference.apply_rope(*given))
 
 
 @pytest.mark.parametrize(
@@ -79,23 +69,3 @@ def test_experts(rows, count, hidden, inner, top_k, shared):
     given = _random(rows, hidden, scale=0.1), (1 + _random(hidden, scale=0.3), 0.001), logits
     assert experts.fits(weights)
     _assert_close(experts.experts(*given, weights), reference.experts(*given, weights))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("n", "k", "normed", "gated", "fp32_out"), LINEARS)
-@pytest.mark.smoke
-def test_linear(n, k, normed, gated, fp32_out):
-    if not runs_hopper_kernels(torch.device(DEVICE)):
-        pytest.skip("needs Hopper")
-    weight = _matrix(n * (1 + gated), k)
-    norm = (1 + _random(k, scale=0.3), 0.5) if normed else None
-    for rows in (1, 3, 8, 9, 16, 37, linear.MOST_ROWS):
-        residual = None if normed else _random(rows, n)
-        given = _random(rows, k), weight, norm, residual, gated, torch.float32 if fp32_out else None
-        _assert_close(linear.linear(*given), reference.linear(*given))
-
-
-@pytest.mark.parametrize("halves", [1, 2])
-def test_linear_compiles(halves):
-    pytest.importorskip("cuda.bindings")
-    assert linear.compile_for(linear.Shape(*LINEARS[2], halves)).startswith(b"\x7fELF")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support import DEVICE
 from tests.support.quantizer import plain_int4
-from vllm_loop_plugin.kernels.w4.svdquant.reference import decode, dense
+from vllm_loop_plugin.kernels.w4.svdquant.reference import decode, dequantize
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
 from vllm_loop_plugin.quantization.svdquant.tensors import pack, unpack
 from vllm_loop_plugin.tools.quantize.rounding import svdquant
@@ -63,7 +63,7 @@ def test_smoothing_and_the_correction_each_lower_the_loss(is_fp4, monkeypatch):
     matrix, hessian = layer(128, 256)
 
     def loss_at(rank):
-        return loss(matrix, dense(fit_svdquant(matrix, hessian, rank, is_fp4, BF16)), hessian)
+        return loss(matrix, dequantize(fit_svdquant(matrix, hessian, rank, is_fp4, BF16)), hessian)
 
     whole, no_correction = loss_at(32), loss_at(0)
     monkeypatch.setattr(svdquant, "search_smoothing", lambda _, sizes, *rest: sizes**0)
@@ -75,9 +75,9 @@ def test_smoothing_and_the_correction_each_lower_the_loss(is_fp4, monkeypatch):
 
 def test_more_rounds_lower_the_loss(monkeypatch):
     matrix, hessian = layer(256, 256)
-    iterated = dense(fit_svdquant(matrix, hessian, 32, False, BF16))
+    iterated = dequantize(fit_svdquant(matrix, hessian, 32, False, BF16))
     monkeypatch.setattr(svdquant, "MAX_ROUNDS", 0)
-    once = dense(fit_svdquant(matrix, hessian, 32, False, BF16))
+    once = dequantize(fit_svdquant(matrix, hessian, 32, False, BF16))
     assert loss(matrix, iterated, damped(hessian)) < loss(matrix, once, damped(hessian))
 
 
@@ -111,6 +111,6 @@ def test_any_layer_survives_the_format_and_stays_close(n, k, rank, scheme, dtype
     stored = unpack(pack(weight), scheme, n, k, rank)
     assert decode(stored).equal(decode(weight))
     if oddity != "massive":  # so inputs that calibration never saw are served too
-        assert (dense(stored) - matrix).norm() <= 0.4 * matrix.norm() + 1e-5
+        assert (dequantize(stored) - matrix).norm() <= 0.4 * matrix.norm() + 1e-5
     typical = float(n * matrix.square().mean() * hessian.trace())
-    assert loss(matrix, dense(stored), hessian) <= 0.05 * typical + 1e-9
+    assert loss(matrix, dequantize(stored), hessian) <= 0.05 * typical + 1e-9

@@ -10,9 +10,9 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_loop_plugin.base.contracts import require_overrides
-from vllm_loop_plugin.base.settings import why_no_gpu_kernels
 from vllm_loop_plugin.base.tuned_paths import tuned_paths
 from vllm_loop_plugin.families.sensenova.kernels.int4_embedding import fused, reference
+from vllm_loop_plugin.kernels.runtime.support import why_no_gpu_kernels
 
 
 class Int4EmbeddingMethod(QuantizeMethodBase):

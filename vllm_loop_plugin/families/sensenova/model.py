@@ -33,12 +33,12 @@ def _packed_embedding(group_size: int, dense: Any) -> VocabParallelEmbedding:
     return VocabParallelEmbedding(dense.num_embeddings, dense.embedding_dim, quant_method=method)
 
 
-def _spread_4_bit_layers(decoder: Any) -> None:
-    """Half of them start beside a router, which takes SMs for each token."""
+def _limit_4_bit_layers_to_one_block_per_sm(decoder: Any) -> None:
+    """Half of them launch while a router kernel still occupies some SMs, and would double up."""
     for module in decoder.modules():
         method = getattr(module, "quant_method", None)
         if isinstance(method, AwqLinearMethod | Fp4LinearMethod | NunchakuLinearMethod):
-            method.spreads = True
+            method.one_block_per_sm = True
 
 
 class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
@@ -55,7 +55,7 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         take_over_awq_layers(decoder, vllm_config)
         routing = RouterSettings.of(vllm_config.model_config.hf_config)
         if routing is not None:
-            _spread_4_bit_layers(decoder)
+            _limit_4_bit_layers_to_one_block_per_sm(decoder)
             choose_routing_paths(routing, vllm_config)
         for index, layer in enumerate(decoder.layers):
             # `dt_bias` was trained in FP32. vLLM rounds it, which only its CPU kernels need.

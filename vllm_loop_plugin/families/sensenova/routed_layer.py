@@ -9,14 +9,14 @@ from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 
 from vllm_loop_plugin.base.contracts import BrokenContractError
-from vllm_loop_plugin.base.settings import (
-    uses_gpu_kernels,
-    why_no_gpu_kernels,
-    why_no_hopper_kernels,
-)
 from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
 from vllm_loop_plugin.families.sensenova.config import RouterSettings
 from vllm_loop_plugin.families.sensenova.kernels.routing import fused, one_pass, reference
+from vllm_loop_plugin.kernels.runtime.support import (
+    uses_gpu_kernels,
+    why_no_cuda_kernels,
+    why_no_gpu_kernels,
+)
 
 
 class Streams(NamedTuple):
@@ -30,7 +30,7 @@ def choose_routing_paths(settings: RouterSettings, vllm_config: VllmConfig) -> N
     paths, model = tuned_paths(vllm_config), vllm_config.model_config
     if paths.choose("fused routers", why_no_gpu_kernels(vllm_config)):
         fits = one_pass.fits(settings.streams, model.get_hidden_size(), model.dtype)
-        why_not = why_no_hopper_kernels(vllm_config) or first_reason(
+        why_not = why_no_cuda_kernels(vllm_config) or first_reason(
             (not fits, "its kernel needs two BF16 streams of at most 4096 values"),
             (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set"),
         )

@@ -6,8 +6,8 @@ from vllm.config import VllmConfig
 
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.contracts import find_lost_override
-from vllm_loop_plugin.base.settings import why_no_gpu_kernels
 from vllm_loop_plugin.base.tuned_paths import TunedPaths, first_reason
+from vllm_loop_plugin.kernels.runtime.support import why_no_gpu_kernels
 
 STEADY_DECODE = "steady decode"
 NO_WHOLE_GRAPHS = "decoding does not run in whole CUDA graphs"

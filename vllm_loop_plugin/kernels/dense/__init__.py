@@ -1,1 +1,1 @@
-"""16-bit linear layers fused with what surrounds them, for models that are bound by launches."""
+"""Linear layers with BF16 weights, fused with their neighbours to save kernel launches."""

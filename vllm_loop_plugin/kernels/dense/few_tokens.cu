@@ -1,134 +1,153 @@
-// `scaled_linear` and `normed_linear` for a few BF16 tokens, on Hopper.
+// y = x @ W^T for BF16 weights and a few tokens, with any prologue and epilogue.
 //
-// A block makes eight outputs, and its warps take turns of 32 inputs. All of its weights are on
-// their way to registers before the kernel that makes `x` has ended. The norm's divisor is applied
-// to the sums, so nothing waits for it.
-//
-// The launcher defines N (outputs), K, TOKENS (at most 8), WARPS, NORMED and GATED.
+// A block loads its share of W into registers while the kernels before it are still running. Once
+// x is ready, what remains is one read from L2, a few MMAs and one reduction. The warps split K in
+// steps of 32 inputs. An MMA may take K in any order, so each thread reads 16 adjacent bytes, a
+// chunk. `Schedule` in few_tokens.py explains the constants.
+#include "kernels/include/fusion.cuh"
+#include "kernels/include/memory.cuh"
 
-using u32 = unsigned;
+constexpr int THREADS = 32 * WARPS, CHUNKS = K / 8, STEPS = ceiling(K / 32, WARPS);
+constexpr int OUTPUTS = 8 * TILES;                 // of a block
+constexpr int WEIGHT_TILES = (1 + GATED) * TILES;  // the gate's, then the up projection's
+constexpr int HALVES = ceiling(TOKENS, 8);         // of an MMA's 16 rows
+constexpr int ROUNDS = ceiling(TOKENS * OUTPUTS, THREADS);
+constexpr int STAGED_ROW = CHUNKS + 4;  // padded against bank conflicts
 
-constexpr int THREADS = 32 * WARPS, CHUNKS = K / 8;  // a chunk is 16 bytes
-constexpr int TURNS = (K / 32 + WARPS - 1) / WARPS, PARTS = GATED ? 2 : 1;
-constexpr int ROW = CHUNKS + 4;  // padded against bank conflicts
-
-struct __align__(16) Chunk {
-  u32 pairs[4];
-};
-
-// Not `.nc`, which the assembler would move past the wait.
-__device__ __forceinline__ Chunk load_once(const Chunk* from) {
-  Chunk c;
+// Not `.nc`, which the assembler would move past the wait for the previous kernel.
+__device__ __forceinline__ uint4 load_weights(const uint4* from) {
+  uint4 v;
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(c.pairs[0]), "=r"(c.pairs[1]), "=r"(c.pairs[2]), "=r"(c.pairs[3])
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(from));
-  return c;
+  return v;
 }
 
-// The inputs' order does not matter while both sides share it. Tokens 8 to 15 are zeros.
-__device__ __forceinline__ void multiply(float (&sums)[4], const Chunk& x, const Chunk& w) {
-#pragma unroll
-  for (int i = 0; i < 4; i += 2) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{%0, %1, %2, %3}, {%4, %8, %5, %8}, {%6, %7}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(x.pairs[i]), "r"(x.pairs[i + 1]), "r"(w.pairs[i]), "r"(w.pairs[i + 1]), "r"(0));
-  }
-}
+extern "C" __global__ void __launch_bounds__(THREADS, 1 + STAGED)
+    dense_few_tokens(void* y,              // [tokens, N]
+                     const uint4* x,       // [tokens, K], with rows `x_stride` chunks apart
+                     const uint4* weight,  // [N, K], or [2 * N, K] with a gate
+                     int tokens, int x_stride, const Fusion fusion) {
+  extern __shared__ uint4 staged[];  // [TOKENS][STAGED_ROW]
+  __shared__ __align__(8) float partials[WARPS][8 * HALVES][8 * WEIGHT_TILES + 2];
+  __shared__ float partial_squares[WARPS][TOKENS];
+  const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+  const int first_output = blockIdx.x * OUTPUTS;
+  // A thread's chunk of a row is `own_chunk + STRIDE * step`.
+  constexpr int STRIDE = STAGED ? 4 * WARPS : 4;
+  const int own_chunk = 4 * (STAGED ? warp : warp * STEPS) + member;
+  auto has_step = [&](int step) { return K / 32 % WARPS == 0 || step * WARPS + warp < K / 32; };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    dense_few_tokens(u32* y,                 // [tokens, N]
-                     Chunk* total,           // [tokens, K], if NORMED
-                     const Chunk* x,         // [tokens, K], with rows `x_stride` chunks apart
-                     const Chunk* residual,  // [tokens, K], or null
-                     const Chunk* norm,      // [K], if NORMED
-                     const Chunk* weight,    // [PARTS * N, K]
-                     int tokens, int x_stride,
-                     float number) {  // the norm's epsilon, or else the scale
-  extern __shared__ Chunk inputs[];  // [TOKENS][ROW]
-  __shared__ float squares[TOKENS][WARPS];
-  __shared__ float2 partials[PARTS][WARPS][32];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int own_chunk = 4 * warp + lane % 4;
-  auto has_turn = [&](int turn) { return K / 32 % WARPS == 0 || turn * WARPS + warp < K / 32; };
-
-  asm volatile("griddepcontrol.launch_dependents;");
-  Chunk w[PARTS][TURNS];
+  start_next_kernel();
+  uint4 w[WEIGHT_TILES][STEPS], norms[STEPS];
 #pragma unroll
-  for (int i = 0; i < PARTS * TURNS; i++) {
-    const size_t part = i / TURNS, turn = i % TURNS, row = part * N + 8 * blockIdx.x + lane / 4;
-    const Chunk* from = weight + row * CHUNKS + turn * 4 * WARPS + own_chunk;
-    if (has_turn(turn)) w[part][turn] = load_once(from);
+  for (int i = 0; i < WEIGHT_TILES * STEPS; i++) {
+    const int tile = i / STEPS, step = i % STEPS;
+    const size_t row = tile / TILES * N + first_output + tile % TILES * 8 + group;
+    const uint4* from = weight + row * CHUNKS + own_chunk;
+    if (has_step(step)) w[tile][step] = load_weights(from + STRIDE * step);
   }
-  const Chunk first_scales = NORMED ? norm[min(threadIdx.x, CHUNKS - 1)] : Chunk{};
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+#pragma unroll
+  for (int step = 0; NORMED && !STAGED && step < STEPS; step++) {
+    norms[step] = load_weights(fusion.norm + own_chunk + STRIDE * step);
+  }
+  if (NORMED && STAGED) norms[0] = fusion.norm[min(threadIdx.x, CHUNKS - 1)];
+  wait_for_previous_kernel();
 
 #pragma unroll 1
-  for (int token = 0; token < tokens; token++) {
-    float square = 0.0f;
+  for (int token = 0; STAGED && token < tokens; token++) {
+    float squares = 0.0f;
 #pragma unroll
     for (int first = 0; first < CHUNKS; first += THREADS) {
       const int chunk = first + threadIdx.x;
       if (chunk >= CHUNKS) break;
-      const Chunk* from = x + token * x_stride + chunk;
-      if (!NORMED) {
-        const u32 to = __cvta_generic_to_shared(inputs + token * ROW + chunk);
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from));
-        continue;
+      const uint4* from = x + token * x_stride + chunk;
+      uint4* to = staged + token * STAGED_ROW + chunk;
+      if (NORMED) {
+        Fusion::Chunk loaded = fusion.load(*from, token, chunk, blockIdx.x == 0);
+        if (first == 0) loaded.norm = norms[0];
+        *to = fusion.prologue(loaded, squares);
+      } else {
+        copy_inputs(__cvta_generic_to_shared(to), from, true);
       }
-      Chunk sum = *from, scaled = first ? norm[chunk] : first_scales;
-      const Chunk added = residual ? residual[token * CHUNKS + chunk] : Chunk{};
+    }
+    if (NORMED) partial_squares[warp][token] = sum_lanes<32>(squares);
+  }
+  if (STAGED && !NORMED) asm volatile("cp.async.wait_all;" ::: "memory");
+  if (STAGED) __syncthreads();
+
+  // Up to 8 tokens need no loop, and so few registers that the next kernel fits beside this one.
+  for (int first = 0; first < (HALVES == 1 ? 1 : tokens); first += TOKENS) {
+    u16 added[ROUNDS] = {};
 #pragma unroll
-      for (int i = 0; i < 4; i++) {
-        asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(sum.pairs[i]) : "r"(added.pairs[i]));
-        asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(scaled.pairs[i]) : "r"(sum.pairs[i]));
-        const float low = __uint_as_float(sum.pairs[i] << 16);
-        const float high = __uint_as_float(sum.pairs[i] & 0xFFFF0000);
-        square += low * low + high * high;
+    for (int round = 0; round < ROUNDS; round++) {
+      const int index = round * THREADS + threadIdx.x, token = first + index / OUTPUTS;
+      if (index < TOKENS * OUTPUTS && token < tokens) {
+        added[round] = fusion.load_output_residual(token * N + first_output + index % OUTPUTS);
       }
-      if (blockIdx.x == 0) total[token * CHUNKS + chunk] = sum;
-      inputs[token * ROW + chunk] = scaled;
     }
-    if (NORMED) {
+    Fusion::Chunk chunks[HALVES][STEPS] = {};
 #pragma unroll
-      for (int mask = 16; mask; mask /= 2) square += __shfl_xor_sync(~0u, square, mask);
-      squares[token][warp] = square;
+    for (int half = 0; !STAGED && half < HALVES; half++) {
+      const int token = first + 8 * half + group;
+      const uint4* from = x + token * x_stride + own_chunk;
+#pragma unroll
+      for (int step = 0; step < STEPS; step++) {
+        const uint4 values = token < tokens ? __ldcg(from + STRIDE * step) : uint4{};
+        const bool stores_sum = blockIdx.x == 0 && token < tokens;
+        Fusion::Chunk& chunk = chunks[half][step];
+        chunk = fusion.load(values, min(token, tokens - 1), own_chunk + STRIDE * step, stores_sum);
+        chunk.norm = norms[step];
+      }
     }
-  }
-  if (!NORMED) asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncthreads();
 
-  // Lanes past the last token repeat it, and store nothing.
-  const int token = min(lane / 4, tokens - 1);
-  float sums[PARTS][4] = {};
+    const uint4* own_staged = staged + min(group, tokens - 1) * STAGED_ROW + own_chunk;
+    float sums[WEIGHT_TILES][4] = {}, squares[HALVES] = {};
 #pragma unroll
-  for (int turn = 0; turn < TURNS; turn++) {
-    if (!has_turn(turn)) break;
-    const Chunk own = inputs[token * ROW + turn * 4 * WARPS + own_chunk];
+    for (int step = 0; step < STEPS; step++) {
+      if (!has_step(step)) break;
+      uint4 in[2] = {};
 #pragma unroll
-    for (int part = 0; part < PARTS; part++) multiply(sums[part], own, w[part][turn]);
-  }
+      for (int half = 0; half < HALVES; half++) {
+        in[half] = STAGED ? own_staged[STRIDE * step]
+                          : fusion.prologue(chunks[half][step], squares[half]);
+      }
 #pragma unroll
-  for (int i = 0; i < PARTS; i++) partials[i][warp][lane] = {sums[i][0], sums[i][1]};
-  __syncthreads();
-  if (threadIdx.x >= 4 * tokens) return;
+      for (int tile = 0; tile < WEIGHT_TILES; tile++) {
+        mma(sums[tile], {in[0].x, in[1].x, in[0].y, in[1].y}, w[tile][step].x, w[tile][step].y);
+        mma(sums[tile], {in[0].z, in[1].z, in[0].w, in[1].w}, w[tile][step].z, w[tile][step].w);
+      }
+    }
 
-  float square = 0.0f, out[PARTS][2] = {};
+    if (first) __syncthreads();  // until the previous tokens' sums have been read
 #pragma unroll
-  for (int other = 0; other < WARPS; other++) {
-    if (NORMED) square += squares[token][other];
+    for (int half = 0; half < HALVES; half++) {
 #pragma unroll
-    for (int part = 0; part < PARTS; part++) {
-      out[part][0] += partials[part][other][lane].x, out[part][1] += partials[part][other][lane].y;
+      for (int tile = 0; tile < WEIGHT_TILES; tile++) {
+        const float2 pair = {sums[tile][2 * half], sums[tile][2 * half + 1]};
+        *(float2*)&partials[warp][8 * half + group][8 * tile + 2 * member] = pair;
+      }
+      if (NORMED && !STAGED) partial_squares[warp][8 * half + group] = sum_lanes<4>(squares[half]);
+    }
+    __syncthreads();
+
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+      const int index = round * THREADS + threadIdx.x;
+      const int row = index / OUTPUTS, column = index % OUTPUTS;
+      if (row >= TOKENS || first + row >= tokens) break;
+      float value = 0.0f, up = 0.0f, all_squares = 0.0f;
+#pragma unroll
+      for (int from = 0; from < WARPS; from++) {
+        value += partials[from][row][column];
+        if (GATED) up += partials[from][row][GATED * OUTPUTS + column];
+        if (NORMED) all_squares += partial_squares[from][row];
+      }
+      const float unit = fusion.inverse_rms(all_squares);
+      value = fusion.epilogue(value * unit, up * unit, added[round]);
+      const int at = (first + row) * N + first_output + column;
+      if (FP32_OUT) ((float*)y)[at] = value;
+      if (!FP32_OUT) ((u16*)y)[at] = narrow(value, 0.0f);
     }
   }
-  const float scale = NORMED ? rsqrtf(square / K + number) : number;
-#pragma unroll
-  for (int i = 0; i < 2; i++) {
-    out[0][i] *= scale;
-    if (GATED) out[0][i] *= scale * out[PARTS - 1][i] / (1.0f + __expf(-out[0][i]));
-  }
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
-      : "=r"(y[token * (N / 2) + 4 * blockIdx.x + lane % 4])
-      : "f"(out[0][1]), "f"(out[0][0]));
 }

@@ -1,46 +1,68 @@
-"""Compiles and launches `few_tokens.cu`."""
+"""Schedules and launches `few_tokens.cu`."""
 
 import functools
-from importlib.resources import files
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.runtime.nvrtc import Kernel, compile_cubin
+from vllm_loop_plugin.kernels.fusion import NO_FUSION, Fusion
+from vllm_loop_plugin.kernels.runtime.card import Card, card_of
+from vllm_loop_plugin.kernels.runtime.program import Defines, Program, defines
 
-# Every block reads all the tokens, which for more of them costs more than the launches saved.
-MOST_TOKENS = 4
-_WARPS = 10
-_WIDEST = 6400  # the weights of one output that a block's registers hold
-
-
-def fits(n: int, k: int, gated: bool = False) -> bool:
-    return n % 8 == 0 and k % 32 == 0 and k * (1 + gated) <= _WIDEST
+MOST_TOKENS = 48  # every block reads all tokens, so from 64 on cuBLAS is as fast
+MOST_STAGED_TOKENS = 4
+_BLOCKS = 128  # about one for each SM
 
 
-def compile_kernel(n: int, k: int, normed: bool, gated: bool) -> bytes:
-    defines = {"N": n, "K": k, "NORMED": int(normed), "GATED": int(gated)}
-    source = files(__package__).joinpath("few_tokens.cu").read_text()
-    return compile_cubin(source, defines | {"TOKENS": MOST_TOKENS, "WARPS": _WARPS}, "sm_90")
+class Schedule(NamedTuple):
+    """Inputs go straight to registers, which has the least latency, or are staged in shared memory.
+
+    Staging leaves the registers to the weights: rows may be longer, and two blocks fit on an SM.
+    """
+
+    staged: bool
+    tokens: int  # that a block takes at a time
+    warps: int
+    tiles: int  # of 8 outputs, in a block
+
+
+def most_tokens(n: int, k: int, *, gated: bool = False) -> int:
+    """How many tokens the kernel takes for `n` outputs and `k` inputs. Registers limit `k`."""
+    if n % 8 == 0 and k % 128 == 0 and k <= 3072:
+        return MOST_TOKENS
+    return MOST_STAGED_TOKENS if n % 8 == 0 and k % 32 == 0 and k * (1 + gated) <= 6400 else 0
 
 
 @functools.cache
-def kernel_for(n: int, k: int, normed: bool, gated: bool, device: torch.device) -> Kernel:
-    with torch.cuda.device(device):
-        cubin, shared_bytes = compile_kernel(n, k, normed, gated), MOST_TOKENS * (2 * k + 64)
-        return Kernel(cubin, "dense_few_tokens", 32 * _WARPS, shared_bytes)
+def choose_schedule(n: int, k: int, tokens: int, *, gated: bool) -> Schedule:
+    if tokens > (most := most_tokens(n, k, gated=gated)):
+        raise ValueError(f"A {n} x {k} layer takes at most {most} tokens here, not {tokens}.")
+    needs_registers = k > 2048 and n > 8 * _BLOCKS  # long rows, and several blocks for each SM
+    if most == MOST_STAGED_TOKENS or (tokens <= MOST_STAGED_TOKENS and needs_registers):
+        return Schedule(staged=True, tokens=MOST_STAGED_TOKENS, warps=10, tiles=1)
+    tiles = max(t for t in (1, 2, 3, 4) if n % (8 * t) == 0 and (t == 1 or n >= 8 * t * _BLOCKS))
+    warps = 8 if k % 256 == 0 else 4
+    return Schedule(staged=False, tokens=8 if tokens <= 8 else 16, warps=warps, tiles=tiles)
 
 
-def multiply(
-    y: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    number: float,
-    total: Tensor | None = None,
-    residual: Tensor | None = None,
-    norm: Tensor | None = None,
-) -> None:
-    """Writes `y`, and with a norm `total`. Rows of `x` start at multiples of 16 bytes."""
-    (tokens, n), k = y.shape, x.shape[1]
-    kernel = kernel_for(n, k, norm is not None, len(weight) > n, x.device)
-    kernel(n // 8, y, total, x, residual, norm, weight, tokens, x.stride(0) // 8, float(number))
+@functools.cache
+def program(
+    n: int, k: int, schedule: Schedule, fusion: Defines, dtype: torch.dtype, card: Card
+) -> Program:
+    own = defines(n=n, k=k, bf16=True, fp32_out=dtype == torch.float32, **schedule._asdict())
+    sizes = 32 * schedule.warps, schedule.staged * schedule.tokens * (2 * k + 64)
+    return Program("kernels/dense/few_tokens.cu", "dense_few_tokens", card, own + fusion, *sizes)
+
+
+def linear(
+    x: Tensor, weight: Tensor, fusion: Fusion = NO_FUSION, dtype: torch.dtype | None = None
+) -> Tensor:
+    """See `reference`. The weight is contiguous, and rows of `x` start at multiples of 16 bytes."""
+    (tokens, k), n = x.shape, len(weight) // (1 + fusion.gated)
+    y = x.new_empty(tokens, n, dtype=dtype)
+    schedule = choose_schedule(n, k, tokens, gated=fusion.gated)
+    program(n, k, schedule, fusion.defines(), y.dtype, card_of(x.device)).launch(
+        n // (8 * schedule.tiles), y, x, weight, tokens, x.stride(0) // 8, fusion.struct()
+    )
+    return y

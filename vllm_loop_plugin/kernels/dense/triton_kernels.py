@@ -1,4 +1,4 @@
-"""What goes before and after cuBLAS for many tokens."""
+"""The prologue and the epilogue as kernels of their own, around cuBLAS."""
 
 import triton
 import triton.language as tl
@@ -25,7 +25,7 @@ def add_and_norm(
     total = tl.load(x_ptr + token * x_stride + k, k < K, 0.0)
     if residual_ptr is not None:
         total += tl.load(residual_ptr + token * K + k, k < K, 0.0)
-    tl.store(total_out + token * K + k, total, k < K)
+        tl.store(total_out + token * K + k, total, k < K)
     wide = total.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide) / K + eps)
     tl.store(normed_out + token * K + k, wide * scale * norm, k < K)

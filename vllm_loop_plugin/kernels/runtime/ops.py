@@ -1,10 +1,12 @@
-"""What all kernels share: registration with `torch.library`, and facts about the GPU."""
+"""Registers launchers with `torch.library`, and gives Triton kernels their launch options."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+
+from vllm_loop_plugin.kernels.runtime.card import card_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,32 +36,6 @@ def custom_op(fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P
     return register
 
 
-@functools.cache
-def supports_pdl(device: torch.device) -> bool:
-    """Whether a kernel can start while the one before it ends (Hopper and later)."""
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
-
-
 def pdl_options(device: torch.device) -> dict[str, Any]:
     """Launch options for a Triton kernel that calls `triton_pdl.await_inputs`."""
-    return {"PDL": True, "launch_pdl": True} if supports_pdl(device) else {"PDL": False}
-
-
-@functools.cache
-def find_hopper_fault(gpu: int) -> str | None:
-    """Why our CUDA C++ for sm_90 cannot run on this NVIDIA GPU, if it cannot."""
-    from vllm_loop_plugin.kernels.runtime import nvrtc
-
-    if torch.cuda.get_device_capability(gpu) != (9, 0):
-        return "its kernels need a Hopper GPU"
-    try:
-        source = 'extern "C" __global__ void empty() {}'
-        nvrtc.Kernel(nvrtc.compile_cubin(source, {}, "sm_90"), "empty", threads=32)
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"NVRTC does not work here ({error})"
-    return None
-
-
-def runs_hopper_kernels(device: torch.device) -> bool:
-    return supports_pdl(device) and find_hopper_fault(device.index or 0) is None
+    return {"PDL": True, "launch_pdl": True} if card_of(device).has_pdl else {"PDL": False}

@@ -1,4 +1,4 @@
-"""With PDL (programmatic dependent launch) a kernel may start before the one ahead of it ends."""
+"""With PDL (programmatic dependent launch) a kernel may start before the previous one ends."""
 
 import triton
 import triton.language as tl

@@ -5,11 +5,16 @@ from torch import Tensor
 
 from vllm_loop_plugin.kernels.runtime.ops import pdl_options
 from vllm_loop_plugin.minicpm3.kernels import triton_kernels
-from vllm_loop_plugin.minicpm3.kernels.reference import Layer
+from vllm_loop_plugin.minicpm3.kernels.reference import LayerTensors
 
 
 def prepare(
-    q: Tensor, rows: Tensor, positions: Tensor, slots: Tensor, layer: Layer, keys: Tensor | None
+    q: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    layer: LayerTensors,
+    keys: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference`. The three widths are powers of two, and each token's values contiguous."""
     (tokens, heads, width), rank, rope = q.shape, len(layer.norm), layer.angles.shape[1]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Layer(NamedTuple):
+class LayerTensors(NamedTuple):
     angles: Tensor  # [positions, rope]: cosines, then sines
     norm: Tensor  # [rank]
     eps: float
@@ -21,7 +21,12 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 
 def prepare(
-    q: Tensor, rows: Tensor, positions: Tensor, slots: Tensor, layer: Layer, keys: Tensor | None
+    q: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    layer: LayerTensors,
+    keys: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Caches the tokens whose slot is not negative. Returns queries, latents and rotated keys.
 

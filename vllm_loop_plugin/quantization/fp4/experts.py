@@ -15,10 +15,9 @@ from vllm_loop_plugin.kernels.w4.experts.reference import Activation, Experts, P
 from vllm_loop_plugin.kernels.w4.fp4 import humming_layout
 from vllm_loop_plugin.kernels.w4.fp4.linear import find_fault
 from vllm_loop_plugin.kernels.w4.fp4.reference import NVFP4_GROUP
-from vllm_loop_plugin.quantization.backends import Backend, choose_expert_backend
+from vllm_loop_plugin.quantization.backends import Backend, choose_expert_backend, current_context
 from vllm_loop_plugin.quantization.fp4.expert_loading import ExpertLoader
 from vllm_loop_plugin.quantization.fp4.formats import Fp4Format, unsupported
-from vllm_loop_plugin.quantization.fp4.linear import current_situation
 from vllm_loop_plugin.quantization.startup import (
     join_engine,
     prove_backend,
@@ -61,9 +60,9 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
         # A `Projection`'s tensors on the layer. vLLM offloads them by the checkpoint's names.
         self._names = (fp4.codes, "weight_scale", "factors", "bias", "common_factors")
         self._is_dummy = config.load_config.load_format == "dummy"
-        self._situation = current_situation(fp4.name, layer.params_dtype)
-        self.backend = choose_expert_backend(self._situation, config.kernel_config.moe_backend)
-        self._why_not = self._situation.why_not_fp4_kernels(config.kernel_config.moe_backend)
+        self._context = current_context(fp4.name, layer.params_dtype)
+        self.backend = choose_expert_backend(self._context, config.kernel_config.moe_backend)
+        self._why_not = self._context.why_not_fp4_kernels(config.kernel_config.moe_backend)
         self._paths = join_engine(self, config)
         self._paths.wait_for(layer)
 
@@ -132,7 +131,7 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
         except humming_layout.ScalesOutOfRangeError as error:
             raise ValueError(f"In {layer.layer_name}, {error}. Use --dtype bfloat16.") from None
         layer.register_buffer("locks", humming_layout.new_locks(device), persistent=False)
-        if self.backend is Backend.HOPPER and (fault := find_fault(group, self._dtype, device)):
+        if self.backend is Backend.PLUGIN and (fault := find_fault(group, self._dtype, device)):
             self.backend, self._why_not = Backend.HUMMING, fault
         return experts
 
@@ -164,6 +163,6 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
             return reference.mix(*problem)
         if self.backend is Backend.MARLIN:
             return marlin.mix(*problem)
-        if self.backend is Backend.HOPPER and len(x) <= few_tokens.MOST_TOKENS:
+        if self.backend is Backend.PLUGIN and len(x) <= few_tokens.MOST_TOKENS:
             return few_tokens.mix(*problem)
-        return humming.mix(*problem, layer.locks, self._situation.batch_invariant)
+        return humming.mix(*problem, layer.locks, batch_invariant=self._context.batch_invariant)

@@ -1,24 +1,20 @@
 """vLLM's method for an FP4 linear layer or output head."""
 
-import importlib.util
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import override
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase
-from vllm.platforms import current_platform
 
 from vllm_loop_plugin.base import compat, patches
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
-from vllm_loop_plugin.base.settings import Settings
 from vllm_loop_plugin.kernels.w4.fp4 import humming_layout, reference
-from vllm_loop_plugin.kernels.w4.fp4.cuda_source import Shape
 from vllm_loop_plugin.kernels.w4.fp4.linear import fp4_linear, prepare_humming, prepare_own_kernels
-from vllm_loop_plugin.quantization.backends import Backend, Situation, choose_backend
+from vllm_loop_plugin.kernels.w4.schedule import Shape
+from vllm_loop_plugin.quantization.backends import Backend, choose_backend, current_context
 from vllm_loop_plugin.quantization.fp4.formats import Fp4Format
 from vllm_loop_plugin.quantization.fp4.linear_loading import Fp4Loader
 from vllm_loop_plugin.quantization.startup import (
@@ -32,26 +28,10 @@ _PROOF_SIZE = 64  # tokens and outputs
 _LARGEST_NVFP4 = 448 * 6  # in units of the global scale
 
 
-def current_situation(scheme: str | None, dtype: torch.dtype) -> Situation:
-    """`scheme` begins the keys of `linear_backend_per_quant` that apply."""
-    config = get_current_vllm_config()
-    by_format = config.kernel_config.linear_backend_per_quant or {}
-    asked = (name for key, name in by_format.items() if scheme and key.startswith(scheme.lower()))
-    is_nvidia = current_platform.is_cuda()
-    return Situation(
-        capability=current_platform.get_device_capability().to_int() if is_nvidia else None,
-        has_humming=importlib.util.find_spec("humming") is not None,
-        is_16_bit=dtype.itemsize == 2,
-        kernels=Settings.of(config.additional_config).kernels,
-        linear_backend=next(asked, config.kernel_config.linear_backend),
-        batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
-    )
-
-
 class Fp4LinearMethod(LinearMethodBase):
     """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
 
-    spreads = False  # a model may set it before loading; see `kernels.fp4.schedule.spread`
+    one_block_per_sm = False  # a model may set it before loading; see `kernels/w4/schedule.py`
 
     def __init__(self, fp4: Fp4Format, part_names: list[str]) -> None:
         self.fp4, self._part_names = fp4, part_names
@@ -71,10 +51,10 @@ class Fp4LinearMethod(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self._dtype, self._situation = params_dtype, current_situation(self.fp4.name, params_dtype)
+        self._dtype, self._context = params_dtype, current_context(self.fp4.name, params_dtype)
         self._widths = output_partition_sizes
         self._paths.wait_for(layer)
-        choose_backend(self._situation, self.fp4.fp4_inputs)  # refuses before weights are read
+        choose_backend(self._context, can_be_w4a4=self.fp4.fp4_inputs)  # to refuse a flag early
         shape = (sum(output_partition_sizes), input_size_per_partition)
         stock_loader = extra_weight_attrs["weight_loader"]
         self._loader = Fp4Loader(layer, self.fp4, self._part_names, shape, input_size, stock_loader)
@@ -88,8 +68,8 @@ class Fp4LinearMethod(LinearMethodBase):
             and bool(input_scales or not self.fp4.input_scale)
             and len(weight.factors.unique()) == 1
         )
-        self.backend = choose_backend(self._situation, can_be_w4a4)
-        self._why_not = self._situation.why_not_fp4_kernels(self._situation.linear_backend)
+        self.backend = choose_backend(self._context, can_be_w4a4=can_be_w4a4)
+        self._why_not = self._context.why_not_fp4_kernels(self._context.linear_backend)
         if self.backend is not Backend.REFERENCE:
             self._prepare_and_prove(layer, weight, max(input_scales, default=1.0))
         if self.backend is Backend.REFERENCE:
@@ -138,12 +118,12 @@ class Fp4LinearMethod(LinearMethodBase):
         layer.register_buffer("locks", packed.locks, persistent=False)
         self._factor_runs = packed.factor_runs
         shape = Shape(*weight.shape, weight.group, self._dtype)
-        if self.backend is Backend.HOPPER and (
-            fault := prepare_own_kernels(shape, packed.codes.device, self.spreads)
-        ):
-            self.backend, self._why_not = Backend.HUMMING, fault
+        if self.backend is Backend.PLUGIN:
+            device = packed.codes.device
+            if fault := prepare_own_kernels(shape, device, one_block_per_sm=self.one_block_per_sm):
+                self.backend, self._why_not = Backend.HUMMING, fault
         patches.compile_humming_kernels_once()
-        prepare_humming(packed, shape, self._situation.batch_invariant)
+        prepare_humming(packed, shape, batch_invariant=self._context.batch_invariant)
 
     def _prepare_native(self, layer: Any, weight: reference.Fp4Weight, input_scale: float) -> None:
         """Hands the layer to vLLM as if it had come from compressed-tensors."""
@@ -173,8 +153,14 @@ class Fp4LinearMethod(LinearMethodBase):
             return reference.linear(x, reference.Fp4Weight(*weight), bias)
         assert self._factor_runs is not None
         packed = (*weight, self._factor_runs, layer.common_factor, layer.locks)
-        flags = (self.backend is Backend.HOPPER, self._situation.batch_invariant, self.spreads)
-        return fp4_linear(x, *packed, bias, *flags)
+        return fp4_linear(
+            x,
+            *packed,
+            bias,
+            use_own_kernels=self.backend is Backend.PLUGIN,
+            batch_invariant=self._context.batch_invariant,
+            one_block_per_sm=self.one_block_per_sm,
+        )
 
 
 def _set_parameters(layer: nn.Module, **tensors: Tensor) -> None:

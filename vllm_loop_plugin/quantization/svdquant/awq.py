@@ -14,8 +14,8 @@ from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
 from vllm_loop_plugin.kernels.w4.svdquant import layout
 from vllm_loop_plugin.kernels.w4.svdquant.linear import compile_kernels, svdquant_linear
 from vllm_loop_plugin.kernels.w4.svdquant.reference import INT4_GROUP, Weight, from_nibbles
+from vllm_loop_plugin.quantization.backends import current_context
 from vllm_loop_plugin.quantization.exclusions import quant_method
-from vllm_loop_plugin.quantization.fp4.linear import current_situation
 
 _PATH = "AWQ kernels"
 
@@ -36,7 +36,7 @@ def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Weight:
 class AwqLinearMethod(LinearMethodBase):
     """One for each layer. vLLM's method makes and loads it, and runs it if ours cannot compile."""
 
-    spreads = False  # as for `Fp4LinearMethod`
+    one_block_per_sm = False  # as for `Fp4LinearMethod`
 
     def __init__(self, stock: Any) -> None:
         self._stock, self._runs_kernels = stock, True
@@ -50,7 +50,7 @@ class AwqLinearMethod(LinearMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = read_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)
         dtype, self._outputs = weight.scales.dtype, len(weight.codes)
-        shape = layout.layer_of(weight, dtype, rounds=False)._replace(spreads=self.spreads)
+        shape = layout.spec_of(weight, dtype, one_block_per_sm=self.one_block_per_sm)
         try:
             compile_kernels(shape, weight.codes.device, batch_invariant=False)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing
@@ -70,10 +70,8 @@ class AwqLinearMethod(LinearMethodBase):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self._runs_kernels:
             return self._stock.apply(layer, x, bias)
-        absent: Any = [None] * (len(layout.Packed._fields) - 2)  # factors, smoothing and branch
-        flags = (False, False, False, self.spreads)
-        arguments: Any = (layer.qweight, layer.scales, *absent, bias, *flags)
-        return svdquant_linear(x, self._outputs, *arguments)
+        weight = (self._outputs, layer.qweight, layer.scales)
+        return svdquant_linear(x, *weight, bias=bias, one_block_per_sm=self.one_block_per_sm)
 
 
 def take_over_awq_layers(model: nn.Module, vllm_config: Any) -> None:
@@ -94,8 +92,8 @@ def take_over_awq_layers(model: nn.Module, vllm_config: Any) -> None:
 
 
 def _why_not(layer: Any, vllm_config: Any) -> str | None:
-    situation = current_situation("mixed_precision", layer.params_dtype)
-    if reason := situation.why_not_hopper(situation.linear_backend):
+    context = current_context("mixed_precision", layer.params_dtype)
+    if reason := context.why_not_plugin_kernels(context.linear_backend):
         return reason
     direct = compat.asks_for_direct_reload(vllm_config)
     return find_lost_override(AwqLinearMethod) or first_reason(

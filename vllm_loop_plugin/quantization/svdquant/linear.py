@@ -13,8 +13,7 @@ from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.settings import Settings
 from vllm_loop_plugin.kernels.w4.svdquant import layout, reference
 from vllm_loop_plugin.kernels.w4.svdquant.linear import compile_kernels, svdquant_linear
-from vllm_loop_plugin.quantization.backends import Backend, why_no_nunchaku_kernels
-from vllm_loop_plugin.quantization.fp4.linear import current_situation
+from vllm_loop_plugin.quantization.backends import Backend, current_context, why_no_nunchaku_kernels
 from vllm_loop_plugin.quantization.startup import join_engine
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
 from vllm_loop_plugin.quantization.svdquant.loading import NunchakuLoader
@@ -32,7 +31,7 @@ def _attribute(field: str, part: int) -> str:
 class NunchakuLinearMethod(LinearMethodBase):
     """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
 
-    spreads = False  # as for `Fp4LinearMethod`
+    one_block_per_sm = False  # as for `Fp4LinearMethod`
 
     def __init__(self, scheme: Scheme, rank: int, part_names: list[str]) -> None:
         self.scheme, self._rank, self._part_names = scheme, rank, part_names
@@ -70,10 +69,10 @@ class NunchakuLinearMethod(LinearMethodBase):
     ) -> None:
         self._dtype, self._inputs = params_dtype, input_size_per_partition
         self._paths.wait_for(layer)
-        situation = current_situation(None, params_dtype)
-        self._why_not = why_no_nunchaku_kernels(situation)
+        context = current_context(None, params_dtype)
+        self._why_not = why_no_nunchaku_kernels(context)
         self.runs_kernels = self._why_not is None
-        self._is_invariant = situation.batch_invariant
+        self._is_invariant = context.batch_invariant
         self._loader = NunchakuLoader(
             layer,
             self.scheme,
@@ -124,9 +123,9 @@ class NunchakuLinearMethod(LinearMethodBase):
     def _compile(self, weights: list[reference.Weight]) -> None:
         try:
             for weight in weights if self.runs_kernels else ():
-                shape = layout.layer_of(weight, self._dtype, self._rounds)
-                shape = shape._replace(spreads=self.spreads)
-                compile_kernels(shape, weight.codes.device, self._is_invariant)
+                spec = layout.spec_of(weight, self._dtype, rounds=self._rounds)
+                spec = spec._replace(one_block_per_sm=self.one_block_per_sm)
+                compile_kernels(spec, weight.codes.device, batch_invariant=self._is_invariant)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing, or older than the card
             self.runs_kernels, self._why_not = False, f"they do not work here ({error})"
 
@@ -157,9 +156,16 @@ class NunchakuLinearMethod(LinearMethodBase):
         fields = layout.Packed._fields if self.runs_kernels else _PLAIN_FIELDS
         kept = [getattr(layer, _attribute(field, part)) for field in fields]
         if self.runs_kernels:
-            flags = (self._rounds, self._is_shifted, self._is_invariant, self.spreads)
-            arguments: Any = (*kept, bias, *flags)
-            return svdquant_linear(x, n, *arguments)
+            operands: Any = (*kept, bias)
+            return svdquant_linear(
+                x,
+                n,
+                *operands,
+                rounds=self._rounds,
+                is_unsigned=self._is_shifted,
+                batch_invariant=self._is_invariant,
+                one_block_per_sm=self.one_block_per_sm,
+            )
         codes = read_codes(kept[0], self.scheme)[:, : self._inputs]
         weight = reference.Weight(codes, *kept[1:])
         weight = replace(weight, bias=bias, is_unsigned=self._is_shifted)

@@ -11,8 +11,10 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
-from vllm_loop_plugin.base.settings import Settings, uses_gpu_kernels
+from vllm_loop_plugin.base.settings import Settings
 from vllm_loop_plugin.base.validation import brief, is_integer, refuse_flags
+from vllm_loop_plugin.kernels.runtime.card import platform_card
+from vllm_loop_plugin.kernels.runtime.support import uses_gpu_kernels
 from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 
 if TYPE_CHECKING:
@@ -51,7 +53,7 @@ def _set_defaults_for_fusion(vllm_config: "VllmConfig") -> None:
     """Sets the options that the fused backbone needs, if it can run and they are unset."""
     kernels, compilation = vllm_config.kernel_config, vllm_config.compilation_config
     if (
-        not current_platform.is_device_capability(90)
+        not platform_card().is_tuned
         or vllm_config.model_config.dtype != torch.bfloat16
         or vllm_config.model_config.quantization
         or vllm_config.parallel_config.world_size_across_dp > 1

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from vllm_loop_plugin.base.settings import why_no_gpu_kernels
 from vllm_loop_plugin.base.tuned_paths import tuned_paths
+from vllm_loop_plugin.kernels.runtime.support import why_no_gpu_kernels
 from vllm_loop_plugin.speech.engine.slots import Slots
 from vllm_loop_plugin.speech.kernels.sampling import fused, reference
 from vllm_loop_plugin.speech.talker.fusing import why_not_fusable

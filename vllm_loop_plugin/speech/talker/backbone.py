@@ -10,8 +10,9 @@ from vllm.model_executor.models.qwen3_moe import Qwen3MoeModel
 
 from vllm_loop_plugin.base.contracts import agrees
 from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
+from vllm_loop_plugin.kernels.dense.few_tokens import MOST_TOKENS, linear
+from vllm_loop_plugin.kernels.fusion import Fusion
 from vllm_loop_plugin.speech.kernels.talker import attention, experts
-from vllm_loop_plugin.speech.kernels.talker.linear import MOST_ROWS, linear
 from vllm_loop_plugin.speech.kernels.talker.reference import Experts
 from vllm_loop_plugin.speech.talker.fusing import head_norms_of, is_plain, norm_of, why_not_fusable
 
@@ -22,7 +23,7 @@ _MOST_EXPERT_ROWS = 8
 def _rotate(attn: Any, qkv: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     """The queries and keys, normed and rotated."""
     axes = positions, attn.rotary_emb.mrope_section, attn.rotary_emb.cos_sin_cache
-    return attention.turn(qkv, attn.num_kv_heads, *axes, head_norms_of(attn))
+    return attention.apply_rope(qkv, attn.num_kv_heads, *axes, head_norms_of(attn))
 
 
 @support_torch_compile(
@@ -41,16 +42,17 @@ class Backbone(Qwen3MoeModel):
         self._can_fuse = tuned_paths(self._engine_config).choose("fused backbone", why_not)
 
     def fuses(self, rows: torch.Tensor) -> bool:
-        return self._can_fuse and len(rows) <= MOST_ROWS
+        return self._can_fuse and len(rows) <= MOST_TOKENS
 
     def fused(self, positions: torch.Tensor, x: torch.Tensor) -> Any:
         """Returns what `forward` does."""
         states = [x]
         for layer in self.layers:
             attn = layer.self_attn
-            qkv = linear(x, attn.qkv_proj.weight, norm_of(layer.input_layernorm))
+            qkv = linear(x, attn.qkv_proj.weight, Fusion(norm=norm_of(layer.input_layernorm)))
             q, k = _rotate(attn, qkv, positions).split([attn.q_size, attn.kv_size], 1)
-            x = linear(attn.attn(q, k, qkv[:, -attn.kv_size :]), attn.o_proj.weight, residual=x)
+            attended = attn.attn(q, k, qkv[:, -attn.kv_size :])
+            x = linear(attended, attn.o_proj.weight, Fusion(output_residual=x))
             if len(x) <= _MOST_EXPERT_ROWS:
                 x = self._add_experts(layer, x)
             else:
@@ -61,7 +63,7 @@ class Backbone(Qwen3MoeModel):
 
     def _add_experts(self, layer: Any, x: torch.Tensor) -> torch.Tensor:
         norm = norm_of(layer.post_attention_layernorm)
-        logits = linear(x, layer.mlp.gate.weight, norm, dtype=torch.float32)
+        logits = linear(x, layer.mlp.gate.weight, Fusion(norm=norm), dtype=torch.float32)
         return experts.experts(x, norm, logits, self._experts_of(layer.mlp))
 
     def _experts_of(self, mlp: Any) -> Experts:

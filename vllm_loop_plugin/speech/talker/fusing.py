@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
-from vllm_loop_plugin.base.settings import why_no_gpu_kernels, why_no_hopper_kernels
-from vllm_loop_plugin.speech.kernels.talker import linear
-from vllm_loop_plugin.speech.kernels.talker.reference import HeadNorms, Norm
+from vllm_loop_plugin.kernels.dense.few_tokens import MOST_TOKENS, most_tokens
+from vllm_loop_plugin.kernels.fusion import Norm
+from vllm_loop_plugin.kernels.runtime.support import why_no_cuda_kernels, why_no_gpu_kernels
+from vllm_loop_plugin.speech.kernels.talker.reference import HeadNorms
 
 
 def is_plain(layer: Any) -> bool:
@@ -17,13 +19,16 @@ def is_plain(layer: Any) -> bool:
 def why_not_fusable(modules: Iterable[Any], vllm_config: Any) -> str | None:
     """Why `linear.linear` cannot stand for each linear layer among them, if it cannot."""
     layers = [module for module in modules if isinstance(module, LinearBase)]
-    if reason := why_no_hopper_kernels(vllm_config):
+    if reason := why_no_cuda_kernels(vllm_config):
         return reason
     if vllm_config.parallel_config.tensor_parallel_size > 1:
         return "the model is split over ranks"
     if not all(map(is_plain, layers)):
         return "its layers are quantized or have biases"
-    fits = all(linear.fits(layer.weight) for layer in layers)
+    fits = all(
+        w.dtype == torch.bfloat16 and w.is_contiguous() and most_tokens(*w.shape) == MOST_TOKENS
+        for w in (layer.weight for layer in layers)
+    )
     return None if fits else "its kernels need BF16 weights of the published sizes"
 
 

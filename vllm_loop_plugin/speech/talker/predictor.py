@@ -17,11 +17,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP, Qwen3MoeModel
 from vllm.model_executor.models.utils import AutoWeightsLoader
 
-from vllm_loop_plugin.base.settings import uses_gpu_kernels
 from vllm_loop_plugin.base.tuned_paths import tuned_paths
+from vllm_loop_plugin.kernels.dense.few_tokens import MOST_TOKENS, linear
+from vllm_loop_plugin.kernels.fusion import Fusion
+from vllm_loop_plugin.kernels.runtime.support import uses_gpu_kernels
 from vllm_loop_plugin.speech.config import SpeechConfig
 from vllm_loop_plugin.speech.kernels.talker import attention, reference
-from vllm_loop_plugin.speech.kernels.talker.linear import MOST_ROWS, linear
 from vllm_loop_plugin.speech.talker.fusing import head_norms_of, norm_of
 
 
@@ -79,11 +80,12 @@ class PredictorLayer(nn.Module):
     ) -> torch.Tensor:
         """The same in five kernels."""
         attn, mlp = self.self_attn, self.mlp
-        qkv = linear(x, attn.qkv_proj.weight, norm_of(self.input_layernorm))
-        x = linear(attn(qkv, start, cache, angles), attn.o_proj.weight, residual=x)
+        qkv = linear(x, attn.qkv_proj.weight, Fusion(norm=norm_of(self.input_layernorm)))
+        attended = attn(qkv, start, cache, angles)
+        x = linear(attended, attn.o_proj.weight, Fusion(output_residual=x))
         norm = norm_of(self.post_attention_layernorm)
-        gated = linear(x, mlp.gate_up_proj.weight, norm, is_gated=True)
-        return linear(gated, mlp.down_proj.weight, residual=x)
+        gated = linear(x, mlp.gate_up_proj.weight, Fusion(norm=norm, gated=True))
+        return linear(gated, mlp.down_proj.weight, Fusion(output_residual=x))
 
 
 class CodePredictor(nn.Module):
@@ -120,12 +122,13 @@ class CodePredictor(nn.Module):
         self, x: torch.Tensor, start: int, cache: torch.Tensor, can_fuse: bool
     ) -> torch.Tensor:
         """`x` is [positions from `start` * requests, hidden]. Returns the last one's logits."""
-        requests, is_fused = cache.shape[2], can_fuse and len(x) <= MOST_ROWS
+        requests, is_fused = cache.shape[2], can_fuse and len(x) <= MOST_TOKENS
         head = self.lm_head[start + len(x) // requests - 2]
         for layer, layer_cache in zip(self.model.layers, cache, strict=True):
             x = (layer.fused if is_fused else layer)(x, start, layer_cache, self.angles)
         if is_fused:
-            return linear(x[-requests:], head.weight, norm_of(self.model.norm), dtype=torch.float32)
+            fusion = Fusion(norm=norm_of(self.model.norm))
+            return linear(x[-requests:], head.weight, fusion, dtype=torch.float32)
         return head(self.model.norm(x[-requests:]))[0]
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:

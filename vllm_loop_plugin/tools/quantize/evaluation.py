@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.w4.svdquant.reference import dense
+from vllm_loop_plugin.kernels.w4.svdquant.reference import dequantize
 from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat
 from vllm_loop_plugin.quantization.svdquant.tensors import known_names, unpack, unpack_tensor
 from vllm_loop_plugin.tools.quantize.decoder import Decoder
@@ -29,7 +29,7 @@ def _reader(written: Source, device: torch.device) -> Callable[[str, torch.Size]
         kinds = known_names(scheme)
         stored = {k: written[f"{module}.{k}"] for k in kinds if f"{module}.{k}" in written}
         on_device = {kind: tensor.to(device) for kind, tensor in stored.items()}
-        return dense(unpack(on_device, scheme, shape[0], shape[1], target.rank))
+        return dequantize(unpack(on_device, scheme, shape[0], shape[1], target.rank))
 
     return read
 

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from tests.support import DEVICE, HAS_GPU, goldens
 from vllm_loop_plugin.families.sensenova.kernels.routing import fused, one_pass, reference
+from vllm_loop_plugin.kernels.runtime.card import Card
 
 gpu = pytest.mark.gpu
 HALF = torch.bfloat16 if HAS_GPU else torch.float16
@@ -141,7 +142,7 @@ def test_thousands_of_tokens_at_other_sizes(tokens, case):
 
 @pytest.mark.parametrize(("hidden", "rows"), [(4096, 8), (256, 4)])
 def test_the_one_pass_kernel_compiles_without_a_gpu(hidden, rows):
-    assert one_pass.compile_kernel(hidden, rows, 20)[:4] == b"\x7fELF"
+    assert one_pass.program(hidden, rows, 20, Card(90)).compile()[:4] == b"\x7fELF"
 
 
 @pytest.mark.parametrize("tokens", [1, 300])

@@ -1,12 +1,12 @@
-// A layer of FP4 experts for a few tokens, in two launches on Hopper. The layout is Humming's.
+// A layer of FP4 experts for a few tokens, in two launches, on weights in Humming's layout.
 //
-// A block makes 64 outputs for one token, and its warps split the inputs. A weight is used once,
-// so it goes straight to registers, DEPTH tiles ahead of the product.
+// A block computes 64 outputs for one token, and its warps split the inputs. A weight is used once,
+// so it goes straight to registers, DEPTH tiles ahead of the GEMM.
 //
 //   IS_DOWN 0   gate and up, with the activation. A block has one of the token's experts.
 //   IS_DOWN 1   down, with the weighted sum. The SPLIT blocks of a cluster share the experts.
-//
-// Besides these and what decode.cuh needs, the launcher defines PADDED_K, TOP_K and WARPS.
+#include "kernels/include/memory.cuh"
+#include "kernels/w4/decoders/fp4.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int TILES = K / 16, WARP_TILES = (TILES + WARPS - 1) / WARPS;
@@ -59,7 +59,7 @@ struct Column {
     for (int step = 0; step < WARP_TILES; step++) {
       const Tile tile = ahead[step % DEPTH];
       if (step + DEPTH < WARP_TILES) fetch(step + DEPTH);
-      // The one token stands in all eight columns of `mma`.
+      // All eight columns of `mma` get the same token.
       const u32* own = inputs + (step * WARPS + warp) * 8 + lane % 4;
 #pragma unroll
       for (int rows = 0; rows < 4; rows++) {
@@ -84,12 +84,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #if SPLIT > 1
     __cluster_dims__(SPLIT, 1, 1)
 #endif
-    fp4_experts(unsigned short* y,           // [tokens, TOP_K, N / 2], or for down [tokens, N]
+    fp4_experts(u16* y,                      // [tokens, TOP_K, N / 2], or for down [tokens, N]
                 const u32* x,                // [tokens, K], or for down [tokens, TOP_K, K]
                 const char* codes,           // [E, PADDED_K / 16, PADDED_N / 64, 512]
                 const char* scales,          // [E, PADDED_K / GROUP, PADDED_N / 64, 64]
                 const float* factors,        // [E, 2], or for down [E, 1]
-                const unsigned short* bias,  // [E, N], or null
+                const u16* bias,             // [E, N], or null
                 const float* common,         // [E], a further factor
                 const int* ids,              // [tokens, TOP_K]
                 const float* weights,        // [tokens, TOP_K]
@@ -105,8 +105,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Column column;
 
 #if !IS_DOWN
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  await_inputs();
   const int expert = expert_of(row);
   if (expert < 0) return;
   column.start(codes, scales, expert, first);
@@ -117,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const float inner = gate / (1.0f + __expf(-gate * (slope + cubic * gate * gate))) * (up + offset);
   if (threadIdx.x < 64 && n % 2 == 0 && n < N) y[row * (N / 2) + n / 2] = narrow(inner, 0.0f);
 #else
-  // The routing was complete before the first launch let this one start.
+  // The routing may be read before the wait: the first launch has already waited for it.
   const int part = blockIdx.x % SPLIT;
   float total = 0.0f;
 #pragma unroll 1
@@ -127,15 +126,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     column.start(codes, scales, expert, first);
     const float factor = factors[expert] * common[expert];
     const float weight = weights[pair], shift = bias_of(expert);
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+    wait_for_previous_kernel();
     total += weight * (column.multiply(x + pair * (K / 2)) * factor + shift);
   }
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  await_inputs();
 
   __shared__ float totals[64];
   if (threadIdx.x < 64) totals[threadIdx.x] = total;
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  sync_cluster();
   if (part == 0 && threadIdx.x < 64 && n < N) {
 #pragma unroll
     for (int block = 1; block < SPLIT; block++) {
@@ -150,6 +148,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     y[row * N + n] = narrow(total, 0.0f);
   }
   // A block's shared memory must outlive the first one's reads of it.
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  sync_cluster();
 #endif
 }

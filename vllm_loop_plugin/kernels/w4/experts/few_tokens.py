@@ -1,44 +1,28 @@
 """Compiles and launches `few_tokens.cu`, on experts that `humming.pack` has packed."""
 
 import functools
-from importlib.resources import files
 
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.runtime.nvrtc import Kernel
+from vllm_loop_plugin.kernels.runtime.card import Card, card_of
+from vllm_loop_plugin.kernels.runtime.program import Program, defines
 from vllm_loop_plugin.kernels.w4.experts.reference import Experts, Routing
-from vllm_loop_plugin.kernels.w4.fp4.cuda_source import Shape, compile_for_hopper
+from vllm_loop_plugin.kernels.w4.schedule import Shape
 
-# Each token reads its experts for itself, which stops paying once tokens share many of them.
+# Each token reads its own experts' weights, which is wasteful once tokens share many experts.
 MOST_TOKENS = 4
 _LARGEST_CLUSTER = 8
 
 
-def _schedule(shape: Shape, top_k: int, is_down: bool) -> dict[str, int]:
-    rounds = -(-top_k // _LARGEST_CLUSTER)
-    return {
-        "IS_DOWN": int(is_down),
-        "TOP_K": top_k,
-        "SPLIT": -(-top_k // rounds) if is_down else 1,
-        "WARPS": 8 if shape.k > 1024 else 4,
-    }
-
-
-def compile_kernel(shape: Shape, top_k: int, is_down: bool) -> bytes:
-    source = files(__package__) / "few_tokens.cu"
-    return compile_for_hopper(source, shape, **_schedule(shape, top_k, is_down))
-
-
 @functools.cache
-def _kernel(shape: Shape, top_k: int, is_down: bool, device: torch.device) -> tuple[Kernel, int]:
-    """Also the number of blocks for each row of the output."""
-    schedule = _schedule(shape, top_k, is_down)
-    with torch.cuda.device(device):
-        kernel = Kernel(
-            compile_kernel(shape, top_k, is_down), "fp4_experts", 32 * schedule["WARPS"]
-        )
-    return kernel, -(-shape.n // 64) * schedule["SPLIT"]
+def variant(shape: Shape, top_k: int, card: Card, *, is_down: bool) -> tuple[Program, int]:
+    """The program, and its number of blocks for each row of the output."""
+    rounds, warps = -(-top_k // _LARGEST_CLUSTER), 8 if shape.k > 1024 else 4
+    split = -(-top_k // rounds) if is_down else 1
+    macros = defines(**shape.constants(), is_down=is_down, top_k=top_k, split=split, warps=warps)
+    program = Program("kernels/w4/experts/few_tokens.cu", "fp4_experts", card, macros, 32 * warps)
+    return program, -(-shape.n // 64) * split
 
 
 def mix(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
@@ -50,6 +34,6 @@ def mix(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
         (total, inner, experts.down, hidden),
     ):
         shape = Shape(n, inputs.shape[1], experts.group, x.dtype)
-        kernel, blocks = _kernel(shape, top_k, y is total, x.device)
-        kernel(len(y) * blocks, y, inputs, *projection, *routing, *experts.activation)
+        program, blocks = variant(shape, top_k, card_of(x.device), is_down=y is total)
+        program.launch(len(y) * blocks, y, inputs, *projection, *routing, *experts.activation)
     return total

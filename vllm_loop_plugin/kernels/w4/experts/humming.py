@@ -47,7 +47,7 @@ def _schedules(layer: str, batch_invariant: bool, device: torch.device) -> tuple
 
 
 def mix(
-    x: Tensor, experts: Experts, routing: Routing, locks: Tensor, batch_invariant: bool
+    x: Tensor, experts: Experts, routing: Routing, locks: Tensor, *, batch_invariant: bool
 ) -> Tensor:
     from humming.ops import humming_gemm
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size

@@ -1,51 +1,50 @@
-"""Compiles and launches `few_tokens.cu`."""
+"""Launches `w4/few_tokens.cu` on an FP4 weight."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
-from importlib.resources import files
 
-import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.runtime.nvrtc import Kernel
-from vllm_loop_plugin.kernels.w4.fp4.cuda_source import Shape, compile_for_hopper
+from vllm_loop_plugin.kernels.fusion import NO_FUSION, Fusion
+from vllm_loop_plugin.kernels.runtime.card import Card, card_of
+from vllm_loop_plugin.kernels.runtime.program import Defines, Program
+from vllm_loop_plugin.kernels.w4.few_tokens import program
 from vllm_loop_plugin.kernels.w4.fp4.humming_layout import Packed
-from vllm_loop_plugin.kernels.w4.fp4.schedule import Schedule, choose_schedule, spread
+from vllm_loop_plugin.kernels.w4.schedule import (
+    Shape,
+    choose_schedule,
+    shared_bytes_for_one_block_per_sm,
+)
 
 VARIANTS = (8, 16, 32)  # the most tokens that each takes
-HEADER, SOURCE = files(__package__) / "memory.cuh", files(__package__) / "few_tokens.cu"
-
-
-def compile_variant(shape: Shape, schedule: Schedule) -> bytes:
-    defines = {name.upper(): value for name, value in schedule._asdict().items()}
-    return compile_for_hopper(SOURCE, shape, HEADER, **defines)
 
 
 @functools.cache
-def variants_for(
-    shape: Shape, device: torch.device, spreads: bool
-) -> list[tuple[Schedule, Kernel]]:
-    """The first call compiles, so make it before serving."""
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    schedules = [choose_schedule(shape, tokens, processors) for tokens in VARIANTS]
-    with ThreadPoolExecutor() as pool:
-        cubins = list(pool.map(functools.partial(compile_variant, shape), schedules))
-
-    def load(schedule: Schedule, cubin: bytes) -> Kernel:
-        threads, size = 32 * schedule.warps_n * schedule.warps_k, schedule.shared_bytes(shape)
-        size = spread(size, schedule.blocks(shape), schedule.split, processors) if spreads else size
-        return Kernel(cubin, "fp4_few_tokens", threads, size)
-
-    with torch.cuda.device(device):
-        return [(s, load(s, cubin)) for s, cubin in zip(schedules, cubins, strict=True)]
+def variant(
+    shape: Shape, tokens: int, fusion: Defines, card: Card, *, one_block_per_sm: bool
+) -> tuple[Program, int]:
+    """The program and its number of blocks."""
+    schedule = choose_schedule(shape, tokens, card)
+    blocks, shared = schedule.blocks(shape), schedule.shared_bytes(shape)
+    if one_block_per_sm:
+        shared = max(shared, shared_bytes_for_one_block_per_sm(card, blocks, schedule.split))
+    return program(shape.constants(), schedule, fusion, card, shared), blocks
 
 
 def multiply(
-    x: Tensor, weight: Packed, shape: Shape, bias: Tensor | None, spreads: bool = False
+    x: Tensor,
+    weight: Packed,
+    shape: Shape,
+    bias: Tensor | None,
+    fusion: Fusion = NO_FUSION,
+    *,
+    one_block_per_sm: bool = False,
 ) -> Tensor:
     """Contiguous [tokens, K] -> [tokens, N], for 1 to 32 tokens."""
-    tokens, y = len(x), x.new_empty(len(x), shape.n)
-    variants = variants_for(shape, x.device, spreads)
-    schedule, kernel = next(v for v in variants if tokens <= v[0].tokens)
-    kernel(schedule.blocks(shape), y, x, weight.codes, weight.scales, weight.factors, bias, tokens)
+    y = x.new_empty(len(x), shape.n // (1 + fusion.gated))
+    size = next(most for most in VARIANTS if most >= len(x))
+    gemm, blocks = variant(
+        shape, size, fusion.defines(), card_of(x.device), one_block_per_sm=one_block_per_sm
+    )
+    no_svdquant = (None,) * 4
+    gemm.launch(blocks, y, x, *weight[:3], bias, len(x), *no_svdquant, fusion.struct())
     return y

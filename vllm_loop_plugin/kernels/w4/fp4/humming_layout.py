@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_loop_plugin.kernels.runtime.card import card_of
 from vllm_loop_plugin.kernels.w4.fp4.reference import NVFP4_GROUP, SCALE_TYPES, Fp4Weight
 
 PAD_N, PAD_K = 256, 128
@@ -97,8 +98,7 @@ def repack(
 
 
 def new_locks(device: torch.device) -> Tensor:
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    return torch.zeros(8 * processors, dtype=torch.int32, device=device)
+    return torch.zeros(8 * card_of(device).sms, dtype=torch.int32, device=device)
 
 
 def with_plain_scales(weight: Fp4Weight, dtype: torch.dtype) -> Fp4Weight:

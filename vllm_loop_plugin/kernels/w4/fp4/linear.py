@@ -1,20 +1,24 @@
-"""The product with a packed weight, as one `torch.library` op that picks a kernel by tokens."""
+"""The GEMM with a packed FP4 weight: one `torch.library` op that picks a kernel by token count."""
 
 import functools
 import json
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from vllm_loop_plugin.kernels.fusion import NO_FUSION
+from vllm_loop_plugin.kernels.runtime.card import card_of
 from vllm_loop_plugin.kernels.runtime.ops import custom_op
+from vllm_loop_plugin.kernels.runtime.program import load
 from vllm_loop_plugin.kernels.w4.fp4 import few_tokens, many_tokens, reference
-from vllm_loop_plugin.kernels.w4.fp4.cuda_source import Shape
 from vllm_loop_plugin.kernels.w4.fp4.humming_layout import (
     Packed,
     layer_config,
     pack,
     smallest_factor,
 )
+from vllm_loop_plugin.kernels.w4.schedule import Shape
 
 _HUMMING_MODES = {
     invariant: json.dumps({"gemm_type": "dense", "use_batch_invariant": invariant})
@@ -22,7 +26,9 @@ _HUMMING_MODES = {
 }
 
 
-def _output(x: Tensor, codes: Tensor, scales: Tensor, factors: Tensor, *_: object) -> Tensor:
+def _output(
+    x: Tensor, codes: Tensor, scales: Tensor, factors: Tensor, *_: Any, **__: Any
+) -> Tensor:
     return x.new_empty(*x.shape[:-1], factors.shape[0])
 
 
@@ -36,14 +42,14 @@ def fp4_linear(
     common_factor: Tensor,
     locks: Tensor,
     bias: Tensor | None,
-    use_own_kernels: bool,
-    batch_invariant: bool,
-    spreads: bool = False,
+    *,
+    use_own_kernels: bool = True,
+    batch_invariant: bool = False,
+    one_block_per_sm: bool = False,
 ) -> Tensor:
     """[..., K] -> [..., N]. The tensors between `x` and `bias` are a `Packed`.
 
-    `bias` must be a stored weight: it may be read before the kernel ahead has ended.
-    For `spreads`, see `schedule.spread`.
+    `bias` must be a stored weight: it may be read before the previous kernel has ended.
     """
     weight = Packed(codes, scales, factors, factor_runs, common_factor, locks)
     rows = x.reshape(-1, x.shape[-1])
@@ -53,16 +59,17 @@ def fp4_linear(
         rows = rows.clone(memory_format=torch.contiguous_format)
     shape = Shape(len(factors), rows.shape[1], weight.group, x.dtype)
     if use_own_kernels and len(rows) <= few_tokens.VARIANTS[-1]:
-        y, bias = few_tokens.multiply(rows, weight, shape, bias, spreads), None
-    elif use_own_kernels and many_tokens.pays(shape, len(rows)):
+        y = few_tokens.multiply(rows, weight, shape, bias, one_block_per_sm=one_block_per_sm)
+        bias = None
+    elif use_own_kernels and many_tokens.prefers_cublas(shape, len(rows)):
         y = many_tokens.multiply(rows, weight, shape)
     else:
-        y = _multiply_with_humming(rows, weight, shape, batch_invariant)
+        y = _multiply_with_humming(rows, weight, shape, batch_invariant=batch_invariant)
     return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], -1)
 
 
 def _multiply_with_humming(
-    x: Tensor, weight: Packed, shape: Shape, batch_invariant: bool
+    x: Tensor, weight: Packed, shape: Shape, *, batch_invariant: bool
 ) -> Tensor:
     from humming.ops import humming_gemm
 
@@ -85,24 +92,30 @@ def _multiply_with_humming(
     return y
 
 
-def prepare_humming(weight: Packed, shape: Shape, batch_invariant: bool) -> None:
+def prepare_humming(weight: Packed, shape: Shape, *, batch_invariant: bool) -> None:
     """Humming compiles for all sizes at its first call, which vLLM's warm-up may never make."""
     x = weight.codes.new_zeros(64, shape.k, dtype=shape.dtype)
-    _multiply_with_humming(x, weight, shape, batch_invariant)
+    _multiply_with_humming(x, weight, shape, batch_invariant=batch_invariant)
 
 
-def prepare_own_kernels(shape: Shape, device: torch.device, spreads: bool) -> str | None:
-    """Compiles them for a layer, or says why they cannot be used."""
+def prepare_own_kernels(
+    shape: Shape, device: torch.device, *, one_block_per_sm: bool
+) -> str | None:
+    """Compiles the plugin's kernels for a layer, or says why they cannot be used."""
     if fault := find_fault(shape.group, shape.dtype, device):
         return fault
-    few_tokens.variants_for(shape, device, spreads)
-    many_tokens.decoder_for(shape, device)
+    card, plain = card_of(device), NO_FUSION.defines()
+    variants = (
+        few_tokens.variant(shape, size, plain, card, one_block_per_sm=one_block_per_sm)[0]
+        for size in few_tokens.VARIANTS
+    )
+    load([*variants, many_tokens.decoder(shape, card)])
     return None
 
 
 @functools.cache
 def find_fault(group: int, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Another version of Humming may pack weights otherwise, and NVRTC may be missing."""
+    """Runs a small GEMM: Humming may have changed its layout, and NVRTC may be missing."""
     shape, generator = Shape(320, 256, group, dtype), torch.Generator(device).manual_seed(0)
     draw = functools.partial(torch.randint, generator=generator, device=device, dtype=torch.uint8)
     scales = draw(116, 127, (shape.n, shape.k // group))

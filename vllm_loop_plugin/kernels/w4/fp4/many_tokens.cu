@@ -1,12 +1,13 @@
 // Decodes rows of an FP4 weight for cuBLAS: codes times block scales, which is exact.
 //
 // A warp decodes 64 outputs x 64 inputs, and turns the fragments into rows in shared memory.
-// Besides what decode.cuh needs, the launcher defines PADDED_K and WARPS.
+#include "kernels/include/memory.cuh"
+#include "kernels/w4/decoders/fp4.cuh"
 
 constexpr int ROW_BYTES = 128 + 16;  // padded against bank conflicts
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    fp4_decode(char* dense,         // [rows, PADDED_K], 16-bit
+    fp4_decode(char* decoded,       // [rows, PADDED_K], 16-bit
                const char* codes,   // [PADDED_K / 16, PADDED_N / 64, 512]
                const char* scales,  // [PADDED_K / GROUP, PADDED_N / 64, 64]
                int first_row) {
@@ -38,11 +39,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   }
   __syncwarp();
 
-  asm volatile("griddepcontrol.wait;" ::: "memory");  // `dense` may still be in use
+  wait_for_previous_kernel();  // the last GEMM may still be reading `decoded`
 #pragma unroll
   for (int i = 0; i < 16; i++) {
     const int n = 4 * i + lane / 8, byte = lane % 8 * 16;
-    *reinterpret_cast<uint4*>(dense + ((size_t)(row + n) * PADDED_K + input) * 2 + byte) =
+    *reinterpret_cast<uint4*>(decoded + ((size_t)(row + n) * PADDED_K + input) * 2 + byte) =
         *reinterpret_cast<const uint4*>(&shared[warp][n][byte]);
   }
 }

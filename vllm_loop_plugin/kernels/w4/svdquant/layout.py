@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from vllm_loop_plugin.kernels.w4.fp4.humming_layout import with_plain_scales
 from vllm_loop_plugin.kernels.w4.fp4.reference import Fp4Weight
+from vllm_loop_plugin.kernels.w4.schedule import Shape
 from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight, from_nibbles, to_nibbles
 
 MOST_PRODUCERS, MOST_TOKENS = 8, 32  # that the mailbox has room for
@@ -32,13 +33,13 @@ class Packed(NamedTuple):
     scales: Tensor
     factors: Tensor | None  # FP32 [N], with FP4 codes
     smoothing: Tensor | None  # [K]
-    reciprocals: Tensor | None  # of the smoothing, times the boosts of few_tokens.cuh
+    reciprocals: Tensor | None  # of the smoothing, times the boosts of decoders/integer.cuh
     down: Tensor | None  # [rank, K]
     up: Tensor | None  # [N, rank]
-    mailbox: Tensor | None  # int64; see branch.cuh
+    mailbox: Tensor | None  # int64; see low_rank.cuh
 
 
-class Layer(NamedTuple):
+class LayerSpec(NamedTuple):
     """What a kernel is compiled for."""
 
     n: int
@@ -47,29 +48,37 @@ class Layer(NamedTuple):
     codes: Codes
     smooths: bool
     dtype: torch.dtype
-    rounds: bool = False  # whether activations have 4 bits
+    rounds: bool = False  # whether activations are rounded to 4 bits
     is_unsigned: bool = False
-    spreads: bool = False  # see `fp4.schedule.spread`
+    one_block_per_sm: bool = False
 
     @property
     def padded_n(self) -> int:
         return self.n + -self.n % 128
 
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.n, self.k, 32 if self.codes is Codes.SIGNED else 16, self.dtype)
 
-def describe(weight: Packed, n: int, dtype: torch.dtype, rounds: bool, is_unsigned: bool) -> Layer:
+    def constants(self) -> dict[str, int]:
+        own = {"padded_n": self.padded_n, "rank": self.rank, "integer": self.codes is not Codes.FP4}
+        return self.shape.constants() | own
+
+
+def spec_of_packed(weight: Packed, n: int, dtype: torch.dtype, **options: bool) -> LayerSpec:
     integers = Codes.WITH_OFFSETS if weight.scales.shape[1] == 4 else Codes.SIGNED
     codes = integers if weight.factors is None else Codes.FP4
     k, rank = 16 * weight.codes.shape[0], 0 if weight.down is None else weight.down.shape[0]
-    return Layer(n, k, rank, codes, weight.smoothing is not None, dtype, rounds, is_unsigned)
+    return LayerSpec(n, k, rank, codes, weight.smoothing is not None, dtype, **options)
 
 
-def layer_of(weight: Weight, dtype: torch.dtype, rounds: bool) -> Layer:
-    """What `describe` will say once the weight is packed."""
+def spec_of(weight: Weight, dtype: torch.dtype, **options: bool) -> LayerSpec:
+    """What `spec_of_packed` will return once the weight is packed."""
     (n, k), rank = weight.codes.shape, weight.rank
     integers = Codes.SIGNED if weight.offsets is None else Codes.WITH_OFFSETS
     codes, smooths = Codes.FP4 if weight.is_fp4 else integers, weight.smoothing is not None
     sizes = (n, k + -k % 64, rank + -rank % 16)
-    return Layer(*sizes, codes, smooths, dtype, rounds, weight.is_unsigned)
+    return LayerSpec(*sizes, codes, smooths, dtype, is_unsigned=weight.is_unsigned, **options)
 
 
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
@@ -78,7 +87,7 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 def pack(weight: Weight, dtype: torch.dtype) -> Packed:
     """The bias is left out."""
-    (true_n, true_k), layer = weight.codes.shape, layer_of(weight, dtype, rounds=False)
+    (true_n, true_k), layer = weight.codes.shape, spec_of(weight, dtype)
     n, k, rank = layer.padded_n, layer.k, layer.rank
     codes, factors = _padded(weight.codes, n, k), None
     if weight.is_fp4:
@@ -105,6 +114,6 @@ def pack(weight: Weight, dtype: torch.dtype) -> Packed:
             reciprocals.view(-1, 2, 8).mul_(reciprocals.new_tensor([[2.0**64], [2.0**60]]))
     if rank and weight.down is not None and weight.up is not None:
         down, up = _padded(weight.down.to(dtype), rank, k), _padded(weight.up.to(dtype), n, rank)
-        letters = MOST_PRODUCERS * MOST_TOKENS * rank // 2
-        mailbox = codes.new_zeros(_MAILBOX_HEADER_WORDS + letters, dtype=torch.int64)
+        messages = MOST_PRODUCERS * MOST_TOKENS * rank // 2
+        mailbox = codes.new_zeros(_MAILBOX_HEADER_WORDS + messages, dtype=torch.int64)
     return Packed(words, scales, factors, smoothing, reciprocals, down, up, mailbox)

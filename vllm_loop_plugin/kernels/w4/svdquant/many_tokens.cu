@@ -1,10 +1,13 @@
-// y = x @ W^T on Hopper's `wgmma`, for rows from prepare.cu or, without a branch, plain ones.
+// y = x @ W^T on `wgmma`. If the layer has smoothing, the rows of `x` come from prepare.cu.
 //
 // The weights are decoded into the operand that can stay in registers, so a block computes a tile
 // of y^T: 128 outputs for each of two warpgroups, times TOKENS tokens. A third warpgroup
 // copies, 64 inputs to each of the STAGES. The SPLIT blocks of a cluster divide the inputs.
+#include "kernels/include/memory.cuh"
+#include "kernels/w4/decoders/fp4.cuh"
+#include "kernels/w4/decoders/integer.cuh"
 
-constexpr int COLUMNS = 256, THREADS = 256;  // those that multiply
+constexpr int COLUMNS = 256, THREADS = 256;  // not counting the warpgroup that copies
 constexpr int K_STEPS = K / 64;
 // A stage: inputs [TOKENS, 64] in the 128-byte swizzle, codes [4, COLUMNS / 64, 512], and scales.
 constexpr int CODE_OFFSET = TOKENS * 128, SCALE_OFFSET = CODE_OFFSET + 32 * COLUMNS;
@@ -36,10 +39,6 @@ __device__ __forceinline__ void wait_for(u32 barrier, int lap) {
       : "memory");
 }
 
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 #define FOUR(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
 
 // 64 outputs x 16 inputs, times the 64 tokens at `inputs`.
@@ -58,7 +57,7 @@ __device__ __forceinline__ void wgmma(float (&sum)[32], const u32 (&w)[4], u32 i
 struct Sums {
   float values[2][TOKENS / 64][32] = {};
 
-  // Two tiles. Returns when the call before this one has ended, whose operands are then free.
+  // Multiplies two tiles. Returns when the previous call has ended and its operands are free.
   __device__ __forceinline__ void add(const u32 (&w)[2][2][4], u32 inputs) {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
@@ -124,10 +123,10 @@ extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
 #if SPLIT > 1
     __cluster_dims__(SPLIT, 1, 1)
 #endif
-    many_tokens(unsigned short* y,  // [tokens, N]
+    many_tokens(u16* y,             // [tokens, N]
                 const char* x,      // [tokens, row]
                 const char* codes, const char* scales, const float* __restrict__ factors,
-                const unsigned short* bias, const char* __restrict__ up, int tokens, int row) {
+                const u16* bias, const char* __restrict__ up, int tokens, int row) {
   extern __shared__ __align__(1024) char shared[];
   Ring ring{(u32)__cvta_generic_to_shared(shared)};
   const int part = blockIdx.x % SPLIT, token_blocks = ceiling(tokens, TOKENS);
@@ -137,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
   const int columns = min(COLUMNS, PADDED_N - first_column);
   // A block's steps are a range of the K inputs, then every SPLIT-th of those behind them.
   const int first_step = part * K_STEPS / SPLIT, steps = (part + 1) * K_STEPS / SPLIT - first_step;
-  const int branch_steps = RANK ? ceiling(ceiling(row - K, 64) - part, SPLIT) : 0;
+  const int low_rank_steps = RANK ? ceiling(ceiling(row - K, 64) - part, SPLIT) : 0;
 
   if (threadIdx.x < STAGES) {
     asm volatile("mbarrier.init.shared.b64 [%0], 128; mbarrier.init.shared.b64 [%0 + 8], %1;" ::"r"(
@@ -174,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
     x += (size_t)(first_token + own / 8) * row * 2;
     const int place = own / 8 * 128 + (own % 8 ^ own / 8 % 8) * 16;
 #pragma unroll 1
-    for (int step = 0; step < steps + branch_steps; step++, ring.advance()) {
+    for (int step = 0; step < steps + low_rank_steps; step++, ring.advance()) {
       if (step >= STAGES) wait_for(ring.empty(), ring.lap ^ 1);
       if (step >= STAGES && step < steps) fetch_weights(ring.data());
       const int source = step < steps ? first_step + step : K_STEPS + part + (step - steps) * SPLIT;
@@ -224,7 +223,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
     sums.for_each([&](float& sum, int, int own) { sum *= factor[own / 8]; });
   }
 #pragma unroll 1
-  for (int step = 0; step < branch_steps; step++) {
+  for (int step = 0; step < low_rank_steps; step++) {
     u32 ups[4][8];
 #pragma unroll
     for (int i = 0; i < 32; i++) {
@@ -240,7 +239,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");  // before `ups` changes
   }
 
-  // Turn the tile, and add up the blocks, always in the same order.
+  // Transpose the tile, and add up the blocks, always in the same order.
   auto sync_block = [] { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); };
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   sync_block();
@@ -262,8 +261,8 @@ extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
     for (int block = 0; block < SPLIT; block++) {
       accumulate(total, SPLIT == 1 ? *(const float4*)first : load_from_block(first, block));
     }
-    unsigned short* to = y + (size_t)(first_token + token) * N + n;
-    store_outputs(to, n, {total.x, total.y, total.z, total.w});
+    u16* to = y + (size_t)(first_token + token) * N + n;
+    store_outputs<N>(to, n, {total.x, total.y, total.z, total.w});
   }
   if (SPLIT > 1) sync_cluster();  // a block's shared memory must outlive the others' reads of it
 }

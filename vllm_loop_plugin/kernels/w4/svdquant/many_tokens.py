@@ -1,67 +1,43 @@
-"""Compiles and launches `many_tokens.cu`."""
+"""Tiles and launches `many_tokens.cu`."""
 
 import functools
+import itertools
 import math
-from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.w4.fp4.schedule import usable_processors
+from vllm_loop_plugin.kernels.runtime.card import Card
+from vllm_loop_plugin.kernels.runtime.program import Program, defines
+from vllm_loop_plugin.kernels.w4.schedule import usable_sms
 from vllm_loop_plugin.kernels.w4.svdquant import prepare
-from vllm_loop_plugin.kernels.w4.svdquant.cuda_source import FOLDER, Card, Program, kernel_of
-from vllm_loop_plugin.kernels.w4.svdquant.layout import Layer, Packed
+from vllm_loop_plugin.kernels.w4.svdquant.layout import LayerSpec, Packed
+from vllm_loop_plugin.kernels.w4.svdquant.prepare import KernelPlan
 
-_OUTPUTS, _THREADS = 256, 384  # of a block
+_OUTPUTS, _THREADS, _STAGES = 256, 384, 8  # of a block
 _STEP_MICROSECONDS = {64: 0.58, 128: 0.78}  # for 64 inputs, by the tokens of a block
 
 
-class Tiling(NamedTuple):
-    """How the work is divided; `many_tokens.cu` explains the names."""
-
-    tokens: int
-    split: int
-    stages: int = 8
-
-    def blocks(self, n: int, tokens: int) -> int:
-        return math.ceil(n / _OUTPUTS) * math.ceil(tokens / self.tokens) * self.split
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.stages * (128 * self.tokens + 32 * _OUTPUTS + 1024 + 16)
-
-
-class Plan(NamedTuple):
-    size: int
-    tiling: Tiling
-    programs: tuple[Program, ...]  # the product's is last
-
-
-def choose_tiling(layer: Layer, card: Card, size: int) -> Tiling:
-    def microseconds(tiling: Tiling) -> float:
-        usable = usable_processors(card.processors, tiling.split)
-        steps = layer.k / 64 / tiling.split * _STEP_MICROSECONDS[tiling.tokens]
-        return math.ceil(tiling.blocks(layer.n, size) / usable) * (steps + 4 + tiling.split / 2)
-
-    tilings = (Tiling(tokens, split) for tokens in _STEP_MICROSECONDS for split in (1, 2, 4, 8))
-    return min(tilings, key=microseconds)
-
-
 @functools.cache
-def plan(layer: Layer, card: Card, size: int) -> Plan:
-    tiling = choose_tiling(layer, card, size)
-    defines = (*tiling._asdict().items(), ("shared_bytes", tiling.shared_bytes))
-    sizes = (_THREADS, tiling.shared_bytes)
-    product = Program("many_tokens", (FOLDER / "many_tokens.cu",), layer, card, defines, *sizes)
-    before = [prepare.program(layer, card, size)] if layer.smooths else []
-    return Plan(size, tiling, (*before, product))
+def plan(layer: LayerSpec, card: Card, size: int) -> KernelPlan:
+    """Picks the tokens of a block, and the blocks of a cluster, by their estimated time."""
+    columns = math.ceil(layer.n / _OUTPUTS)
+
+    def microseconds(tiling: tuple[int, int]) -> float:
+        tokens, split = tiling
+        waves = math.ceil(columns * math.ceil(size / tokens) * split / usable_sms(card, split))
+        return waves * (layer.k / 64 / split * _STEP_MICROSECONDS[tokens] + 4 + split / 2)
+
+    tokens, split = min(itertools.product(_STEP_MICROSECONDS, (1, 2, 4, 8)), key=microseconds)
+    shared = _STAGES * (128 * tokens + 32 * _OUTPUTS + 1024 + 16)
+    own = defines(tokens=tokens, split=split, stages=_STAGES, shared_bytes=shared)
+    source, macros = "kernels/w4/svdquant/many_tokens.cu", defines(**layer.constants()) + own
+    program = Program(source, "many_tokens", card, macros, _THREADS, shared)
+    before = prepare.plan(layer, card, size) if layer.smooths else None
+    return KernelPlan(layer, program, tokens, columns * split, before)
 
 
-def multiply(x: Tensor, weight: Packed, bias: Tensor | None, plan: Plan) -> Tensor:
+def multiply(x: Tensor, weight: Packed, bias: Tensor | None, plan: KernelPlan) -> Tensor:
     """Contiguous [tokens, K] -> [tokens, N]."""
-    program = plan.programs[-1]
-    y = x.new_empty(len(x), program.layer.n)
-    if program.layer.smooths:
-        x = prepare.prepare(x, weight, program.layer, program.card, plan.size)
-    blocks = plan.tiling.blocks(program.layer.n, len(x))
-    kernel_of(program)(blocks, y, x, *weight[:3], bias, weight.up, *x.shape)
+    y, x = x.new_empty(len(x), plan.layer.n), prepare.run(x, weight, plan.prepare)
+    plan.launch(len(x), y, x, *weight[:3], bias, weight.up, *x.shape)
     return y

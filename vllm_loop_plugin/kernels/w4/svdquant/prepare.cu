@@ -1,8 +1,10 @@
 // Smooths the inputs, rounds them to 4 bits if asked, and projects them down, in one pass.
 //
 // A prepared row is a token's K inputs, then its projection over each of `slices` ranges of them,
-// so that to a product the branch is only more inputs. A block takes TOKENS tokens and one range,
-// and a warp 64 inputs at a time. The launcher also defines WARPS, ROUNDS and UNSIGNED.
+// so that the GEMM can treat the low-rank correction as more inputs. A block takes TOKENS tokens
+// and one range, and a warp 64 inputs at a time.
+#include "kernels/include/memory.cuh"
+#include "kernels/w4/svdquant/projection.cuh"
 
 constexpr float SHIFT = 0.171875f;
 constexpr float HIGHEST = !INTEGER ? 6 : UNSIGNED ? 15 : 7;

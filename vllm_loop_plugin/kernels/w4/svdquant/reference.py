@@ -80,7 +80,7 @@ def decode(weight: Weight) -> Tensor:
     return values if weight.factors is None else values * weight.factors[:, None]
 
 
-def dense(weight: Weight) -> Tensor:
+def dequantize(weight: Weight) -> Tensor:
     """The one FP32 [N, K] matrix that stands for the weight with 16-bit activations."""
     matrix = decode(weight) if weight.smoothing is None else decode(weight) / weight.smoothing
     if weight.down is None or weight.up is None:

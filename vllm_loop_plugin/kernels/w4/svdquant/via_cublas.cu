@@ -1,11 +1,14 @@
-// Decodes rows of a weight for cuBLAS. If it FOLDS, the smoothing and the branch become part of
-// them, in FP32. The launcher also defines WARPS and SMOOTHS.
+// Decodes rows of a weight for cuBLAS. With FOLDS, the smoothing and the low-rank correction are
+// folded into them, in FP32.
 //
 // A warp takes 64 outputs x 64 inputs, and lane (i, q) inputs 8 * q + 32 * half and on of outputs
 // 8 * j + i. The columns of `mma` are numbered so that its sums land there too.
+#include "kernels/include/memory.cuh"
+#include "kernels/w4/decoders/fp4.cuh"
+#include "kernels/w4/decoders/integer.cuh"
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-    decode(char* __restrict__ dense,  // [rows, row]
+    decode(char* __restrict__ decoded,  // [rows, row]
            const char* __restrict__ codes, const char* __restrict__ scales,
            const float* __restrict__ factors, const char* __restrict__ smoothing,
            const char* __restrict__ down, const char* __restrict__ up, int first_output, int rows,
@@ -41,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     const size_t tile = (size_t)(k / GROUP + plane) * PADDED_N + n;
     scale_bits[plane] = *(const uint2*)(scales + tile + 8 * i);
   }
-  await_inputs();  // `dense` may still be in use
+  await_inputs();  // the last GEMM may still be reading `decoded`
 
 #pragma unroll
   for (int slab = 0; slab < 4; slab++) {  // 16 outputs each
@@ -91,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 #pragma unroll
     for (int c = 0; c < 4; c++) {
       const size_t at = (size_t)(output - first_output + c / 2 * 8) * row + k + c % 2 * 32 + 8 * q;
-      store_eight(dense + 2 * at,
+      store_eight(decoded + 2 * at,
                   {w[0][c], w[1][c], w[2][c], w[3][c], w[4][c], w[5][c], w[6][c], w[7][c]});
     }
   }

@@ -1,39 +1,35 @@
-"""For the most tokens: decode the weight into a scratch buffer, and let cuBLAS multiply."""
+"""For the largest batches: decode the weight into a scratch buffer, and let cuBLAS multiply."""
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from vllm_loop_plugin.kernels.runtime.card import Card
+from vllm_loop_plugin.kernels.runtime.program import Program, defines
 from vllm_loop_plugin.kernels.w4.fp4.many_tokens import SCRATCH_BYTES
 from vllm_loop_plugin.kernels.w4.svdquant import prepare
-from vllm_loop_plugin.kernels.w4.svdquant.cuda_source import FOLDER, Card, Program, kernel_of
-from vllm_loop_plugin.kernels.w4.svdquant.layout import Layer, Packed
+from vllm_loop_plugin.kernels.w4.svdquant.layout import LayerSpec, Packed
+from vllm_loop_plugin.kernels.w4.svdquant.prepare import KernelPlan
 
 _WARPS = 4
 
 
-class Plan(NamedTuple):
-    size: int
-    programs: tuple[Program, ...]  # the decoder's is last
-
-
 @functools.cache
-def plan(layer: Layer, card: Card, size: int) -> Plan:
-    defines = (("warps", _WARPS), ("smooths", layer.smooths), ("folds", not layer.rounds))
-    decoder = Program("decode", (FOLDER / "via_cublas.cu",), layer, card, defines, 32 * _WARPS)
-    before = [prepare.program(layer, card, size)] if layer.rounds else []
-    return Plan(size, (*before, decoder))
+def plan(layer: LayerSpec, card: Card, size: int) -> KernelPlan:
+    macros = defines(
+        **layer.constants(), warps=_WARPS, smooths=layer.smooths, folds=not layer.rounds
+    )
+    decoder = Program("kernels/w4/svdquant/via_cublas.cu", "decode", card, macros, 32 * _WARPS)
+    before = prepare.plan(layer, card, size) if layer.rounds else None
+    return KernelPlan(layer, decoder, size, blocks=0, prepare=before)  # the grid is by rows
 
 
-def multiply(x: Tensor, weight: Packed, bias: Tensor | None, plan: Plan) -> Tensor:
+def multiply(x: Tensor, weight: Packed, bias: Tensor | None, plan: KernelPlan) -> Tensor:
     """Contiguous [tokens, K] -> [tokens, N]."""
-    layer, decode = plan.programs[-1].layer, kernel_of(plan.programs[-1])
-    y = x.new_empty(len(x), layer.n)
-    if layer.rounds:
-        x = prepare.prepare(x, weight, layer, plan.programs[-1].card, plan.size)
+    layer, decode = plan.layer, plan.program.launch
+    y, x = x.new_empty(len(x), layer.n), prepare.run(x, weight, plan.prepare)
     row = x.shape[1]
     most_rows = max(SCRATCH_BYTES // (2 * row) // 256, 1) * 256
     scratch = x.new_empty(min(layer.padded_n, most_rows), row)

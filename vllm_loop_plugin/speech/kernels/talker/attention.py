@@ -25,7 +25,7 @@ def attend(qkv: Tensor, start: int, cache: Tensor, angles: Tensor, norms: HeadNo
     return out
 
 
-def turn(
+def apply_rope(
     qkv: Tensor,
     kv_heads: int,
     positions: Tensor,
@@ -36,7 +36,7 @@ def turn(
     width = angles.shape[1]
     heads = qkv.shape[1] // width - 2 * kv_heads
     out = qkv.new_empty(len(qkv), (heads + kv_heads) * width)
-    triton_attention.turn[len(qkv), heads + kv_heads](
+    triton_attention.apply_rope[len(qkv), heads + kv_heads](
         out, qkv, positions, angles, *norms, positions.stride(0),
         HEADS=heads, KV_HEADS=kv_heads, WIDTH=width, HEIGHT_PAIRS=sections[1],
         WIDTH_PAIRS=sections[2], num_warps=1, **pdl_options(qkv.device),

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from vllm_loop_plugin.kernels.fusion import Norm
 from vllm_loop_plugin.kernels.runtime.ops import pdl_options
 from vllm_loop_plugin.speech.kernels.talker import triton_experts
-from vllm_loop_plugin.speech.kernels.talker.reference import Experts, Norm
+from vllm_loop_plugin.speech.kernels.talker.reference import Experts
 
 _BLOCK = 2  # outputs in a program: with one row, only many small ones fill the card
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-Norm = tuple[Tensor, float]  # an RMSNorm's weight and epsilon
+from vllm_loop_plugin.kernels.dense.reference import linear
+from vllm_loop_plugin.kernels.fusion import Fusion, Norm, rms_norm, silu_and_multiply
+
 HeadNorms = tuple[Tensor, Tensor, float]  # the queries' weight, the keys', and epsilon
 
 
@@ -20,32 +21,9 @@ class Experts(NamedTuple):
     top_k: int
 
 
-def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
-
-
-def _swiglu(both: Tensor) -> Tensor:
-    gate, up = both.chunk(2, -1)
-    return functional.silu(gate) * up
-
-
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     (cos, sin), (low, high) = angles.chunk(2, -1), x.chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-
-
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    norm: Norm | None = None,
-    residual: Tensor | None = None,
-    is_gated: bool = False,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    """A gated weight holds the gate's rows, then up's."""
-    y = (x.float() if norm is None else _norm(x, *norm)) @ weight.float().T
-    y = _swiglu(y) if is_gated else y
-    return (y if residual is None else y + residual).to(dtype or x.dtype)
 
 
 def attend(qkv: Tensor, start: int, cache: Tensor, angles: Tensor, norms: HeadNorms) -> Tensor:
@@ -59,8 +37,8 @@ def attend(qkv: Tensor, start: int, cache: Tensor, angles: Tensor, norms: HeadNo
     end = start + len(qkv) // requests
     heads = qkv.view(end - start, requests, -1, width).permute(1, 2, 0, 3)
     q, k, v = heads.tensor_split([-2 * kv_heads, -kv_heads], 1)
-    q = _rotate(_norm(q, q_norm, eps), angles[start:end])
-    cache[0, :, :, start:end] = _rotate(_norm(k, k_norm, eps), angles[start:end])
+    q = _rotate(rms_norm(q, q_norm, eps), angles[start:end])
+    cache[0, :, :, start:end] = _rotate(rms_norm(k, k_norm, eps), angles[start:end])
     cache[1, :, :, start:end] = v
     keys, values = cache[:, :, :, None, :end].float()
     scores = q.unflatten(1, (kv_heads, -1)) @ keys.mT * width**-0.5
@@ -70,7 +48,7 @@ def attend(qkv: Tensor, start: int, cache: Tensor, angles: Tensor, norms: HeadNo
     return mixed.permute(2, 0, 1, 3).reshape(len(qkv), -1).to(qkv.dtype)
 
 
-def turn(
+def apply_rope(
     qkv: Tensor,
     kv_heads: int,
     positions: Tensor,
@@ -89,15 +67,16 @@ def turn(
         own = slice(axis, 3 * sections[axis], 3)
         mixed[..., own] = by_axis[axis, ..., own]
     q, k, _ = qkv.view(len(qkv), -1, len(q_norm)).tensor_split([-2 * kv_heads, -kv_heads], 1)
-    normed = torch.cat([_norm(q, q_norm, eps), _norm(k, k_norm, eps)], 1)
+    normed = torch.cat([rms_norm(q, q_norm, eps), rms_norm(k, k_norm, eps)], 1)
     return _rotate(normed, mixed.view(len(qkv), 1, -1)).flatten(1).to(qkv.dtype)
 
 
 def experts(x: Tensor, norm: Norm, logits: Tensor, weights: Experts) -> Tensor:
     """`x` plus the routed and the shared experts of its normed rows."""
-    normed = _norm(x, *norm)
+    normed = rms_norm(x, *norm)
     best, chosen = logits.topk(weights.top_k)
-    gated = _swiglu(torch.einsum("rkih,rh->rki", weights.gate_up[chosen].float(), normed))
+    both = torch.einsum("rkih,rh->rki", weights.gate_up[chosen].float(), normed)
+    gated = silu_and_multiply(both)
     routed = torch.einsum("rkhi,rki,rk->rh", weights.down[chosen].float(), gated, best.softmax(1))
-    shared = linear(linear(normed, weights.shared_gate_up, is_gated=True), weights.shared_down)
+    shared = linear(linear(normed, weights.shared_gate_up, Fusion(gated=True)), weights.shared_down)
     return (x + routed + linear(normed, weights.shared_gate).sigmoid() * shared).to(x.dtype)

@@ -8,7 +8,7 @@ from vllm_loop_plugin.kernels.runtime.triton_pdl import await_inputs, start_next
 
 @triton.jit
 def _with_partners(values, WIDTH: tl.constexpr):
-    """A head's values, and for each the one half a head away, with which it turns."""
+    """A head's values, and for each the one half a head away, with which RoPE rotates it."""
     columns = tl.arange(0, WIDTH)
     own, partners = tl.load(values + columns), tl.load(values + (columns ^ (WIDTH // 2)))
     return own.to(tl.float32), partners.to(tl.float32)
@@ -24,7 +24,7 @@ def _cos_and_sin(angles, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _normed_and_turned(head, weight, partner_weight, cos, sin, eps, WIDTH: tl.constexpr):
+def _normed_and_rotated(head, weight, partner_weight, cos, sin, eps, WIDTH: tl.constexpr):
     x, partner = _with_partners(head, WIDTH)
     scale = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
     return scale * (x * weight * cos + partner * partner_weight * sin)
@@ -69,8 +69,8 @@ def attend(
             cos, sin = _cos_and_sin(angles + position * WIDTH, WIDTH)
         value = tl.load(heads + (HEADS + KV_HEADS + kv_head) * WIDTH + columns)
         query, key = heads + head * WIDTH, heads + (HEADS + kv_head) * WIDTH
-        query = _normed_and_turned(query, q_weight, q_partners, cos, sin, eps, WIDTH)
-        key = _normed_and_turned(key, k_weight, k_partners, cos, sin, eps, WIDTH).to(keys.dtype)
+        query = _normed_and_rotated(query, q_weight, q_partners, cos, sin, eps, WIDTH)
+        key = _normed_and_rotated(key, k_weight, k_partners, cos, sin, eps, WIDTH).to(keys.dtype)
         keys = tl.where(positions == position, key[None, :], keys)
         values = tl.where(positions == position, value[None, :], values)
         scores = tl.sum(keys.to(tl.float32) * query[None, :], 1, keep_dims=True) * WIDTH**-0.5
@@ -84,7 +84,7 @@ def attend(
 
 
 @triton.jit(do_not_specialize=["axis_stride"])
-def turn(
+def apply_rope(
     out,
     qkv,
     positions,
@@ -112,5 +112,5 @@ def turn(
     await_inputs(PDL)
     cos, sin = _cos_and_sin(angles + tl.load(positions + axes * axis_stride + row) * WIDTH, WIDTH)
     own = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * WIDTH
-    turned = _normed_and_turned(own, weight, partner_weight, cos, sin, eps, WIDTH)
-    tl.store(out + (row * (HEADS + KV_HEADS) + head) * WIDTH + columns, turned)
+    rotated = _normed_and_rotated(own, weight, partner_weight, cos, sin, eps, WIDTH)
+    tl.store(out + (row * (HEADS + KV_HEADS) + head) * WIDTH + columns, rotated)

@@ -1,15 +1,14 @@
-// `route` for thousands of BF16 tokens with two streams, on Hopper. Each byte moves once.
+// `route` for thousands of BF16 tokens with two streams. It reads and writes each byte once.
 //
 // A block takes a whole SM and keeps the router there: the read gates' rows in registers, the
-// others in shared memory. It walks through its tokens two at a time, with the next two on their
-// way. A thread owns eight columns of each stream.
+// others in shared memory. It processes its tokens two at a time, while the next two are being
+// loaded. A thread owns eight columns of each stream.
 //
 // The launcher defines H, ROWS (8, or 4 where the streams are not mixed) and ITERATIONS.
-
-using u32 = unsigned;
+#include "kernels/include/memory.cuh"
 
 constexpr int THREADS = H / 8, WARPS = THREADS / 32;
-constexpr int AHEAD = 4;  // tokens that are on their way to L2
+constexpr int AHEAD = 4;  // tokens that are prefetched into L2
 constexpr float ROUTER_EPS = 1e-6f;
 
 struct __align__(16) Eight {  // BF16 values
@@ -20,13 +19,7 @@ struct __align__(16) Eight {  // BF16 values
   }
 };
 
-__device__ __forceinline__ u32 narrow(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-__device__ __forceinline__ void prefetch(const void* from, int bytes) {
+__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
@@ -81,9 +74,7 @@ __device__ Eight merge_gates(const float* logits) {
 template <int N, int LANES = 16>
 __device__ __forceinline__ float fold(float* values) {
   if constexpr (N == 1) {
-#pragma unroll
-    for (int mask = LANES; mask; mask /= 2) values[0] += __shfl_xor_sync(~0u, values[0], mask);
-    return values[0];
+    return sum_lanes<2 * LANES>(values[0]);
   } else {
     const bool is_upper = threadIdx.x & LANES;
 #pragma unroll
@@ -117,8 +108,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   auto token = [&](int index) { return (size_t)(first + min(index, count - 1)); };
   auto fetch_ahead = [&](int index) {
     if (index >= count) return;
-    prefetch(residual + token(index) * 2 * THREADS, 4 * H);
-    prefetch(update + token(index) * THREADS, 2 * H);
+    prefetch_bulk(residual + token(index) * 2 * THREADS, 4 * H);
+    prefetch_bulk(update + token(index) * THREADS, 2 * H);
   };
   if (thread < AHEAD) fetch_ahead(thread);  // safe before the wait, since writes go through L2
 
@@ -137,8 +128,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   constexpr int ROW_LANES = 16 / ROWS;
   const int own_row = lane % 16 / ROW_LANES;
   const float own_bias = bias[own_row];
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  await_inputs();
 
   Eight next[2][3];
   auto fetch = [&](int index) {

@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from importlib.resources import files
 
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.runtime.nvrtc import Kernel, compile_cubin
-from vllm_loop_plugin.kernels.runtime.ops import runs_hopper_kernels
+from vllm_loop_plugin.kernels.runtime.card import Card, card_of
+from vllm_loop_plugin.kernels.runtime.program import Program, defines
+from vllm_loop_plugin.kernels.runtime.support import find_cuda_fault
 
-FEWEST_TOKENS = 2048  # below this, fetching the router into every SM does not pay
-_WIDEST = 4096  # whose router fits an SM
+FEWEST_TOKENS = 2048  # below this, loading the router into every SM costs more than it saves
+_WIDEST = 4096  # the largest hidden size whose router fits an SM
 
 
 def fits(num_streams: int, hidden: int, dtype: torch.dtype) -> bool:
@@ -25,20 +25,15 @@ def takes(inputs: Sequence[Tensor | None], streams: Tensor) -> bool:
         tokens >= FEWEST_TOKENS
         and fits(num_streams, hidden, streams.dtype)
         and all(x is not None and x.data_ptr() % 16 == 0 for x in inputs)
-        and runs_hopper_kernels(streams.device)
+        and find_cuda_fault(streams.device) is None
     )
 
 
-def compile_kernel(hidden: int, rows: int, iterations: int) -> bytes:
-    source = files(__package__).joinpath("one_pass.cu").read_text()
-    return compile_cubin(source, {"H": hidden, "ROWS": rows, "ITERATIONS": iterations}, "sm_90")
-
-
 @functools.cache
-def _kernel(hidden: int, rows: int, iterations: int, device: torch.device) -> Kernel:
-    with torch.cuda.device(device):
-        cubin, shared_bytes = compile_kernel(hidden, rows, iterations), (rows - 2) * 2 * hidden * 4
-        return Kernel(cubin, "route_one_pass", hidden // 8, shared_bytes)
+def program(hidden: int, rows: int, iterations: int, card: Card) -> Program:
+    source = "families/sensenova/kernels/routing/one_pass.cu"
+    macros = defines(h=hidden, rows=rows, iterations=iterations, bf16=True)
+    return Program(source, "route_one_pass", card, macros, hidden // 8, (rows - 2) * 2 * hidden * 4)
 
 
 def route(
@@ -49,8 +44,7 @@ def route(
     iterations: int,
 ) -> None:
     normed, _, logits = outputs
-    (tokens, hidden), device = normed.shape, normed.device
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    blocks = min(max(processors, -(-tokens // (hidden // 8))), tokens)
-    kernel = _kernel(hidden, logits.shape[1], iterations, device)
-    kernel(blocks, *inputs, *outputs, tokens, float(norm_eps), float(pre_scale))
+    (tokens, hidden), card = normed.shape, card_of(normed.device)
+    blocks = min(max(card.sms, -(-tokens // (hidden // 8))), tokens)
+    kernel = program(hidden, logits.shape[1], iterations, card)
+    kernel.launch(blocks, *inputs, *outputs, tokens, float(norm_eps), float(pre_scale))

@@ -1,13 +1,18 @@
-// The low-rank branch, x @ down^T @ up^T, inside ../fp4/few_tokens.cu.
+// SVDQuant's low-rank correction, x @ down^T @ up^T, inside few_tokens.cu. With a RANK of 0 it
+// compiles to nothing.
 //
-// The first PRODUCERS blocks, on SMs that the others leave idle, each project one of SLICES ranges
-// of inputs down, and post the result in global memory. The other blocks' warps multiply it by
-// their rows of `up`. A letter is two values and the number of the launch, written as one word,
-// so the mailbox needs neither a fence nor clearing. Producers start first and wait for nobody.
+// The first PRODUCERS blocks run on SMs that the GEMM leaves idle. Each projects one of SLICES
+// ranges of the inputs down, and writes the result to a mailbox in global memory. The other blocks
+// multiply it by their rows of `up`. A message is two values and the number of the launch in one
+// word, so the mailbox needs neither a fence nor clearing. Producers start first and never wait.
 //
-// With no producers, prepare.cu has put the projections behind each token's inputs.
+// With no producers, prepare.cu has appended the projections to each token's inputs.
+#pragma once
+#include "kernels/include/fusion.cuh"
+#include "kernels/include/memory.cuh"
+#include "kernels/w4/svdquant/projection.cuh"
 
-struct Branch {
+struct LowRank {
   static constexpr int HEADER_WORDS = 16;
 
   const char* x;     // [tokens, ROW]
@@ -17,11 +22,11 @@ struct Branch {
   int tokens;
   u32 launch;
 
-  __device__ __forceinline__ u64* letters(int slice, int token, int rank) const {
+  __device__ __forceinline__ u64* messages(int slice, int token, int rank) const {
     return mailbox + HEADER_WORDS + ((slice * TOKENS + token) * RANK + rank) / 2;
   }
 
-  // The blocks of a launch add 2^16 in all, and each does so before the next launch can start.
+  // Numbers this launch. Its blocks add 2^16 to a counter in all, before the next launch can start.
   __device__ __forceinline__ void count_launch() {
     if (PRODUCERS == 0) return;
     __shared__ u32 number;
@@ -32,7 +37,7 @@ struct Branch {
     launch = number;
   }
 
-  __device__ __forceinline__ void project_down(char* shared) {
+  __device__ __forceinline__ void project_down(char* shared, const Fusion& fusion) {
     using Sums = Projection<WARPS_N * WARPS_K, TOKENS>;
     constexpr int CHUNKS = K / 32, WARPS = WARPS_N * WARPS_K;
     // As many loads in flight as leave room for the next kernel's registers.
@@ -50,24 +55,32 @@ struct Branch {
            first += AT_ONCE * WARPS) {
         uint4 weights[AT_ONCE][RANK_BLOCK / 8], inputs[AT_ONCE][TOKENS / 8];
 #pragma unroll
-        for (int turn = 0; turn < AT_ONCE; turn++) {
-          const int chunk = first + turn * WARPS, byte = 64 * chunk + lane % 4 * 16;
-          load_rows(weights[turn], down + rank * K * 2 + byte, K, chunk < end ? RANK_BLOCK : 0);
-          load_rows(inputs[turn], x + byte, ROW, chunk < end ? tokens : 0);
+        for (int step = 0; step < AT_ONCE; step++) {
+          const int chunk = first + step * WARPS, byte = 64 * chunk + lane % 4 * 16;
+          load_rows(weights[step], down + rank * K * 2 + byte, K, chunk < end ? RANK_BLOCK : 0);
+          load_rows(inputs[step], x + byte, ROW, chunk < end ? tokens : 0);
+#pragma unroll
+          for (int t = 0; NORMED && t < TOKENS / 8; t++) {
+            const int token = 8 * t + lane / 4;
+            if (chunk >= end || token >= tokens) break;
+            float squares = 0.0f;  // unused: the other blocks have their own
+            const auto loaded = fusion.load(inputs[step][t], token, byte / 16, false);
+            inputs[step][t] = fusion.prologue(loaded, squares);
+          }
         }
 #pragma unroll
-        for (int turn = 0; turn < AT_ONCE; turn++) sums.add(weights[turn], inputs[turn]);
+        for (int step = 0; step < AT_ONCE; step++) sums.add(weights[step], inputs[step]);
       }
       sums.finish(shared, tokens, [&](int token, int own_rank, u32 pair) {
         asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(
-                         letters(slice, token, rank + own_rank)),
+                         messages(slice, token, rank + own_rank)),
                      "l"((u64)launch << 32 | pair)
                      : "memory");
       });
     }
   }
 
-  // Four ranks of a token. Returns whether they have been posted.
+  // Reads four ranks of a token. Returns whether their producer has written them yet.
   __device__ __forceinline__ bool read(uint2& ranks, int slice, int token, int rank) const {
     if (PRODUCERS == 0) {
       ranks = __ldcg((const uint2*)(x + (token * ROW + K + slice * RANK + rank) * 2));
@@ -76,7 +89,7 @@ struct Branch {
     u64 low, high;
     asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];"
                  : "=l"(low), "=l"(high)
-                 : "l"(letters(slice, token, rank))
+                 : "l"(messages(slice, token, rank))
                  : "memory");
     ranks = {(u32)low, (u32)high};
     return low >> 32 == launch && high >> 32 == launch;
@@ -120,4 +133,3 @@ struct Branch {
     }
   }
 };
-

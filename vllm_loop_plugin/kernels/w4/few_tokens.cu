@@ -1,27 +1,18 @@
-// y = x @ W^T for FP4 weights in Humming's layout and a few 16-bit tokens, on Hopper.
+// y = x @ W^T for 4-bit weights and a few 16-bit tokens.
 //
 // The weights are the 16 x 16 operand of `mma` and the tokens its 16 x 8 one, so up to eight
-// tokens cost the same as one. A tile is 64 outputs x 16 inputs: 512 bytes, of which lane l
-// holds 16, already in fragment order (see humming_layout.py). A warp owns a column of tiles.
+// tokens cost the same as one. A tile is 64 outputs x 16 inputs: 512 bytes, of which each lane
+// holds 16, already in fragment order (see fp4/humming_layout.py). A warp owns a column of tiles.
 // The inputs are split between the WARPS_K warps of a block and the SPLIT blocks of a cluster.
+// schedule.py and few_tokens.py explain the other constants.
 //
-// Besides what decode.cuh needs, the launcher defines:
-//   TOKENS                     the most tokens of this variant, a multiple of 8
-//   WARPS_N, WARPS_K, SPLIT    how the work is divided
-//   DEPTH, STAGES              tiles per warp in a stage of the copy pipeline, and its stages
-//
-// SVDQuant and AWQ use this kernel too. They put their own parts from ../svdquant before it, and
-// define SVDQUANT, SMOOTHS, ROW (the length of a row of x), RESIDENT (the blocks that an SM
-// should have registers for) and what those parts need.
+// Weight decoders: `multiply_tiles` adds the products of one warp's tiles of a pipeline stage to
+// its sums, from pointers to the lane's own codes and scales. `factor` gives a sum its true size.
+#include "kernels/w4/decoders/fp4.cuh"
+#include "kernels/w4/decoders/integer.cuh"
+#include "kernels/w4/svdquant/low_rank.cuh"
 
-#if SVDQUANT
-#define LAUNCH_BOUNDS THREADS, RESIDENT
-#else
-#define LAUNCH_BOUNDS THREADS
-#define SMOOTHS 0
-#define PRODUCERS 0
-#define ROW K
-#endif
+using Decoder = DECODER;
 
 constexpr int THREADS = 32 * WARPS_N * WARPS_K;
 constexpr int COLUMNS = 64 * WARPS_N;
@@ -40,75 +31,65 @@ constexpr int WARP_BYTES = WARP_CODE_BYTES + WARP_SCALE_BYTES + WARP_SMOOTHING_B
 constexpr int INPUT_OFFSET = WARPS_N * WARPS_K * WARP_BYTES;
 constexpr int INPUT_ROW_BYTES = STEP_TILES * 32 + 16;
 constexpr int STAGE_BYTES = INPUT_OFFSET + TOKENS * INPUT_ROW_BYTES;
-// The partial sums [WARPS_K][TOKENS][SUM_ROW] reuse the stages' memory.
+// The partial sums [WARPS_K][TOKENS][SUM_ROW] reuse the stages' memory. A row's padding holds the
+// norm's sum of squares.
 constexpr int SUM_ROW = COLUMNS + 4;
 
 static_assert(DEPTH % 2 == 0 && WARP_SCALE_BYTES + WARP_SMOOTHING_BYTES <= 32 * 16,
               "a lane copies 16 bytes of scales or reciprocals");
 
-#if !INTEGER
-// One warp's DEPTH tiles of a stage. Each pointer is already the lane's own.
-__device__ __forceinline__ void multiply_tiles(float (&sums)[4][TOKENS / 8][4], const char* codes,
-                                               const char* scales, u32 inputs, u32 reciprocals) {
-#pragma unroll
-  for (int first = 0; first < DEPTH; first += 2) {
-    u32 x[TOKENS / 8][4];
+// A warp's inputs in one stage, by their addresses in shared memory.
+struct Inputs {
+  static constexpr int TILES = DEPTH, IS_SMOOTHED = SMOOTHS;
+  u32 values, reciprocals;
+
+  // Eight rows of two tiles, as second operands of `mma`.
+  static __device__ __forceinline__ void load_rows(u32 (&x)[4], u32 from) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(from));
+  }
+
+  // All tokens' inputs for `tile` and the next one, divided by the smoothing if there is any.
+  __device__ __forceinline__ void load(u32 (&x)[TOKENS / 8][4], int tile) const {
 #pragma unroll
     for (int t = 0; t < TOKENS / 8; t++) {
-      load_inputs(x[t], inputs + 8 * t * INPUT_ROW_BYTES + first * 32);
+      load_rows(x[t], values + 8 * t * INPUT_ROW_BYTES + 32 * tile);
     }
-#if SMOOTHS
-    smooth(x, reciprocals + first * 32);
-#endif
+    if (!SMOOTHS) return;
+    u32 own[4];  // loaded as eight equal rows, so that each lane gets those of its own inputs
+    load_rows(own, reciprocals + 32 * tile);
 #pragma unroll
-    for (int second = 0; second < 2; second++) {
-      const int tile = first + second;
-      const uint4 packed = *reinterpret_cast<const uint4*>(codes + tile * 512);
-      const uint2 bytes = *reinterpret_cast<const uint2*>(scales + tile / TILES_PER_SCALE * 64);
-#pragma unroll
-      for (int rows = 0; rows < 4; rows++) {  // 16 outputs each
-        u32 w[4];
-        decode_fragment(w, packed, bytes, rows);
-#pragma unroll
-        for (int t = 0; t < TOKENS / 8; t++) {
-          mma(sums[rows][t], w, x[t][2 * second], x[t][2 * second + 1]);
-        }
-      }
-    }
+    for (int i = 0; i < TOKENS / 2; i++) x[i / 4][i % 4] = multiply(x[i / 4][i % 4], own[i % 4]);
   }
-}
-#endif
+};
 
-extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 #if SPLIT > 1
     __cluster_dims__(SPLIT, 1, 1)
 #endif
-    fp4_few_tokens(unsigned short* y,           // [tokens, N]
-                   const char* x,               // [tokens, K]
-                   const char* codes,           // [K / 16, PADDED_N / 64, 512]
-                   const char* scales,          // [K / GROUP, PADDED_N / 64, 64]
-                   const float* factors,        // [N]
-                   const unsigned short* bias,  // [N], or null
-#if SVDQUANT
-                   const char* reciprocals,  // [K], of the smoothing
-                   const char* down, const char* up, u64* mailbox,
-#endif
-                   int tokens) {
+    w4_few_tokens(u16* y,                // [tokens, N], or [tokens, N / 2] with a gate
+                  const char* x,         // [tokens, ROW]
+                  const char* codes,     // [K / 16, PADDED_N / 64, 512]
+                  const char* scales,    // [K / GROUP, PADDED_N / 64, 64]
+                  const float* factors,  // [N]
+                  const u16* bias,       // [N], or null
+                  int tokens,
+                  const char* reciprocals,  // [K], of the smoothing
+                  const char* down, const char* up, u64* mailbox, const Fusion fusion) {
   extern __shared__ __align__(128) char shared[];
   const u32 stages = __cvta_generic_to_shared(shared);
   // Do not make `warp` a uniform value. NVRTC 13.0 may then add it to the address of a copy with a
   // cache hint, and encodes that as an illegal instruction.
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int warp_n = warp % WARPS_N, warp_k = warp / WARPS_N;
-#if SVDQUANT
-  Branch branch{x, down, up, mailbox, tokens};
-  if ((int)blockIdx.x < PRODUCERS) return branch.project_down(shared);
-#endif
+  LowRank low_rank{x, down, up, mailbox, tokens};
+  if (PRODUCERS && (int)blockIdx.x < PRODUCERS) return low_rank.project_down(shared, fusion);
   const int part = blockIdx.x % SPLIT, first_column = (blockIdx.x - PRODUCERS) / SPLIT * COLUMNS;
   const int first_step = part * STEPS / SPLIT;
   const int steps = (part + 1) * STEPS / SPLIT - first_step;
 
-  // Each fetch moves its source on by one step.
+  // Each fetch advances its source pointer by one step.
   int weight_tile = first_step * STEP_TILES + warp_k * DEPTH;
   // A warp past the last output repeats the last column of tiles, and stores nothing.
   const int column = min(first_column + 64 * warp_n, PADDED_N - 64);
@@ -116,14 +97,12 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
   scales += (size_t)(weight_tile / TILES_PER_SCALE + lane / 4) * PADDED_N + column + lane % 4 * 16;
   int scale_stride = STEP_TILES / TILES_PER_SCALE * PADDED_N;
   int scale_tile = lane / 4 * TILES_PER_SCALE;
-#if SMOOTHS
   // The loop is bound by its count of instructions, so the reciprocals get no copy of their own:
   // lanes that have no scales to fetch take them.
-  if (const int byte = 16 * lane - WARP_SCALE_BYTES; byte >= 0) {
+  if (const int byte = 16 * lane - WARP_SCALE_BYTES; SMOOTHS && byte >= 0) {
     scales = reciprocals + 32 * weight_tile + byte;
     scale_stride = 32 * STEP_TILES, scale_tile = byte / 32;
   }
-#endif
   auto fetch_weights = [&](int stage) {
     const u32 to = stages + stage * STAGE_BYTES + warp * WARP_BYTES + 16 * lane;
 #pragma unroll
@@ -144,49 +123,59 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
   const int input_row = threadIdx.x / ROW_COPIES, input_byte = threadIdx.x % ROW_COPIES * 16;
   int input_offset = first_step * STEP_TILES * 32 + input_byte;
   x += (size_t)input_row * ROW * 2 + input_offset;
+  // Inputs are copied straight to shared memory. With a prologue they pass through registers
+  // instead: `fetch_inputs` starts the loads, and `finish_inputs` stores the prologue's results.
+  Fusion::Chunk chunks[ceiling(TOKENS, ROWS_AT_ONCE)];
+  float squares[ceiling(TOKENS, ROWS_AT_ONCE)] = {};
   auto fetch_inputs = [&](int stage) {
     const u32 to = stages + stage * STAGE_BYTES + INPUT_OFFSET + input_row * INPUT_ROW_BYTES;
 #pragma unroll
     for (int row = 0; row < TOKENS; row += ROWS_AT_ONCE) {
       // Rows past the last token keep what they hold: no other token's sums see them.
-      if (input_row + row < tokens) {
-        copy_inputs(to + row * INPUT_ROW_BYTES + input_byte, x + row * ROW * 2,
-                    !RAGGED || input_offset < K * 2);
+      if (input_row + row >= tokens) continue;
+      const char* from = x + row * ROW * 2;
+      const bool valid = !RAGGED || input_offset < K * 2;
+      if (!NORMED) copy_inputs(to + row * INPUT_ROW_BYTES + input_byte, from, valid);
+      Fusion::Chunk& chunk = chunks[row / ROWS_AT_ONCE] = {};
+      if (NORMED && valid) {
+        chunk = fusion.load(*(const uint4*)from, input_row + row, input_offset / 16, !first_column);
       }
     }
     input_offset += STEP_TILES * 32, x += STEP_TILES * 32;
   };
+  auto finish_inputs = [&](int stage) {
+#pragma unroll
+    for (int i = 0; NORMED && i * ROWS_AT_ONCE < TOKENS; i++) {
+      const int row = input_row + i * ROWS_AT_ONCE;
+      char* to = shared + stage * STAGE_BYTES + INPUT_OFFSET + row * INPUT_ROW_BYTES + input_byte;
+      if (row < tokens) *(uint4*)to = fusion.prologue(chunks[i], squares[i]);
+    }
+  };
 
-  // The weights start on their way while the kernel that makes `x` is still running.
+  // The weights are fetched while the kernel that computes `x` is still running.
 #pragma unroll
   for (int step = 0; step < STAGES - 1; step++) {
     if (step < steps) fetch_weights(step);
   }
   // A thread finishes the same four outputs of every token that it is given.
   constexpr int QUADS = COLUMNS / SPLIT / 4;
-  static_assert(COLUMNS % (4 * SPLIT) == 0 && THREADS % QUADS == 0, "and of the output");
+  static_assert(COLUMNS % (4 * SPLIT) == 0 && THREADS % QUADS == 0, "and whole rows of the output");
   const int own_column = (part * QUADS + threadIdx.x % QUADS) * 4, n = first_column + own_column;
   float factor[4], offset[4];
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-#if SVDQUANT
-    factor[i] = 1 / UNSCALE;  // factors act before the branch is added
-#else
-    factor[i] = factors[min(n + i, N - 1)];
-#endif
+    factor[i] = EARLY_FACTORS ? 1 / UNSCALE : factors[min(n + i, N - 1)];
     offset[i] = bias ? widen(bias[min(n + i, N - 1)]) : 0.0f;
   }
-#if SVDQUANT
   const int columns = min(COLUMNS, PADDED_N - first_column);
-  if (!INTEGER) prefetch(factors + first_column, columns * 4);
+  if (EARLY_FACTORS && !INTEGER) prefetch(factors + first_column, columns * 4);
   if (SMOOTHS) prefetch(reciprocals, K * 2, blockIdx.x - PRODUCERS, gridDim.x - PRODUCERS);
-  prefetch(up + (size_t)first_column * RANK * 2, columns * RANK * 2, part, SPLIT);
-  branch.count_launch();
-#endif
+  if (RANK) prefetch(up + (size_t)first_column * RANK * 2, columns * RANK * 2, part, SPLIT);
+  low_rank.count_launch();
   await_inputs();
 #pragma unroll
   for (int step = 0; step < STAGES - 1; step++) {
-    if (step < steps) fetch_inputs(step);
+    if (step < steps) fetch_inputs(step), finish_inputs(step);
     asm volatile("cp.async.commit_group;");
   }
 
@@ -203,15 +192,20 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
     if (step + STAGES - 1 < steps) fetch_weights(free), fetch_inputs(free);
     asm volatile("cp.async.commit_group;");
     const char* weights = own_weights + stage * STAGE_BYTES;
-    multiply_tiles(sums, weights + 16 * lane, weights + WARP_CODE_BYTES + lane / 4 * 8,
-                   own_inputs + stage * STAGE_BYTES, own_reciprocals + stage * STAGE_BYTES);
+    const Inputs inputs{own_inputs + stage * STAGE_BYTES, own_reciprocals + stage * STAGE_BYTES};
+    Decoder::multiply_tiles(sums, weights + 16 * lane, weights + WARP_CODE_BYTES + lane / 4 * 8,
+                            inputs);
+    if (step + STAGES - 1 < steps) finish_inputs(free);
     free = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
 
-#if SVDQUANT
-  rescale(sums, factors, column);
-  branch.project_up(sums, column, part * WARPS_K + warp_k);
-#endif
+#pragma unroll
+  for (int j = 0; EARLY_FACTORS && j < 8; j++) {
+    const float factor = Decoder::factor(factors, column + 8 * j + threadIdx.x % 32 / 4);
+#pragma unroll
+    for (int i = 0; i < TOKENS / 4; i++) sums[j / 2][i / 2][j % 2 * 2 + i % 2] *= factor;
+  }
+  low_rank.project_up(sums, column, part * WARPS_K + warp_k);
 
   // Add up the warps, then the blocks, always in the same order.
   __syncthreads();
@@ -225,6 +219,12 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
       for (int j = 0; j < 8; j++) row[8 * j] = sums[j / 2][i / 2][j % 2 * 2 + i % 2];
     }
   }
+#pragma unroll
+  for (int i = 0; NORMED && i * ROWS_AT_ONCE < TOKENS; i++) {  // 2 * DEPTH lanes fetch for a warp_k
+    const int token = input_row + i * ROWS_AT_ONCE, k = input_byte / (32 * DEPTH);
+    const float sum = sum_lanes<2 * DEPTH>(squares[i]);
+    if (token < tokens) partials[(k * TOKENS + token) * SUM_ROW + COLUMNS] = sum;
+  }
   auto sum_warps = [&](const float* first) {
     float4 total = *reinterpret_cast<const float4*>(first);
 #pragma unroll
@@ -235,21 +235,33 @@ extern "C" __global__ void __launch_bounds__(LAUNCH_BOUNDS)
   };
   if (SPLIT == 1 || WARPS_K > 1) __syncthreads();
   if (SPLIT > 1) {
-    for (int i = threadIdx.x; WARPS_K > 1 && i < tokens * (COLUMNS / 4); i += THREADS) {
-      float* first = partials + i / (COLUMNS / 4) * SUM_ROW + i % (COLUMNS / 4) * 4;
+    constexpr int ROW_QUADS = COLUMNS / 4 + NORMED;
+    for (int i = threadIdx.x; WARPS_K > 1 && i < tokens * ROW_QUADS; i += THREADS) {
+      float* first = partials + i / ROW_QUADS * SUM_ROW + i % ROW_QUADS * 4;
       *reinterpret_cast<float4*>(first) = sum_warps(first);
     }
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    sync_cluster();
   }
-  for (int token = threadIdx.x / QUADS; token < tokens; token += THREADS / QUADS) {
-    const float* first = partials + token * SUM_ROW + own_column;
+  auto sum_all = [&](const float* first) {
     float4 total = SPLIT == 1 ? sum_warps(first) : load_from_block(first, 0);
 #pragma unroll
     for (int block = 1; block < SPLIT; block++) accumulate(total, load_from_block(first, block));
-    float out[4] = {total.x, total.y, total.z, total.w};
+    return total;
+  };
+  constexpr int PARTS = 1 + GATED, WIDTH = N / PARTS;  // a gate's row is followed by its up row
+  for (int token = threadIdx.x / QUADS; token < tokens; token += THREADS / QUADS) {
+    const float* row = partials + token * SUM_ROW;
+    const float4 total = sum_all(row + own_column);
+    const float unit = NORMED ? fusion.inverse_rms(sum_all(row + COLUMNS).x) : 1.0f;
+    float values[4] = {total.x, total.y, total.z, total.w}, out[4 / PARTS];
 #pragma unroll
-    for (int i = 0; i < 4; i++) out[i] = out[i] * UNSCALE * factor[i] + offset[i];
-    store_outputs(y + (size_t)token * N + n, n, out);
+    for (int i = 0; i < 4; i++) values[i] = values[i] * UNSCALE * unit * factor[i] + offset[i];
+#pragma unroll
+    for (int i = 0; i < 4 / PARTS; i++) {
+      const u16 added = fusion.load_output_residual(token * WIDTH + min(n / PARTS + i, WIDTH - 1));
+      out[i] = fusion.epilogue(values[PARTS * i], values[PARTS * i + GATED], added);
+    }
+    store_outputs<WIDTH>(y + (size_t)token * WIDTH + n / PARTS, n / PARTS, out);
   }
   // A block's shared memory must outlive the others' reads of it.
   if (SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

@@ -1,0 +1,75 @@
+"""What an NVIDIA GPU can do. Code asks for a capability, and not for an architecture's name."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from vllm.platforms import current_platform
+
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # other GPUs since Ampere have 99
+
+
+class Card(NamedTuple):
+    capability: int  # the compute capability, like 90; 0 for any other device
+    sms: int = 0
+    device: torch.device | None = None
+    is_portable: bool = False  # whether to use only what every GPU since Ampere has
+
+    def _since(self, capability: int) -> bool:
+        return self.capability >= capability and not (self.is_portable and capability > 80)
+
+    @property
+    def has_bf16(self) -> bool:
+        return self._since(80)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self._since(89)
+
+    @property
+    def has_pdl(self) -> bool:
+        """Programmatic dependent launch: a kernel may start before the previous one has ended."""
+        return self._since(90)
+
+    @property
+    def has_clusters(self) -> bool:
+        return self._since(90)
+
+    @property
+    def has_bf16_multiply(self) -> bool:
+        return self._since(90)
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self._since(90) and not self._since(100)
+
+    @property
+    def has_fp4(self) -> bool:
+        return self._since(100)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that one block can have."""
+        return 1024 * (99 if self.is_portable else _SHARED_KIB.get(self.capability, 99))
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether the plugin's CUDA kernels have been tested and timed on this architecture."""
+        return self.capability == 90
+
+    def portable_unless_tuned(self) -> "Card":
+        return self if self.is_tuned else self._replace(is_portable=True)
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda" or torch.version.hip:
+        return Card(0)
+    facts = torch.cuda.get_device_properties(device)
+    return Card(10 * facts.major + facts.minor, facts.multi_processor_count, device)
+
+
+def platform_card() -> Card:
+    """The capabilities of vLLM's GPU, for a process that must not initialize CUDA."""
+    is_nvidia = current_platform.is_cuda()
+    return Card(current_platform.get_device_capability().to_int() if is_nvidia else 0)

@@ -1,0 +1,2 @@
+// Compiled and loaded at startup, to see whether NVRTC works.
+extern "C" __global__ void empty() {}

@@ -1,0 +1,85 @@
+"""The shape of a 4-bit layer, and how `few_tokens.cu` divides it between the SMs."""
+
+from typing import NamedTuple
+
+import torch
+
+from vllm_loop_plugin.kernels.runtime.card import Card
+from vllm_loop_plugin.kernels.w4.fp4.humming_layout import PAD_K, PAD_N
+
+
+class Shape(NamedTuple):
+    n: int
+    k: int
+    group: int  # inputs per byte of scales
+    dtype: torch.dtype
+
+    @property
+    def padded_k(self) -> int:
+        return self.k + -self.k % PAD_K
+
+    def constants(self) -> dict[str, int]:
+        """What every 4-bit kernel is compiled with."""
+        padded = {"padded_n": self.n + -self.n % PAD_N, "padded_k": self.padded_k}
+        is_bf16 = self.dtype == torch.bfloat16
+        return {"n": self.n, "k": self.k, "group": self.group, "bf16": is_bf16} | padded
+
+
+class Schedule(NamedTuple):
+    tokens: int  # the most of one launch, a multiple of 8
+    warps_n: int  # a block's warps along the outputs
+    warps_k: int  # and along the inputs
+    split: int  # the blocks of a cluster, which divide the inputs
+    depth: int = 4  # a warp's tiles in one stage of the copy pipeline
+    stages: int = 3
+
+    def shared_bytes(self, shape: Shape) -> int:
+        warps, tile = self.warps_n * self.warps_k, 512 + 64 * 16 // shape.group
+        inputs = self.tokens * (self.warps_k * self.depth * 32 + 16)
+        sums = self.warps_k * self.tokens * (64 * self.warps_n + 4) * 4
+        return max(self.stages * (warps * self.depth * tile + inputs), sums)
+
+    def blocks(self, shape: Shape) -> int:
+        return -(-shape.n // (64 * self.warps_n)) * self.split
+
+
+def usable_sms(card: Card, split: int) -> int:
+    """A cluster stays within a group of 16 or 18 SMs, so large ones leave SMs unused."""
+    return card.sms if split <= 2 else card.sms * 6 // 7
+
+
+def shared_bytes_for_one_block_per_sm(card: Card, blocks: int, split: int) -> int:
+    """Over half of an SM's shared memory, if there is an SM for each block, and else nothing.
+
+    Blocks that start early would otherwise double up on the SMs that the previous kernel leaves
+    free, and those SMs would finish late.
+    """
+    return (card.shared_bytes + 5 * 1024) // 2 if blocks <= usable_sms(card, split) else 0
+
+
+def choose_schedule(shape: Shape, tokens: int, card: Card) -> Schedule:
+    """At most one block for each SM, with as little work for each block as that allows.
+
+    Decoding takes almost as long as reading the weights, so an SM with two blocks finishes late.
+    """
+
+    def fits(schedule: Schedule) -> bool:
+        is_narrow = schedule.warps_n == 1
+        usable = card.sms if is_narrow else usable_sms(card, schedule.split)
+        has_work = shape.k >= 16 * schedule.depth * schedule.warps_k * schedule.split
+        return schedule.blocks(shape) <= usable and (schedule.split == 1 or has_work)
+
+    candidates = [
+        Schedule(tokens, warps_n, warps_k, split)
+        for split in (1, 2, 4, 8)
+        for warps_n, warps_k in ((1, 8), (2, 4), (3, 4), (4, 2))
+    ]
+    many_waves = Schedule(tokens, warps_n=4, warps_k=2 if tokens < 32 else 1, split=1)
+    best = min(filter(fits, candidates), key=lambda s: s.warps_n / s.split, default=many_waves)
+    pairs = Schedule(tokens, warps_n=2, warps_k=4, split=2)
+    if (best.warps_n, best.split) == (1, 1) and tokens >= 16 and fits(pairs):
+        best = pairs  # as much work, and a block reads half of the tokens' inputs
+    # Within half of an SM's shared memory, the next kernel can start to fetch its weights early.
+    if best.warps_n > 1 and 2 * best.shared_bytes(shape) + 1024 > card.shared_bytes:
+        return best._replace(stages=2)
+    return best
