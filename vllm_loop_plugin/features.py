@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_loop_plugin.base import compat, patches, registry
 from vllm_loop_plugin.base.contracts import BrokenContractError
 from vllm_loop_plugin.base.feature import Feature
-from vllm_loop_plugin.checkpoint.tokenizer_files import (
-    NO_VOCABULARY,
-    check_tokenizer,
-    has_vocabulary,
-)
+from vllm_loop_plugin.checkpoint.diagnose import NO_VOCABULARY, has_vocabulary
 from vllm_loop_plugin.loop.config_json import take_plan_from_config_json
 from vllm_loop_plugin.loop.family import Family
 from vllm_loop_plugin.loop.metrics import count_visits_in_metrics
@@ -101,7 +97,6 @@ def _select(model_config: "ModelConfig") -> None:
         from vllm_loop_plugin.checkpoint.tied_head import untie_stored_head
 
         compat.warn_if_vllm_is_untested()
-        _check_tokenizer(model_config)
         untie_stored_head(model_config)
 
 
@@ -119,25 +114,12 @@ def _verify(model_config: "ModelConfig") -> None:
         refuse_loop_settings_in_requests()
 
 
-def _check_tokenizer(model_config: "ModelConfig") -> None:
-    folder = Path(model_config.tokenizer)
-    if not model_config.skip_tokenizer_init and folder.is_dir():
-        check_tokenizer(folder, model_config.tokenizer_mode)
-
-
 def _refuse_empty_vocabulary(model_config: "ModelConfig") -> None:
-    """Without its files, transformers builds a tokenizer of special tokens that drops all text."""
+    """Other faults of a tokenizer stop the start by themselves, and `inspect` names their cause."""
     from vllm.tokenizers import cached_tokenizer_from_config
 
     name = model_config.tokenizer
-    if model_config.skip_tokenizer_init or model_config.runner == "draft" or has_vocabulary(name):
-        return
-    try:  # a Hub repository, or files of a kind that we do not know
-        tokenizer = cached_tokenizer_from_config(model_config)
-    except Exception as error:
-        if not Path(name).is_dir():
-            raise
-        raise ValueError(NO_VOCABULARY.format(name)) from error
-    special = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
-    if len(tokenizer.get_vocab().keys() - special) < 2:
+    reads_text = not model_config.skip_tokenizer_init and model_config.runner != "draft"
+    may_be_empty = reads_text and not Path(name, "tokenizer.json").is_file()
+    if may_be_empty and not has_vocabulary(cached_tokenizer_from_config(model_config)):
         raise ValueError(NO_VOCABULARY.format(name))

@@ -38,10 +38,9 @@ def test_demo_keeps_a_checkpoints_own_plan(tmp_path):
 
 
 def test_demo_on_an_empty_folder_says_so_without_a_traceback(tmp_path):
-    result = vllm_loop("demo", tmp_path)
-    assert result.returncode == 1
-    assert "config.json" in result.stderr
-    assert "Traceback" not in result.stderr
+    with mock.patch.dict(os.environ):
+        result = CliRunner().invoke(app, ["demo", str(tmp_path)], catch_exceptions=False)
+    assert (result.exit_code, "has no config.json" in result.stderr) == (1, True)
 
 
 @pytest.mark.parametrize(

@@ -4,21 +4,25 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+from huggingface_hub import constants
 from typer.testing import CliRunner
 
 from tests.support import families, goldens, hub, published
 from vllm_loop_plugin import __version__
 from vllm_loop_plugin.cli import app
+from vllm_loop_plugin.tools.inspect import report as _imported_with_the_tests_settings  # noqa: F401
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
-NO_VLLM = "import sys; sys.modules['vllm'] = None; from vllm_loop_plugin.cli import app; app()"
+PROGRAM = [sys.executable, "-c", "from vllm_loop_plugin.cli import app; app()"]
 
 
 def inspect(*arguments):
-    result = CliRunner().invoke(app, ["inspect", *map(str, arguments)], catch_exceptions=False)
-    return result.exit_code, result.output
+    with mock.patch.dict(os.environ):
+        result = CliRunner().invoke(app, ["inspect", *map(str, arguments)], catch_exceptions=False)
+    return result.exit_code, result.stdout or result.stderr
 
 
 def report(folder):
@@ -43,19 +47,39 @@ def test_the_picture_and_the_command(tmp_path):
         assert part in output
 
 
-def test_a_hub_name_needs_no_weights_and_no_vllm(tmp_path):
+@pytest.mark.full
+def test_a_hub_name_needs_no_weights_and_prints_only_json(tmp_path):
     published.awq(tmp_path / "model")
     with hub.mock_hub(tmp_path / "model", tmp_path / "cache") as environment:
-        command = [sys.executable, "-c", NO_VLLM, "inspect", "--json"]
-        found, absent = (
-            subprocess.run([*command, name], env=os.environ | environment, capture_output=True)
-            for name in (hub.NAME, "example/absent")
-        )
+        command = [*PROGRAM, "inspect", hub.NAME, "--json"]
+        found = subprocess.run(command, env=os.environ | environment, capture_output=True)
     assert json.loads(found.stdout).items() >= report(tmp_path / "model").items(), found.stderr
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
-    assert not list((tmp_path / "cache").rglob("tokenizer*"))
-    assert (absent.returncode, b"Traceback" in absent.stderr) == (1, False)
-    assert "is no folder, and the Hub has no such model" in json.loads(absent.stdout)["problems"][0]
+
+
+def test_a_revision_is_followed_and_offline_mode_is_named(folder, tmp_path):
+    with hub.mock_hub_in_process(folder, tmp_path / "cache"):
+        status, output = inspect(hub.NAME, "--revision", hub.TAG)
+        assert (status, f"vllm serve {hub.NAME} --revision {hub.TAG}" in output) == (0, True)
+        assert not list((tmp_path / "cache").rglob("*.safetensors"))
+        assert not list((tmp_path / "cache").rglob("refs/main"))
+        constants.HF_HUB_OFFLINE = True  # The mock puts it back.
+        status, output = inspect(hub.NAME, "--revision", hub.TAG)
+        assert (status, "offline mode" in output, "git lfs" in output) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([hub.NAME], "is gated"),
+        (["example/lop"], "the Hub has no such model"),
+        ([hub.NAME, "--revision", "v9"], "has no revision 'v9'"),
+    ],
+)
+def test_each_refusal_of_the_hub_is_named(arguments, cause, folder, tmp_path):
+    with hub.mock_hub_in_process(folder, tmp_path / "cache", token="right"):
+        status, output = inspect(*arguments)
+    assert (status, cause in output) == (1, True)
 
 
 def test_symlinks_and_windows_line_ends_change_nothing(folder, tmp_path):
@@ -133,7 +157,7 @@ def test_a_file_is_not_looked_for_on_the_hub(folder):
     [
         {"num_hidden_layers": "many"},
         {"num_hidden_layers": 10**9},
-        {"num_attention_heads": 0},
+        {"num_attention_heads": 0, "loop_settings": {"slices": [[0, 6], [1, 2]]}},
         {"hidden_size": -1},
         {"max_position_embeddings": None},
         {"quantization_config": [1]},

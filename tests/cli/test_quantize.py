@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from safetensors.torch import save_file
 from tests.support import families, oracle
 from tests.support import quantize as q
 from tests.support import quantizer as tools
-from tests.support.hub import NAME, mock_hub
+from tests.support.hub import NAME, TAG, mock_hub
 from vllm_loop_plugin.tools.quantize import output, pipeline
 
 PROGRAM = [sys.executable, "-c", "from vllm_loop_plugin.cli import app; app()", "quantize"]
@@ -300,11 +301,13 @@ def test_a_write_that_fails_midway_leaves_nothing(model, out):
 
 
 def test_a_failure_while_the_files_move_into_place_leaves_nothing(model, out, monkeypatch):
-    def sync(path):
-        if path == out:
+    def rename(path, target, original=Path.rename):
+        if target == out / "config.json":
+            assert (out / "model.safetensors").exists()  # The config comes last.
             raise OSError(errno.ENOSPC, "No space left on device")
+        return original(path, target)
 
-    monkeypatch.setattr(output, "_sync", sync)
+    monkeypatch.setattr(Path, "rename", rename)
     result = tools.invoke(model, out, "--calibration", tools.write_text(out.parent))
     assert "No space left on device" in result.stderr
     assert not out.exists()
@@ -341,9 +344,18 @@ def test_a_model_on_the_hub_is_fetched_without_its_other_copies(model, out, tmp_
     (model / "LICENSE").write_text("terms")
     save_file({"mtp.fc.weight": torch.ones(2)}, model / "mtp.safetensors")
     with mock_hub(model, tmp_path / "cache") as environment:
-        command = [*PROGRAM, NAME, out, "--calibration", tools.write_text(tmp_path)]
+        command = [
+            *PROGRAM,
+            NAME,
+            out,
+            "--revision",
+            TAG,
+            "--calibration",
+            tools.write_text(tmp_path),
+        ]
         subprocess.run(command, env=os.environ | environment, check=True)
     assert not any((tmp_path / "cache").rglob("*.bin"))
+    assert [path.name for path in (tmp_path / "cache").rglob("refs/*")] == [TAG]
     assert {"LICENSE", "mtp.safetensors", "tokenizer.json", "config.json"} < set(names_in(out))
     assert not any(path.is_symlink() for path in out.iterdir())
 

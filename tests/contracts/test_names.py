@@ -24,6 +24,10 @@ ATTRIBUTES = {
         "word_embeddings_untied_by_checkpoint"
     ),
     "vllm.model_executor.models.interfaces:SupportsMultiModal": "_tower_model_names",
+    "vllm.model_executor.models.registry": "_run_in_subprocess",
+    "vllm.model_executor.kernels.linear": "_POSSIBLE_KERNELS _POSSIBLE_FP8_KERNELS",
+    f"{LAYERS}.rotary_embedding": "_ROPE_DICT",
+    "vllm.platforms.interface:Platform": "_enum check_and_update_config",
     "vllm.v1.metrics.perf": "_QUANT_WEIGHT_BYTE_SIZE",
     "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin": "_set_active_loras",
     "vllm.entrypoints.serve.engine.serving:BaseServing": "_check_model model_config",
@@ -183,6 +187,7 @@ def test_vllm_still_uses_the_names_that_we_share_with_it(name):
 
 def test_no_private_name_is_read_without_a_contract():
     read, defined = set(), {"_replace", "_asdict", "_fields"}  # of named tuples
+    defined.add("_C")  # vLLM's namespace in `torch.ops`
     for node in source.syntax_nodes():
         if isinstance(node, ast.Attribute):
             (read if isinstance(node.ctx, ast.Load) else defined).add(node.attr)

@@ -149,8 +149,6 @@ def test_the_published_spelling_of_the_config(folder, tmp_path):
         ('"qwen3_omni_moe"', '"llama"', "has model_type 'llama'"),
         ('"speaker_id"', '"speakers"', "no talker_config.speaker_id"),
         ('"rope_type": "default"', '"rope_type": "linear", "factor": 2.0', "rope_type 'linear'"),
-        (r"\A", "\ufeff", "byte-order mark"),
-        (r"\A", "version https://git-lfs", "Git LFS pointer"),
     ],
 )
 def test_a_config_that_cannot_be_served(folder, tmp_path, old, new, message):

@@ -58,6 +58,16 @@ def asks_for_direct_reload(vllm_config: Any) -> str | None:
     return None
 
 
+def kv_cache_specs(vllm_config: Any) -> dict[str, Any]:
+    """The spec of each cache that a worker would allocate, by its layer's name."""
+    from vllm.v1.worker.gpu import attn_utils
+
+    if hasattr(attn_utils, "get_kv_cache_spec"):  # 0.32
+        return attn_utils.get_kv_cache_spec(vllm_config)
+    layers = attn_utils.get_kv_cache_layer_configs(vllm_config)
+    return {name: layer.spec for name, layer in layers.items()}
+
+
 def let_lora_wrap(table: Any, dtype: Any) -> None:
     """LoRA takes a dtype and a device from an embedding's `weight`, which a packed one lacks."""
     if not hasattr(table, "weight"):

@@ -1,1 +1,1 @@
-"""Configs and tensor headers, read and checked. Only `stored` needs vLLM."""
+"""Reads checkpoints, and checks that a model receives every tensor that it needs."""

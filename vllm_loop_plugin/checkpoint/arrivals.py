@@ -1,7 +1,7 @@
 """Finds the tensors that a load left unwritten, in any model and from any file format.
 
-vLLM checks no quantized model, and takes a fused layer as loaded once any part of it is. Here the
-start of each part is marked before the load, so no tensor's name has to be understood.
+vLLM does not check quantized models, and counts a fused layer as loaded once any shard is. So we
+write a marker at the start of each shard before the load, and look for markers that survive it.
 """
 
 import functools
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
-from vllm_loop_plugin.checkpoint.ledger import missing_tensors_error
+from vllm_loop_plugin.checkpoint import dry_run
+from vllm_loop_plugin.checkpoint.diagnose import MISMATCH_REMEDY
 from vllm_loop_plugin.checkpoint.names import (
     checkpoint_names,
     fused_parts,
@@ -23,7 +24,7 @@ from vllm_loop_plugin.checkpoint.names import (
     part_of_shard,
 )
 
-# Floats are marked with NaN. Integers have no such value, and get a run that chance will not give.
+# Floats are marked with NaN. Integers have no NaN, and get a sequence that is unlikely to occur.
 _INTEGER_MARK = (113, 7, 91, 38, 126, 59, 20, 101)
 _STORED_BUFFERS = (".layer_scalar",)  # Gemma 4's, which defaults to 1
 
@@ -33,12 +34,21 @@ def is_plugin_class(kind: type) -> bool:
 
 
 def tower_prefixes(model: nn.Module) -> tuple[str, ...]:
-    """The encoders that `--language-model-only` leaves out."""
+    """The prefixes of the encoders that `--language-model-only` leaves out."""
     return tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
 
 
+def missing_tensors_error(names: list[str], mappers: list[Any], towers: tuple[str, ...]) -> Any:
+    """`names` are the model's. The message spells them as the checkpoint does."""
+    stored = list(dict.fromkeys(checkpoint_names(name, mappers)[-1] for name in names))
+    listed = ", ".join(stored[:4]) + (f" and {len(stored) - 4} more" if len(stored) > 4 else "")
+    lacks_only_towers = all(name.startswith(towers) for name in names)
+    hint = " To serve text alone, pass --language-model-only." if lacks_only_towers else ""
+    return ValueError(f"The checkpoint lacks {listed}. {MISMATCH_REMEDY}{hint}")
+
+
 def _first_row(tensor: Tensor) -> Tensor:
-    """[1, at most 8 values]"""
+    """A view of the first values, of shape [1, at most 8]."""
     tensor = torch.atleast_1d(tensor)
     return tensor[(0,) * (tensor.dim() - 1)][None, : len(_INTEGER_MARK)]
 
@@ -60,7 +70,7 @@ def _row_of_shard(dim: int, row: int, tensor: Tensor) -> Tensor:
 class _Mark(NamedTuple):
     name: str  # of the checkpoint's tensor, with the model's prefixes
     parameter: nn.Parameter
-    place: Callable[[Tensor], Tensor]  # gives a view, with a row for each tensor that must arrive
+    place: Callable[[Tensor], Tensor]  # returns a view with a row for each expected tensor
 
     def view(self) -> Tensor:
         return self.place(self.parameter.data)
@@ -72,17 +82,19 @@ class _Mark(NamedTuple):
 
     def is_intact(self) -> bool:
         view = self.view()
+        if view.is_meta:
+            return not all(map(dry_run.was_written, view))
         is_mark = view.float().isnan() if view.is_floating_point() else view == self.value()
         return bool(is_mark.all(-1).any())
 
 
 def _is_the_models_own(module: nn.Module, leaf: str) -> bool:
-    """Not made by a quantization method: a norm's weight, or the bias that a router carries."""
+    """Whether the model created a parameter, such as a norm's, and no quantization method did."""
     method = getattr(module, "quant_method", None)
     if method is None or leaf == "e_score_correction_bias":
         return True
-    is_dense_linear = isinstance(method, UnquantizedLinearMethod)
-    return is_dense_linear and leaf not in ("weight", "bias")
+    is_unquantized_linear = isinstance(method, UnquantizedLinearMethod)
+    return is_unquantized_linear and leaf not in ("weight", "bias")
 
 
 def _marks_of(model: Any, name: str, parameter: Any) -> Iterator[_Mark]:
@@ -113,6 +125,11 @@ def _marks_of(model: Any, name: str, parameter: Any) -> Iterator[_Mark]:
         yield _Mark(name, parameter, _first_value)
 
 
+def _will_load(tensor: Tensor) -> bool:
+    """A real start leaves on the meta device what it skips, and what it quantizes on the way."""
+    return dry_run.DryRun.is_active or not tensor.is_meta
+
+
 def _can_mark(mark: _Mark) -> bool:
     view = mark.view()
     has_room = view.dtype != torch.bool and view.shape[-1] == len(_INTEGER_MARK)
@@ -120,7 +137,7 @@ def _can_mark(mark: _Mark) -> bool:
 
 
 def _missing_buffers(model: Any, loaded: Collection[str]) -> list[str]:
-    """Most buffers are constants. One is a weight if another layer's arrived, or by its name."""
+    """Most buffers are constants. One is expected if it is known, or another layer loaded it."""
 
     def in_any_layer(name: str) -> str:
         return re.sub(r"\.\d+\.", "..", name)
@@ -129,21 +146,20 @@ def _missing_buffers(model: Any, loaded: Collection[str]) -> list[str]:
     return [
         name
         for name, buffer in model.named_buffers()
-        if name not in loaded and not buffer.is_meta
+        if name not in loaded and _will_load(buffer)
         if in_any_layer(name) in arrived or name.endswith(_STORED_BUFFERS)
     ]
 
 
 class Arrivals:
-    """Make it just before the load."""
+    """Writes the markers, so create it just before the load."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         marks = (
             mark
             for name, parameter in model.named_parameters()
-            # A layer that is quantized while it loads has no memory yet.
-            if parameter.numel() and not parameter.is_meta and type(parameter.data) is Tensor
+            if parameter.numel() and _will_load(parameter) and type(parameter.data) is Tensor
             for mark in _marks_of(model, name, parameter)
         )
         self._marks = list(filter(_can_mark, marks))
@@ -151,6 +167,7 @@ class Arrivals:
         self._initial = [mark.view().clone() for mark in self._marks]
         for mark in self._marks:
             mark.view().copy_(mark.value())
+        dry_run.writes.clear()
 
     def has_arrived(self, parameter: Tensor) -> bool:
         return not any(mark.is_intact() for mark in self._marks if mark.parameter is parameter)
@@ -170,8 +187,4 @@ class Arrivals:
                 missing.append(mark.name)
         if missing:
             mappers = list(filter(None, [getattr(self._model, "hf_to_vllm_mapper", None)]))
-            raise missing_tensors_error(
-                missing,
-                lambda name: checkpoint_names(name, mappers)[-1],
-                tower_prefixes(self._model),
-            )
+            raise missing_tensors_error(missing, mappers, tower_prefixes(self._model))

@@ -1,4 +1,4 @@
-"""Names the fault of a damaged file. The library that reads one often gives no cause."""
+"""Says what is wrong with a damaged file. The library that reads one often gives no cause."""
 
 import json
 import zipfile
@@ -7,6 +7,20 @@ from typing import Any
 
 _LFS_POINTER = b"version https://git-lfs"
 DOWNLOAD_AGAIN = "Download it again; in a Git clone, run `git lfs pull`."
+MISMATCH_REMEDY = (
+    "Check that config.json and --hf-overrides describe these weights, or download them again."
+)
+NO_VOCABULARY = (
+    "{} has no tokenizer.json or other vocabulary, so it cannot read text. Download the "
+    "tokenizer's files, or give vLLM their folder with --tokenizer. To send token ids only, pass "
+    "--skip-tokenizer-init."
+)
+
+
+def has_vocabulary(tokenizer: Any) -> bool:
+    """Without its files, transformers builds a tokenizer of special tokens that drops all text."""
+    special = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
+    return len(tokenizer.get_vocab().keys() - special) > 1
 
 
 def refuse_lfs_pointer(name: Path | str, content: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Watches the first load of any model of ours, also of a stock class on our quantization."""
+"""Checks the first load of any model that uses a class or a quantization method of the plugin."""
 
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,7 @@ from vllm.model_executor.model_loader import get_model_loader
 
 from vllm_loop_plugin.base import patches
 from vllm_loop_plugin.checkpoint.arrivals import Arrivals, is_plugin_class
-from vllm_loop_plugin.checkpoint.ledger import Weights
+from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.checkpoint.tied_head import StoredHead
 
 if TYPE_CHECKING:
@@ -18,20 +18,20 @@ _loaded_once: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def watch_first_load(vllm_config: "VllmConfig") -> None:
-    """Call it while the model is built. It can be repeated."""
-    patches.wrap(type(get_model_loader(vllm_config.load_config)), "load_weights", _load_whole)
+    """Patches the engine's model loader. Call it, once or more, while the model is built."""
+    patches.wrap(type(get_model_loader(vllm_config.load_config)), "load_weights", _load_completely)
 
 
-def _has_a_part_of_ours(model: nn.Module) -> bool:
+def _uses_the_plugin(model: nn.Module) -> bool:
     methods = {type(getattr(module, "quant_method", None)) for module in model.modules()}
     return any(map(is_plugin_class, (*type(model).__mro__, *methods)))
 
 
-def _load_whole(stock: Any, loader: Any, model: Any, model_config: "ModelConfig") -> None:
+def _load_completely(upstream: Any, loader: Any, model: Any, model_config: "ModelConfig") -> None:
     """A first load must fill every parameter. A later one may be a trainer's update of a few."""
-    is_draft = model_config.runner == "draft"  # which borrows the target's tables
-    if is_draft or model in _loaded_once or not _has_a_part_of_ours(model):
-        return stock(loader, model, model_config)
+    is_draft = model_config.runner == "draft"  # A draft borrows the embedding and LM head.
+    if is_draft or model in _loaded_once or not _uses_the_plugin(model):
+        return upstream(loader, model, model_config)
     _loaded_once.add(model)
     head, load_weights = StoredHead(model, model_config), model.load_weights
 
@@ -48,10 +48,10 @@ def _load_whole(stock: Any, loader: Any, model: Any, model_config: "ModelConfig"
         table = head.settle(has_arrived=lambda parameter: names[parameter] in loaded)
         return loaded if table is None else loaded | {names[table]}
 
-    wrapper = vars(model).get("load_weights")  # vLLM's, which notes what a reload must bring
+    wrapper = vars(model).get("load_weights")  # vLLM's own, which records names for a reload
     model.load_weights = load_first
     try:
-        stock(loader, model, model_config)
+        upstream(loader, model, model_config)
     finally:
         del model.load_weights
     if kept := load_again if head.is_the_embedding else wrapper:

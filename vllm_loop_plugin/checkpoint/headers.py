@@ -1,7 +1,7 @@
 """The tensors of one weight file as meta tensors, which have a shape and a dtype but no values."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -11,7 +11,9 @@ from torch import Tensor
 from vllm_loop_plugin.checkpoint.diagnose import DOWNLOAD_AGAIN, refuse_unfinished
 
 Headers = dict[str, Tensor]
+Weights = Iterable[tuple[str, Tensor]]
 
+PLAIN_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _DTYPES = {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -43,7 +45,7 @@ def read_header(path: Path) -> Headers:
 
 
 def read_pickle(path: Path, device: str) -> dict[str, Tensor]:
-    """Maps the file into memory, unless it has the format of PyTorch before 1.6, which cannot."""
+    """Memory-maps the file, unless it is in the format that PyTorch used before 1.6."""
     refuse_unfinished(path)
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"

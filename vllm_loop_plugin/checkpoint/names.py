@@ -1,4 +1,4 @@
-"""From a layer of vLLM back to the names and sizes of its tensors in a checkpoint."""
+"""Maps one of vLLM's layers back to the names and sizes of its tensors in a checkpoint."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

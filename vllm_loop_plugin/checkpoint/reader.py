@@ -25,7 +25,7 @@ INDEX, PICKLE_INDEX = f"{SINGLE_FILE}.index.json", "pytorch_model.bin.index.json
 Layout = tuple[str, str]
 MISTRAL: Layout = ("consolidated.safetensors.index.json", "consolidated*.safetensors")
 SAFETENSORS: Layout = (INDEX, "*.safetensors")
-_VLLMS_ORDER = (MISTRAL, SAFETENSORS, (PICKLE_INDEX, "*model*.bin"), ("", "*.pt"))
+_VLLM_ORDER = (MISTRAL, SAFETENSORS, (PICKLE_INDEX, "*model*.bin"), ("", "*.pt"))
 
 # vLLM gives a quantization config the model's name, but not its `--hf-token`.
 _tokens: dict[str, str | bool | None] = {}
@@ -35,6 +35,7 @@ class Checkpoint:
     def __init__(self, name: str, revision: str | None = None, cache: str | None = None) -> None:
         self.name, self.is_local = name, Path(name).is_dir()
         self._revision, self._cache = revision, cache
+        self.hub_fault: str | None = None  # why `files` lists only what is in the cache
 
     @classmethod
     def of(cls, model_config: "ModelConfig", cache: str | None = None) -> "Checkpoint":
@@ -43,14 +44,19 @@ class Checkpoint:
 
     @cached_property
     def _commit(self) -> dict[str, Any]:
-        """The arguments of a call to the Hub. They name one commit, even if the branch moves."""
+        """The arguments for each call to the Hub. They name one commit, even if a branch moves."""
         token = _tokens.get(self.name)
         self._revision = hub.resolve_revision(self.name, revision=self._revision, token=token)
         return {"revision": self._revision, "token": token}
 
+    @property
+    def revision(self) -> str | None:
+        """The revision to give vLLM, so that it reads the same commit. It is resolved only once."""
+        return self._revision if self.files and not self.is_local else None
+
     @cached_property
     def files(self) -> list[str]:
-        """Where the Hub does not answer, these are the files in its cache."""
+        """If the Hub does not answer, these are the files in its local cache."""
         folder = Path(self.name)
         if folder.is_file():
             raise ValueError(f"{self.name} is a file. Name the folder that holds {CONFIG}.")
@@ -62,10 +68,10 @@ class Checkpoint:
                     return sorted(hub.list_repo_files(self.name, **self._commit))
                 except errors.RevisionNotFoundError:
                     raise
-                except Exception:
+                except Exception as error:
                     if not (config := self._cached(CONFIG)):
                         raise
-                    folder = config.parent
+                    folder, self.hub_fault = config.parent, self._cause(error)
         found = (path for depth in ("*", "[!.]*/*") for path in folder.glob(depth))
         return sorted(path.relative_to(folder).as_posix() for path in found if not path.is_dir())
 
@@ -88,13 +94,13 @@ class Checkpoint:
         return read_json(f"{self.name}/{file}", self.path(file).read_bytes()) if is_there else {}
 
     def index(self, file: str) -> dict[str, str]:
-        """The file of each tensor that an index lists."""
+        """Maps each tensor that an index lists to its file."""
         files = self.json(file).get("weight_map") if file in self.files else {}
         if not isinstance(files, dict):
             raise ValueError(f"{self.name}/{file} is no index of tensors. Download it again.")
         return {tensor: str(file) for tensor, file in files.items()}
 
-    def weight_files(self, layouts: Sequence[Layout] = _VLLMS_ORDER) -> list[str]:
+    def weight_files(self, layouts: Sequence[Layout] = _VLLM_ORDER) -> list[str]:
         """The files of the first layout that has any. By default, those that vLLM would load."""
         absent: list[str] = []
         for index, pattern in layouts:
@@ -107,7 +113,7 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> dict[str, str]:
-        """The file of each tensor. Empty for pickles, and for Mistral's own files."""
+        """Maps each tensor to its file. Empty for pickles, and for Mistral's own files."""
         files = [] if INDEX in self.files else self.weight_files([SAFETENSORS])
         return self.index(INDEX) or self.tensors_in(set(files) - set(self.weight_files([MISTRAL])))
 
@@ -115,7 +121,7 @@ class Checkpoint:
         return {name: file for file in sorted(files) for name in self._header(file)}
 
     def mtp_head(self) -> dict[str, str]:
-        """The file of each tensor of an MTP head: in the index, in `mtp/`, or in the folder."""
+        """Maps an MTP head's tensors to their files: in the index, in `mtp/`, or in the folder."""
         others = set(fnmatch.filter(self.files, "*.safetensors")) - set(self.tensors.values())
         for folder in (None, "mtp", ""):
             files = (file for file in others if file.rpartition("/")[0] == folder)
@@ -154,7 +160,5 @@ class Checkpoint:
         if isinstance(error, errors.RevisionNotFoundError):
             return f"the repository has no revision {self._revision!r}. Check --revision."
         if hub.is_offline_mode():
-            return (
-                "the Hub's cache lacks it, and offline mode fetches nothing. Unset HF_HUB_OFFLINE."
-            )
+            return "offline mode fetches nothing that the cache lacks. Unset HF_HUB_OFFLINE."
         return f"the Hub does not give it ({one_line(error, 300)}). Check the connection."

@@ -1,6 +1,6 @@
-"""`tie_word_embeddings` is a claim, and the checkpoint's tensors decide, as in transformers.
+"""Lets the stored tensors decide whether the LM head is tied, as transformers does.
 
-vLLM looks only for a dense head in safetensors, and fails if that is the one table stored.
+vLLM looks only for an unquantized head in safetensors, and fails if the embedding is not stored.
 """
 
 import re
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES, REMEDY, Weights
+from vllm_loop_plugin.checkpoint.diagnose import MISMATCH_REMEDY
+from vllm_loop_plugin.checkpoint.headers import PLAIN_DTYPES, Weights
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
 
 if TYPE_CHECKING:
@@ -31,14 +32,14 @@ def claims_a_tie(model_config: "ModelConfig") -> bool:
 
 
 def untie_stored_head(model_config: "ModelConfig") -> None:
-    """Has the head built as a layer of its own. vLLM ties it again if it proves to be a copy."""
+    """Makes vLLM build a stored LM head as its own layer, and tie it again if it is a copy."""
     stored = Checkpoint.of(model_config)
     if not claims_a_tie(model_config):
         return
     try:
         names = list(stored.tensors or stored.headers(stored.weight_files()))
     except ValueError:
-        return  # The load will name the damaged file, and `--load-format dummy` needs none.
+        return  # The load will fail on a damaged file, and `--load-format dummy` reads none.
     if any(map(_HEAD.fullmatch, names)):
         model_config.word_embeddings_untied_by_checkpoint = True
         for config in _configs(model_config):
@@ -46,7 +47,7 @@ def untie_stored_head(model_config: "ModelConfig") -> None:
 
 
 class StoredHead:
-    """What only loading shows: a head in a pickle on the Hub, and a head with no embedding."""
+    """Handles what only the load reveals: a head in a .bin on the Hub, or one with no embedding."""
 
     def __init__(self, model: nn.Module, model_config: "ModelConfig") -> None:
         from vllm.distributed import get_pp_group
@@ -87,11 +88,11 @@ class StoredHead:
         if list(tensor.shape) != expected:
             raise ValueError(
                 f"Tensor {name} has shape {list(tensor.shape)}, but the config needs {expected}. "
-                + REMEDY
+                + MISMATCH_REMEDY
             )
 
     def settle(self, has_arrived: Callable[[Tensor], bool]) -> Tensor | None:
-        """Call it once all weights have passed `watch`. Returns the embedding if it filled it."""
+        """Call it after all weights passed `watch`. Returns the embedding if the head filled it."""
         stored, self._stored = self._stored, None
         if stored is None or self._embedding is None:
             return None

@@ -52,16 +52,16 @@ def demo(
 def _read_config(model: str) -> dict[str, Any]:
     from transformers import PreTrainedConfig
 
-    from vllm_loop_plugin.checkpoint.tokenizer_files import NO_VOCABULARY, has_vocabulary
-    from vllm_loop_plugin.tools.inspect.source import Source
+    from vllm_loop_plugin.checkpoint.reader import Checkpoint
+    from vllm_loop_plugin.tools.inspect.files import check_tokenizer, read_config
 
     if not Path(model).exists():
         return PreTrainedConfig.get_config_dict(model)[0]
-    source = Source(model)  # transformers would not say what is wrong with a file
-    source.check_files_without_headers()
-    config = source.config()
-    if not has_vocabulary(model):
-        raise ValueError(NO_VOCABULARY.format(model))
+    stored = Checkpoint(model)  # transformers would not say what is wrong with a file
+    no_tokenizer = Path(model).is_dir() and check_tokenizer(stored)
+    config = read_config(stored)
+    if no_tokenizer:
+        raise ValueError(no_tokenizer)
     return config
 
 

@@ -1,7 +1,10 @@
 """`vllm-loop inspect`: what a model needs and what would stop it, before any weight is read."""
 
+import contextlib
 import json
+import logging
 import os
+import sys
 from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -33,23 +36,36 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     gpu_memory: Annotated[
         float | None,
-        typer.Option(metavar="GIB", min=0.001, max=1e6, help="Count the requests that fit a card."),
+        typer.Option(metavar="GIB", min=0.001, max=1e6, help="Count the requests that fit a GPU."),
     ] = None,
     max_model_len: Annotated[
         int | None, typer.Option(min=1, help="Tokens in a request; the model's most by default.")
     ] = None,
     hf_overrides: Annotated[str, typer.Option(metavar="JSON", help="As for vLLM.")] = "{}",
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit on the Hub.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool,
+        typer.Option("--trust-remote-code", help="Run the checkpoint's own code."),
+    ] = False,
 ) -> None:
     """Show a model's plan, formats and memory, and what would stop its load (exit status 1).
 
-    Reads only the config and the safetensors headers, and needs no GPU.
+    It builds the model with vLLM's own code, but reads no weights and uses no GPU.
     """
     overrides = _json_object(hf_overrides)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # The CPU platform works in every build of vLLM, and leaves a GPU to those who use it.
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from vllm_loop_plugin.tools.inspect.report import inspect_model
+    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
+        logging.disable()  # The libraries' logs describe an engine that never starts.
+        stack.callback(logging.disable, logging.NOTSET)
+        from vllm_loop_plugin.tools.inspect.report import inspect_model
 
-    report = inspect_model(model, overrides, gpu_memory, max_model_len)
+        report = inspect_model(
+            model, overrides, gpu_memory, max_model_len, revision, trust_remote_code
+        )
     if as_json:
         print(json.dumps(asdict(report), indent=2))
     else:
@@ -64,16 +80,17 @@ def _size(count: int) -> str:
 
 
 def _show_plan(console: Console, report: "Report") -> None:
-    slices, count = [range(*ends) for ends in report.slices], len(report.caches)
+    slices, count = [range(*ends) for ends in report.slices], report.stored_layers or 0
     console.print(f"\nPlan: {report.visits} visits of {count} stored layers", style="bold")
     for row in plan_rows(slices, count):
         console.print(f"  {row}")
     if report.routed_layers:
         marks = "".join("^" if layer in report.routed_layers else " " for layer in range(count))
         console.print(f"  {marks}  routers")
-    kinds = Counter(report.caches[layer] for layers in slices for layer in layers)
-    legend = ", ".join(f"{kind[0].upper()} {kind} x {visits}" for kind, visits in kinds.items())
-    console.print(f"  {''.join(kind[0].upper() for kind in report.caches)}  {legend}")
+    if report.caches:
+        kinds = Counter(report.caches[layer] for layers in slices for layer in layers)
+        legend = ", ".join(f"{kind[0].upper()} {kind} x {visits}" for kind, visits in kinds.items())
+        console.print(f"  {''.join(kind[0].upper() for kind in report.caches)}  {legend}")
     console.print(f"  {LEGEND}", style="dim")
 
 

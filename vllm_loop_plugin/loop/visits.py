@@ -43,10 +43,6 @@ class _BetweenPasses(nn.Module):
         return self.boundary(hidden_states, residual)
 
 
-def is_repeat(module_path: str) -> bool:
-    return f".{_REPEAT}" in module_path
-
-
 def apply_plan(
     decoder: Any, plan: Plan, compilation: CompilationConfig, boundary: PassBoundary | None = None
 ) -> list[list[str]]:

@@ -20,7 +20,7 @@ from vllm_loop_plugin.base.cpu_fixes import fix_cpu_engine
 from vllm_loop_plugin.base.tuned_paths import tuned_paths
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.first_load import watch_first_load
-from vllm_loop_plugin.checkpoint.ledger import Weights
+from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.kernels.runtime.card import platform_card
 from vllm_loop_plugin.minicpm3.attention import FUSED_INPUTS, fuses_inputs
 from vllm_loop_plugin.minicpm3.backends import find_backend_fault
@@ -125,7 +125,6 @@ class LatentMiniCPM3ForCausalLM(MiniCPM3):
         own = range(self.model.start_layer, self.model.end_layer)
         other_stages = (f"model.layers.{i}." for i in range(len(self.model.layers)) if i not in own)
         self._audit = TensorAudit(self, vllm_config, None, "model.", other_stages)
-        self._audit.check_files(vllm_config)
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:

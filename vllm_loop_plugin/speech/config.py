@@ -11,10 +11,10 @@ from transformers import PreTrainedConfig
 from typing_extensions import override
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
-from vllm_loop_plugin.checkpoint.diagnose import read_json
-from vllm_loop_plugin.speech import TALKER
-from vllm_loop_plugin.speech.omni_config import speaking_config
+from vllm_loop_plugin.base.validation import brief
+from vllm_loop_plugin.speech import TALKER, TALKER_CONFIG_FORMAT
 
+OMNI = "qwen3_omni_moe"
 MAX_FRAMES = 4096  # 328 s, the publisher's limit
 
 _BACKBONE_KEYS = (
@@ -73,9 +73,6 @@ class TalkerConfigParser(ConfigParserBase):
         code_revision: str | None = None,
         **kwargs: Any,
     ) -> tuple[dict[str, Any], PreTrainedConfig]:
-        if Path(model).is_dir():  # transformers would not say what is wrong with the file
-            file = Path(model, "config.json")
-            read_json(str(file), file.read_bytes())
         stored, _ = PreTrainedConfig.get_config_dict(
             model, revision=revision, token=kwargs.get("token")
         )
@@ -86,7 +83,7 @@ def talker_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
     """Returns the backbone's config as a Qwen3-MoE's, with a `SpeechConfig` under `speech`."""
     from transformers import Qwen3MoeConfig
 
-    omni = speaking_config(stored, name)
+    omni = _speaking_config(stored, name)
     talker, backbone = omni.talker_config, omni.talker_config.text_config
     predictor = talker.code_predictor_config
     speech = SpeechConfig(
@@ -117,3 +114,29 @@ def talker_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
     config.ignore_keys_at_rope_validation = set(axes)
     config.rope_parameters |= axes
     return config
+
+
+def _speaking_config(stored: dict[str, Any], name: str) -> Any:
+    """Checks the config first, since transformers would fill a missing part with defaults."""
+    from transformers import Qwen3OmniMoeConfig
+
+    parts = ("thinker_config", "talker_config", "code2wav_config")
+    missing = [part for part in parts if not stored.get(part)]
+    if stored.get("model_type") != OMNI or missing:
+        raise ValueError(
+            f"--config-format {TALKER_CONFIG_FORMAT} needs the config.json of a Qwen3-Omni that "
+            f"speaks, but that of {name} has model_type {brief(stored.get('model_type'))}"
+            + (f" and no {', '.join(missing)}" if missing else "")
+            + ". Use Qwen/Qwen3-Omni-30B-A3B-Instruct, or remove the flag."
+        )
+    omni = Qwen3OmniMoeConfig.from_dict(stored)
+    talker = omni.talker_config
+    if not talker.speaker_id:
+        raise ValueError(f"The config.json of {name} has no talker_config.speaker_id. Restore it.")
+    for stack in (talker.text_config, talker.code_predictor_config):
+        if (kind := stack.rope_parameters.get("rope_type", "default")) != "default":
+            raise ValueError(
+                f"The config.json of {name} gives the Talker the rope_type {brief(kind)}, which is "
+                "not supported. Set it to 'default'."
+            )
+    return omni

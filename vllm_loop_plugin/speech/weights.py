@@ -29,7 +29,7 @@ def code2wav_name(stored: str) -> str | None:
 def read_part(
     model_config: "ModelConfig", load_config: "LoadConfig", rename: Callable[[str], str | None]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors that `rename` gives a name."""
+    """Yields each tensor under the name that `rename` returns, and skips it for None."""
     stored = Checkpoint.of(model_config, load_config.download_dir)
     for path in map(stored.path, shards_of_part(stored, rename)):
         names = read_header(path)  # This names a damaged file.

@@ -5,20 +5,32 @@ import re
 
 import pytest
 import torch
+from transformers import PreTrainedTokenizerFast
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from benchmarks import configs
 from tests.cli.test_inspect import LFS_POINTER
-from tests.support import families, goldens, nunchaku, omni, oracle, probes, published
+from tests.support import (
+    families,
+    family_goldens,
+    goldens,
+    nunchaku,
+    omni,
+    oracle,
+    probes,
+    published,
+)
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model
 from tests.support.engine import run_engine
+from tests.support.sensenova_checkpoint import byte_tokenizer
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
 from vllm_loop_plugin.speech.config import talker_config
 from vllm_loop_plugin.tools.inspect.report import inspect_model
 
 PLAN = {"start": 1, "end": 4, "eval_count": 2}
 NVFP4 = q.compressed_config(q.compressed_group("nvfp4"))
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 LAYER = f"{published.LAYERS}.2"
 
 
@@ -26,7 +38,10 @@ def inspect(folder, overrides=None, gpu_memory=None, length=None):
     return inspect_model(str(folder), overrides or {}, gpu_memory, length)
 
 
-@pytest.mark.parametrize("layout", published.WRITERS)
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(n, marks=() if n == "mixed" else pytest.mark.full) for n in published.WRITERS],
+)
 def test_each_published_layout_is_clean(layout, tmp_path):
     published.WRITERS[layout](tmp_path)
     report = inspect(tmp_path)
@@ -34,12 +49,6 @@ def test_each_published_layout_is_clean(layout, tmp_path):
     assert list(report.draft_heads) == ["mtp"]
     formats = {"nvfp4": {"NVFP4"}, "mixed": {"NVFP4", "FP8"}, "fp8": {"FP8"}, "awq": {"AWQ"}}
     assert set(report.formats) - {"BF16", "FP32"} == formats[layout.partition("_")[0]]
-
-
-@pytest.mark.parametrize("family", families.MODELS)
-def test_each_family_is_clean(family, tmp_path):
-    families.write_model(family, tmp_path)
-    assert inspect(tmp_path).problems == []
 
 
 @pytest.mark.parametrize(
@@ -70,6 +79,7 @@ def test_stored_checkpoints_with_padded_biases_are_clean(format):
 
 def test_a_bias_that_is_fused_on_disk(tmp_path):
     families.write_model("llama", tmp_path, num_hidden_layers=1, attention_bias=True)
+    q.update_config(tmp_path, loop_settings={"slices": [[0, 1], [0, 1]]})
     tensors, attention = oracle.read_tensors(tmp_path), "model.layers.0.self_attn"
     for kind in ("weight", "bias"):
         parts = [tensors.pop(f"{attention}.{part}_proj.{kind}") for part in "qkv"]
@@ -77,7 +87,7 @@ def test_a_bias_that_is_fused_on_disk(tmp_path):
     q.replace_tensors(tmp_path, tensors)
     assert inspect(tmp_path).problems == []
     q.replace_tensors(tmp_path, without(f"{attention}.qkv_proj.bias")(tensors))
-    assert f"lacks {attention}.qkv_proj.bias." in inspect(tmp_path).problems[0]
+    assert f"lacks {attention}.q_proj.bias," in inspect(tmp_path).problems[0]
 
 
 @pytest.mark.parametrize("family", ["sensenova", "llama", "qwen3_moe", "gemma3", "minicpm3"])
@@ -118,7 +128,8 @@ def test_figures_are_what_an_engine_allocates(family, tmp_path):
 
 
 def without_weights(config, folder):
-    (folder / "tokenizer.json").write_text("{}")
+    """The pickle is empty, as if it were on the Hub, where it has no list of tensors."""
+    PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer()).save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(config))
     torch.save({}, folder / "pytorch_model.bin")
     return folder
@@ -171,7 +182,7 @@ def test_the_longest_request_is_vllms(family, changes, tmp_path, monkeypatch):
     assert inspect(tmp_path).max_model_len == longest
     assert inspect(tmp_path, length=longest).problems == []
     report = inspect(tmp_path, length=longest + 1)
-    assert f"the model's limit is {longest}." in report.problems[0]
+    assert f"max_model_len ({longest + 1}) is greater" in report.problems[0]
     assert report.command.endswith(f"--max-model-len {longest}")
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     assert inspect(tmp_path, length=longest + 1).problems == []
@@ -205,8 +216,9 @@ def test_a_talkers_tensors_are_accounted_for(tmp_path):
         return " ".join(inspect(tmp_path).problems)
 
     assert problems({name.removeprefix("talker."): t for name, t in tensors.items()}) == ""
-    for part in ("talker.", "code2wav.", "thinker.model.embed", "talker.model.layers.1.mlp.exp"):
+    for part in ("talker.", "thinker.model.embed", "talker.model.layers.1.mlp.exp"):
         assert f"lacks {part}" in problems({n: t for n, t in tensors.items() if part not in n})
+    assert "code2wav tensors" in problems({n: t for n, t in tensors.items() if "code2wav" not in n})
     assert "has shape" in problems(tensors | {"talker.codec_head.weight": torch.zeros(3, 128)})
     assert "unexpected" in problems(tensors | {"talker.other.weight": torch.zeros(3)})
 
@@ -227,18 +239,24 @@ def test_a_talkers_overrides_go_to_its_backbone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "is_ours"),
+    ("family", "config", "is_ours"),
     [
-        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, True),
-        ({"model_type": "qwen3_moe", "quantization_config": {"quant_method": "mxfp4"}}, False),
-        ({"model_type": "deepseek_v4", "quantization_config": {"quant_method": "fp8"}}, True),
-        ({"model_type": "llama", "compression_config": NVFP4}, True),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}, False),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, True),
+        ("qwen3_moe", {"quantization_config": {"quant_method": "mxfp4"}}, False),
+        ("llama", {"compression_config": NVFP4}, True),
+        ("llama", {"quantization_config": FP8}, False),
     ],
 )
-def test_the_command_names_loop_fp4_where_the_engine_takes_it(config, is_ours, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(config))
+def test_the_command_names_loop_fp4_where_the_engine_takes_it(family, config, is_ours, tmp_path):
+    families.write_model(family, tmp_path)
+    q.update_config(tmp_path, **config)
     assert ("--quantization loop_fp4" in inspect(tmp_path).command) == is_ours
+
+
+def test_a_family_with_no_class_in_transformers(tmp_path):
+    report = inspect(family_goldens.write_case("ouro", tmp_path), {"total_ut_steps": 3})
+    assert (report.kind, report.problems, report.visits) == ("Ouro", [], 3 * report.stored_layers)
+    assert report.command.endswith("""--hf-overrides '{"total_ut_steps": 3}'""")
 
 
 @pytest.mark.parametrize(
@@ -251,7 +269,7 @@ def test_the_command_names_loop_fp4_where_the_engine_takes_it(config, is_ours, t
         ("llama", "tokenizer.json", lambda old: LFS_POINTER, "is a Git LFS pointer"),
     ],
 )
-def test_both_name_a_file_that_did_not_arrive(family, file, damage, cause, tmp_path):
+def test_inspect_names_a_file_that_did_not_arrive(family, file, damage, cause, tmp_path):
     model = families.write_model(family, tmp_path)
     if file.endswith(".bin"):
         (tmp_path / "model.safetensors").unlink()
@@ -260,8 +278,6 @@ def test_both_name_a_file_that_did_not_arrive(family, file, damage, cause, tmp_p
     overrides = {"loop_settings": PLAN} if family == "llama" else {}
     (problem,) = inspect(tmp_path, overrides).problems
     assert f"{file} {cause}" in problem
-    with pytest.raises(ValueError, match=f"{file} {cause}"):
-        load_model(tmp_path, hf_overrides=overrides)
     load_model(tmp_path, hf_overrides=overrides, load_format="dummy", skip_tokenizer_init=True)
 
 

@@ -11,7 +11,7 @@ from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.contracts import require_overrides
 from vllm_loop_plugin.base.substitution import substituting
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
-from vllm_loop_plugin.checkpoint.ledger import Weights
+from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.families.sensenova import ARCHITECTURES, UPSTREAM_MTP
 
 Qwen3_5MTP: Any = compat.native_model_class(UPSTREAM_MTP)

@@ -67,7 +67,7 @@ class Fp4Format:
         check_tensor(name, tensor, FLOATS, [(), (1,)])
         value = tensor.float().reshape(())
         value = value.reciprocal() if self.divides else value
-        if not (value.isfinite() and value >= 0):
+        if not (value.isfinite() & (value >= 0)).all():
             raise ValueError(f"Tensor {name} is {tensor.item()}, which is no scale. {REMEDY}")
         return value
 

@@ -35,6 +35,7 @@ class NunchakuLinearMethod(LinearMethodBase):
 
     def __init__(self, scheme: Scheme, rank: int, part_names: list[str]) -> None:
         self.scheme, self._rank, self._part_names = scheme, rank, part_names
+        self.checks_its_tensors = True  # so `expected_tensors` leaves their shapes open
         self._vllm_config = get_current_vllm_config()
         bits = Settings.of(self._vllm_config.additional_config).svdquant_activation_bits
         # Latent attention reads this layer's matrix off its product with an identity.

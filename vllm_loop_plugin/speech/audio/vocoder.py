@@ -57,6 +57,24 @@ def _fuse_norms(transformer: Any) -> None:
             transformer.set_submodule(name, fused)
 
 
+def build_code2wav(model_config: Any, device: str, tensors: dict[str, Any] | None) -> Any:
+    """Without `tensors`, its weights are random."""
+    config = Qwen3OmniMoeCode2WavConfig(**SpeechConfig.of(model_config.hf_config).code2wav)
+    with torch.device(device):
+        code2wav = Qwen3OmniMoeCode2Wav._from_config(
+            config, dtype=model_config.dtype, attn_implementation="sdpa"
+        )
+    try:
+        if tensors is not None:
+            code2wav.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise ValueError(
+            f"The code2wav tensors of {model_config.model} do not fit its config.json "
+            f"({one_line(error, 300)}). Download them again."
+        ) from None
+    return code2wav
+
+
 class _CudaGraphs:
     """Runs a causal function of [frames, ...] in the smallest captured CUDA graph that fits."""
 
@@ -120,21 +138,10 @@ class Vocoder:
     @classmethod
     def load(cls, vllm_config: Any) -> "Vocoder":
         model_config = vllm_config.model_config
-        config = Qwen3OmniMoeCode2WavConfig(**SpeechConfig.of(model_config.hf_config).code2wav)
-        is_cuda = current_platform.is_cuda()
-        with torch.device("cuda" if is_cuda else "cpu"):
-            code2wav = Qwen3OmniMoeCode2Wav._from_config(
-                config, dtype=model_config.dtype, attn_implementation="sdpa"
-            )
+        is_cuda, tensors = current_platform.is_cuda(), None
         if vllm_config.load_config.load_format != "dummy":
             tensors = dict(read_part(model_config, vllm_config.load_config, code2wav_name))
-            try:
-                code2wav.load_state_dict(tensors)
-            except RuntimeError as error:
-                raise ValueError(
-                    f"The code2wav tensors of {model_config.model} do not fit its config.json "
-                    f"({one_line(error, 300)}). Download them again."
-                ) from None
+        code2wav = build_code2wav(model_config, "cuda" if is_cuda else "cpu", tensors)
         uses_graphs = is_cuda and not model_config.enforce_eager
         uses_kernels = why_no_fused_code2wav(vllm_config) is None
         return cls(code2wav.eval(), uses_graphs, uses_kernels)

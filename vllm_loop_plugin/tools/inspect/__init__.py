@@ -1,1 +1,1 @@
-"""`vllm-loop inspect`: a checkpoint judged by its config and tensor headers, without vLLM."""
+"""`vllm-loop inspect`: runs vLLM's own start on the meta device, from tensor headers alone."""

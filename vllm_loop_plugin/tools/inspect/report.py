@@ -1,36 +1,47 @@
 """Everything that `inspect` says of a checkpoint. The fields of `Report` are its JSON."""
 
+import contextlib
+import copy
 import json
-import math
-import os
+import re
 import shlex
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_loop_plugin.checkpoint.ledger import Shape
-from vllm_loop_plugin.checkpoint.tokenizer_files import NO_VOCABULARY, has_vocabulary
-from vllm_loop_plugin.loop import LOOPED
-from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
-from vllm_loop_plugin.speech.weights import talker_name
-from vllm_loop_plugin.tools.inspect import layers
-from vllm_loop_plugin.tools.inspect.caches import Cache, cache_of
-from vllm_loop_plugin.tools.inspect.expected import dense_shapes, speech_shapes
-from vllm_loop_plugin.tools.inspect.model import Model, read_model
-from vllm_loop_plugin.tools.inspect.source import Headers, Source
-from vllm_loop_plugin.tools.inspect.tensors import check_tensors
+from pydantic import ValidationError
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.transformers_utils.config import get_config
 
-GIB = 1 << 30
-# vLLM takes this share of a card, and of that keeps about this much for activations and graphs.
-USED_SHARE, WORKING_BYTES = 0.92, 3 * GIB
-_LARGE_CARD = 70 * GIB  # from here vLLM runs 1024 sequences by default, and below 256
-_MOST_PROBLEMS = 10
-_SPEECH = ("VLLM_PLUGINS=vllm_loop_plugin", "--config-format", TALKER_CONFIG_FORMAT)
+from vllm_loop_plugin import register
+from vllm_loop_plugin.base import registry, settings
+from vllm_loop_plugin.base.validation import one_line
+from vllm_loop_plugin.checkpoint.headers import Headers
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
+from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
+from vllm_loop_plugin.features import family_of
+from vllm_loop_plugin.loop import LOOPED
+from vllm_loop_plugin.loop.plan import MAX_VISITS, Plan
+from vllm_loop_plugin.quantization import LOOP_FP4
+from vllm_loop_plugin.quantization.exclusions import quant_method
+from vllm_loop_plugin.quantization.fp4.detection import fp4_dialect, stored_quantization
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
+from vllm_loop_plugin.speech.config import OMNI, is_talker
+from vllm_loop_plugin.speech.engine.engine_config import WORKER
+from vllm_loop_plugin.speech.weights import code2wav_name, shards_of_part, talker_name
+from vllm_loop_plugin.tools.inspect import files, memory
+from vllm_loop_plugin.tools.inspect.formats import bytes_by_format
+from vllm_loop_plugin.tools.inspect.memory import GIB, Cache
+from vllm_loop_plugin.tools.inspect.meta_engine import load_headers, meta_model, without_hardware
+
+# An error with one of these words comes from the lack of a device or of values.
+_NEEDS_HARDWARE = re.compile(r"\b(CPU|CUDA|[Mm]eta tensors?|(Magic)?Mock)\b")
 
 
 @dataclass
 class Report:
-    """A figure is None where a problem kept it from being found."""
+    """A figure is None if it could not be found. `problems` or `warnings` then says why."""
 
     model: str
     kind: str | None = None
@@ -50,181 +61,164 @@ class Report:
     requests_that_fit: int | None = None
     command: str | None = None
     problems: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # faults that stop only a draft, or text
+    warnings: list[str] = field(default_factory=list)  # what was not checked, and lesser faults
 
 
-def _has_fp8_cache(quantization: dict[str, Any]) -> bool:
-    return any(quantization.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
-
-
-def _describe_plan(report: Report, model: Model) -> list[Cache]:
-    """Returns the cache of each visit."""
-    cached_bytes, plan = 1 if _has_fp8_cache(model.quantization) else 2, model.plan
-    stored = [cache_of(model.text, layer, 2, cached_bytes) for layer in range(plan.num_stored)]
-    visits = [stored[layer] for layer in plan.visits]
-    report.kind, report.stored_layers, report.visits = model.kind, plan.num_stored, len(visits)
-    report.slices = [(layers.start, layers.stop) for layers in plan.slices]
-    report.routed_layers = list(model.routers.layers) if model.routers else []
-    report.caches = [cache.kind for cache in stored]
-    report.cache_bytes_per_token = sum(cache.bytes_per_token for cache in visits)
-    report.state_bytes_per_sequence = sum(cache.bytes_per_sequence for cache in visits)
-    return visits
-
-
-def _draft_heads(source: Source, headers: Headers) -> dict[str, int]:
-    head = source.typed_headers(sorted(set(source.mtp_head().values())))
-    size = sum(t.nbytes for name, t in head.items() if name.startswith("mtp."))
-    return {"mtp": size} if size else {}
-
-
-def _expected_shapes(model: Model) -> dict[str, Shape] | None:
+@contextlib.contextmanager
+def _noting(notes: list[str], prefix: str = "", limits: list[str] | None = None) -> Iterator[None]:
+    """Turns an error into a note. It goes to `limits` if it may not happen in a real start."""
     try:
-        if model.is_talker:
-            return speech_shapes(model.config)
-        if model.architecture:
-            return dense_shapes(model.config, model.architecture, model.routers)
-    except Exception as error:  # whatever a wrong size makes transformers raise
-        raise ValueError(f"The config describes no model that can be built: {error!r}") from None
-    return None
+        yield
+    except Exception as error:  # A wrong config makes vLLM raise any type.
+        cause = one_line(error, 1000)
+        if isinstance(error, ValidationError):
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        elif not isinstance(error, OSError | ValueError):
+            cause = f"vLLM stops with {type(error).__name__}: {cause}"
+        is_limit = isinstance(error, ImportError | NotImplementedError)
+        if limits is not None and (is_limit or _NEEDS_HARDWARE.search(cause)):
+            limits.append(f"Only a real start can check this model. On the meta device: {cause}")
+        else:
+            notes.append(prefix + cause)
 
 
-def _describe_weights(report: Report, source: Source, model: Model) -> None:
-    files = source.shards(model.is_unused if model.is_talker else None)
-    shapes = _expected_shapes(model)
-    if not files:
-        source.require_pickles()
-        if model.is_talker:
-            raise ValueError(f"{source.model} has no safetensors files, which the Talker needs.")
-        if shapes and not model.quantization:  # a pickle has no header, so the config must do
-            used = (shape for name, shape in shapes.items() if not model.is_unused(name))
-            report.weight_bytes = 2 * sum(map(math.prod, used))
-        return
-    headers, method = (
-        source.typed_headers(files),
-        str(model.quantization.get("quant_method")).lower(),
-    )
-    if model.is_talker:
-        headers = {talker_name(name) or name: header for name, header in headers.items()}
-    report.formats = layers.bytes_by_format(layers.by_layer(headers), method)
-    used_layers = layers.by_layer({n: t for n, t in headers.items() if not model.is_unused(n)})
-    report.weight_bytes = sum(layers.loaded_bytes(*layer, 2) for layer in used_layers.items())
-    if shapes:
-        report.problems += check_tensors(headers, shapes, model)
-    try:
-        report.draft_heads = _draft_heads(source, headers)
-    except ValueError as error:
-        report.warnings.append(f"An MTP draft would not load: {error}")
-
-
-def _allowed_length(report: Report, model: Model, length: int) -> int:
-    is_forced = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true")
-    longest = model.longest_request
-    if is_forced or length <= longest:
-        return length
-    report.problems.append(
-        f"--max-model-len is {length}, but the model's limit is {longest}. Lower it to that."
-    )
-    return longest
-
-
-def _room_for_caches(report: Report) -> int | None:
-    if report.gpu_memory_bytes is None or report.weight_bytes is None:
-        return None
-    return max(int(USED_SHARE * report.gpu_memory_bytes) - WORKING_BYTES - report.weight_bytes, 0)
-
-
-def _describe_fit(report: Report, visits: list[Cache], is_length_given: bool) -> int | None:
-    """Returns a shorter length for the command, where the model's own does not fit."""
-    assert report.max_model_len is not None
-
-    def bytes_for(tokens: int) -> int:
-        return sum(cache.bytes_for(tokens) for cache in visits)
-
-    report.bytes_per_request = bytes_for(report.max_model_len)
-    if (room := _room_for_caches(report)) is None:
-        return None
-    assert report.weight_bytes is not None
-    report.requests_that_fit = room // report.bytes_per_request
-    if report.requests_that_fit:
-        return None
-    powers = (1 << bits for bits in range(report.max_model_len.bit_length(), 9, -1))
-    shorter = next((tokens for tokens in powers if bytes_for(tokens) <= room), None)
-    report.problems.append(
-        f"A request of {report.max_model_len:,} tokens needs {report.bytes_per_request / GIB:.1f} "
-        f"GiB of cache, and {report.weight_bytes / GIB:.1f} GiB of weights leave {room / GIB:.1f}. "
-        + (
-            f"{'Lower it to' if is_length_given else 'Add'} --max-model-len {shorter}."
-            if shorter
-            else "Use a 4-bit checkpoint, a larger GPU or --tensor-parallel-size."
-        )
-    )
-    return shorter
-
-
-def _fewer_sequences(report: Report, visits: list[Cache]) -> int | None:
-    """vLLM does not start unless each of --max-num-seqs has a block for its recurrent state."""
-    room, state = _room_for_caches(report), max(cache.bytes_per_sequence for cache in visits)
-    if not (room and state and report.gpu_memory_bytes):
-        return None
-    # A block has a state's size for each visit of one kind, at most.
-    fitting = room // (state * max(Counter(cache.kind for cache in visits).values()))
-    default = 1024 if report.gpu_memory_bytes >= _LARGE_CARD else 256
-    return 1 << (fitting.bit_length() - 1) if 0 < fitting < default else None
-
-
-def _command(
-    name: str, model: Model, overrides: dict[str, Any], length: int | None, sequences: int | None
-) -> str:
-    words = ["vllm", "serve", name]
-    if model.is_talker:
-        words = [_SPEECH[0], *words, *_SPEECH[1:]]
-    if model.fp4 and not model.is_sensenova:
-        words += ["--quantization", "loop_fp4"]
-    if model.is_looped and not model.is_sensenova:
+def _configure(stored: Checkpoint, flags: dict[str, Any]) -> VllmConfig:
+    """Resolves vLLM's config, and adds to `flags` those that the checkpoint needs."""
+    options = {"additional_config": {settings.KEY: {"kernels": "reference"}}, "enforce_eager": True}
+    if files.read_config(stored).get("model_type") == OMNI:
+        flags["config_format"], options["worker_cls"] = TALKER_CONFIG_FORMAT, WORKER
+    else:
+        config = get_config(stored.name, flags["trust_remote_code"], stored.revision)
+        config.update({k: v for k, v in flags["hf_overrides"].items() if "quantization" in k})
+        is_fp4 = fp4_dialect(stored_quantization(config, stored.json), config.model_type)
+        if is_fp4 and not registry.names_our_class(config):
+            flags["quantization"] = LOOP_FP4
+    options |= copy.deepcopy(flags) | {"revision": stored.revision, "skip_tokenizer_init": True}
+    vllm_config = EngineArgs(stored.name, **options).create_engine_config()
+    config = vllm_config.model_config.hf_config
+    if isinstance(family_of(config), OrdinaryDecoders):
         # Without these, a vLLM that has not loaded the plugin would run the model unlooped.
-        words += ["--model-impl", "vllm"]
-        overrides = overrides | {"architectures": [LOOPED]}
-    if overrides:
-        words += ["--hf-overrides", json.dumps(overrides)]
-    if model.config.model_type == "minicpm3":
-        words += ["--enable-auto-tool-choice", "--tool-call-parser", "minicpm3"]
-    if length:
-        words += ["--max-model-len", str(length)]
-    if sequences:
-        words += ["--max-num-seqs", str(sequences)]
+        flags["model_impl"], flags["hf_overrides"]["architectures"] = "vllm", [LOOPED]
+    if config.model_type == "minicpm3":
+        flags |= {"enable_auto_tool_choice": True, "tool_call_parser": "minicpm3"}
+    return vllm_config
+
+
+def _describe_plan(report: Report, model_config: Any) -> Plan:
+    config, layers = model_config.hf_config, model_config.get_total_num_hidden_layers()
+    if layers > MAX_VISITS:
+        raise ValueError(f"The config has {layers:,} layers. Check num_hidden_layers.")
+    report.kind = f"{config.model_type}, not looped"
+    plan = Plan(layers, (range(layers),) if layers else ())
+    if family := family_of(config):
+        is_ordinary = isinstance(family, OrdinaryDecoders)
+        report.kind = f"{config.model_type}, looped" if is_ordinary else family.title
+        plan = family.plan(config)
+        vars(report).update(family.details(config))
+    elif is_talker(model_config):
+        report.kind = "Qwen3-Omni's Talker"
+    report.stored_layers, report.visits = plan.num_stored, len(plan.visits)
+    report.slices = [(layers.start, layers.stop) for layers in plan.slices]
+    return plan
+
+
+def _read_headers(report: Report, stored: Checkpoint, model_config: Any) -> Headers:
+    if is_talker(model_config):
+        shards = shards_of_part(stored, lambda name: talker_name(name) or code2wav_name(name))
+    elif not (shards := stored.weight_files()):
+        cause = f"Only the cache was searched: {stored.hub_fault}" if stored.hub_fault else None
+        raise ValueError(f"{stored.name} has no weight files. {cause or 'Download them.'}")
+    headers = stored.headers(shards)
+    if not headers:
+        report.warnings.append("Tensors were not checked: a .bin file must be downloaded first.")
+    report.formats = bytes_by_format(headers, quant_method(model_config.hf_config) or "")
+    with _noting(report.warnings, "An MTP draft would not load: "):
+        head = stored.headers(set(stored.mtp_head().values()))
+        if size := sum(t.nbytes for name, t in head.items() if name.startswith("mtp.")):
+            report.draft_heads = {"mtp": size}
+    return headers
+
+
+def _describe_fit(report: Report, caches: list[Cache], flags: dict[str, Any]) -> None:
+    """Also lowers the flags with which vLLM would not start on a GPU of this size."""
+    tokens, weights, gpu = report.max_model_len or 0, report.weight_bytes, report.gpu_memory_bytes
+    needed = report.bytes_per_request = memory.request_bytes(caches, tokens)
+    if not (gpu and weights and needed):
+        return
+    room = max(int(memory.USED_SHARE * gpu) - memory.WORKING_BYTES - weights, 0)
+    report.requests_that_fit = room // needed
+    if needed > room:
+        remedy = "Use a 4-bit checkpoint, a larger GPU or --tensor-parallel-size."
+        powers = (1 << bits for bits in range(tokens.bit_length(), 9, -1))
+        if shorter := next((n for n in powers if memory.request_bytes(caches, n) <= room), None):
+            verb = "Lower it to" if flags.get("max_model_len") else "Add"
+            remedy, flags["max_model_len"] = f"{verb} --max-model-len {shorter}.", shorter
+        report.problems.append(
+            f"A request of {tokens:,} tokens needs {needed / GIB:.1f} GiB of cache, and "
+            f"{weights / GIB:.1f} GiB of weights leave {room / GIB:.1f}. {remedy}"
+        )
+    flags["max_num_seqs"] = memory.fewer_sequences(caches, room, gpu)
+
+
+def _command(name: str, flags: dict[str, Any]) -> str:
+    # vLLM adds the speech routes only for a plugin that is named.
+    words = ["VLLM_PLUGINS=vllm_loop_plugin"] * ("config_format" in flags) + ["vllm", "serve", name]
+    for key, value in flags.items():
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        words += [f"--{key.replace('_', '-')}", *[text] * (value is not True)] if value else []
     return shlex.join(words)
 
 
-def _fill(report: Report, overrides: dict[str, Any], length: int | None) -> None:
-    source = Source(report.model)
-    model = read_model(source, overrides)
-    visits = _describe_plan(report, model)
-    length = length and _allowed_length(report, model, length)
-    report.max_model_len = length or model.longest_request
-    try:
-        _describe_weights(report, source, model)
-        source.check_files_without_headers()
-    except ValueError as error:
-        report.problems.append(str(error))
-    if not has_vocabulary(source.model, source.files):
-        notes = report.problems if model.needs_the_plugin else report.warnings
-        notes.append(NO_VOCABULARY.format(source.model))
-    length = _describe_fit(report, visits, length is not None) or length
-    sequences = _fewer_sequences(report, visits)
-    report.command = _command(report.model, model, overrides, length, sequences)
+def _fill(report: Report, stored: Checkpoint, flags: dict[str, Any], length: int | None) -> None:
+    config = _configure(stored, flags)
+    model_config = config.model_config
+    plan = _describe_plan(report, model_config)
+    report.max_model_len = model_config.max_model_len
+    if length:
+        with _noting(report.problems):
+            report.max_model_len = model_config.get_and_verify_max_len(length)
+        flags["max_model_len"] = report.max_model_len
+    headers: Headers = {}
+    with _noting(report.problems):
+        headers = _read_headers(report, stored, model_config)
+    with _noting(report.problems, limits=report.warnings), meta_model(config) as model:
+        report.weight_bytes, caches = memory.weight_bytes(model, config), memory.caches_of(config)
+        for layer in range(plan.num_stored):
+            kinds = sorted({cache.kind for cache in caches if cache.layer == layer})
+            report.caches.append(" and ".join(kinds) or "no cache")
+        report.cache_bytes_per_token = sum(cache.bytes_per_token for cache in caches)
+        report.state_bytes_per_sequence = sum(cache.bytes_per_sequence for cache in caches)
+        if is_talker(model_config):
+            from vllm_loop_plugin.speech.audio.vocoder import build_code2wav
+
+            part = {new: t for name, t in headers.items() if (new := code2wav_name(name))}
+            code2wav = build_code2wav(model_config, "meta", part if headers else None)
+            report.weight_bytes += memory.weight_bytes(code2wav, config)
+        _describe_fit(report, caches, flags)
+        if headers:
+            load_headers(model, config, headers)
+    with _noting(report.problems):
+        if absent := files.check_tokenizer(stored, flags["trust_remote_code"]):
+            (report.problems if registry.is_ours(model_config) else report.warnings).append(absent)
+    report.command = _command(report.model, flags)
 
 
 def inspect_model(
-    name: str, overrides: dict[str, Any], gpu_memory_gib: float | None, max_model_len: int | None
+    name: str,
+    overrides: dict[str, Any],
+    gpu_memory_gib: float | None = None,
+    max_model_len: int | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Report:
     report = Report(name, gpu_memory_bytes=int(gpu_memory_gib * GIB) if gpu_memory_gib else None)
-    try:
-        _fill(report, overrides, max_model_len)
-    except (OSError, ValueError) as error:
-        report.problems.append(str(error))
-    except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
-        report.problems.append(f"A field of the config is missing or senseless ({error!r}).")
-    problems = report.problems = list(dict.fromkeys(report.problems))
-    if len(problems) > _MOST_PROBLEMS:
-        problems[_MOST_PROBLEMS:] = [f"And {len(problems) - _MOST_PROBLEMS} more."]
+    flags = {
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+        "hf_overrides": {**overrides},
+    }
+    register()
+    with _noting(report.problems), without_hardware():
+        _fill(report, Checkpoint(name, revision), flags, max_model_len)
+    report.problems = list(dict.fromkeys(report.problems))
     return report

@@ -1,4 +1,4 @@
-"""What is copied beside the weights: tokenizer, processors, licence, code and an MTP head's file.
+"""Finds the files to copy beside the weights: tokenizer, processors, licence, code and MTP head.
 
 The result is often shared, and a training folder also holds data, logs and keys. So a file is
 copied only if it is known to belong to a model.
@@ -35,12 +35,7 @@ _LICENCE = re.compile(
 SMALL_FILES = (
     *_READ_BY_NAME,
     *("*.py", "*.model", "*vocab*", "[0-9]_*/*"),
-    "*LICEN*",
-    "Licen*",
-    "NOTICE*",
-    "Notice*",
-    "USE_POLICY*",
-    "COPYING*",
+    *("*LICEN*", "Licen*", "NOTICE*", "Notice*", "USE_POLICY*", "COPYING*"),
 )
 MTP_FILES = ("*mtp*.safetensors", "mtp/*.safetensors")
 
@@ -56,7 +51,7 @@ def companion_files(folder: Path, config: dict[str, Any]) -> list[Path]:
 
 
 def left_behind(folder: Path, used: Collection[Path]) -> list[str]:
-    """The names in the folder that the result has nothing of. A whole subfolder counts as one."""
+    """The names of the files that are not used. A wholly unused subfolder is listed once."""
     names = []
     for path in sorted(set(folder.iterdir()) - set(used)):
         if any(path in file.parents for file in used):
@@ -73,7 +68,7 @@ def _matching(folder: Path, patterns: Collection[str]) -> list[Path]:
 
 
 def _read_checked(path: Path) -> dict[str, Any]:
-    """Empty unless the file is JSON."""
+    """Refuses a file that would give a broken copy. Returns its content if it is JSON."""
     if not path.exists():
         raise ValueError(f"{path} is a link to a missing file. Download it again.")
     if path.suffix == ".json" and path.name != "modules.json":  # which holds a list
@@ -108,7 +103,7 @@ def _vocabularies(folder: Path, code: list[Path]) -> list[Path]:
 
 
 def _pooling_modules(folder: Path) -> Iterator[Path]:
-    """Those of Sentence Transformers. Without them, vLLM would pool an embedding another way."""
+    """Sentence Transformers' modules. Without them, vLLM would pool embeddings differently."""
     listing = folder / "modules.json"
     listed = listing.read_text("utf-8") if listing.is_file() else ""
     for path in folder.iterdir():

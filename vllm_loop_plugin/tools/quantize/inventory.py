@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vllm_loop_plugin.checkpoint.ledger import PLAIN_DTYPES
+from vllm_loop_plugin.checkpoint.headers import PLAIN_DTYPES
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.source import Source
 

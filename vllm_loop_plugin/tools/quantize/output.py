@@ -1,7 +1,6 @@
-"""The folder being written. It has no `config.json` until the rest is checked and on disk."""
+"""The folder being written. It has no `config.json` until the rest is checked and in place."""
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -9,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -17,13 +17,13 @@ from vllm_loop_plugin.checkpoint.reader import CONFIG, INDEX, SINGLE_FILE
 from vllm_loop_plugin.tools.quantize.inventory import is_finite
 
 SHARD_BYTES = 1 << 30
-# Inside the folder, which may be a mount point. The next run clears what a killed one left.
+# It lies inside the output folder, which may be a mount point.
 STAGING = ".vllm-loop-unfinished"
 
 
 class Output:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.staging = folder, folder / STAGING
+        self.folder, self.staging = folder, folder / STAGING / "files"
         self._waiting: dict[str, Tensor] = {}
         self._shards: list[list[str]] = []
         self.tensor_bytes = 0
@@ -72,75 +72,45 @@ class Output:
             name = f"model-{shard + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE_FILE
             (self.staging / f"{shard}.shard").rename(self.staging / name)
             files |= dict.fromkeys(tensors, name)
-        # Also for one file: without an index, vLLM would take an MTP head's file for a shard.
+        # One file gets an index too. Without it, vLLM would take an MTP head's file for a shard.
         index = {"metadata": {"total_size": self.tensor_bytes}, "weight_map": files}
         for name, content in {INDEX: index, CONFIG: config}.items():
             (self.staging / name).write_text(json.dumps(content, indent=2) + "\n")
 
     def publish(self) -> None:
-        for path in self.staging.rglob("*"):
-            _sync(path)
-        self._move_out(sorted(set(os.listdir(self.staging)) - {CONFIG}))
-
-    def _move_out(self, names: list[str]) -> None:
-        """These files and then the config, or else none."""
+        """Moves all files into the folder, or none."""
+        names = sorted(os.listdir(self.staging), key=lambda name: name == CONFIG)
         try:
-            for batch in (names, [CONFIG]):
-                for name in batch:
-                    (self.staging / name).rename(self.folder / name)
-                _sync(self.folder)
+            for name in names:
+                (self.staging / name).rename(self.folder / name)
         except BaseException:
-            for name in (CONFIG, *names):
+            for name in reversed(names):
                 with contextlib.suppress(OSError):
                     (self.folder / name).rename(self.staging / name)
             raise
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _sync(path: Path) -> None:
-    with _opened(path) as descriptor:
-        try:
-            os.fsync(descriptor)
-        except OSError:
-            if not path.is_dir():  # some file systems cannot sync a folder
-                raise
-
-
-def refuse_used_folder(folder: Path) -> None:
+def new_output(folder: Path) -> Iterator[Output]:
+    """Locks a new or empty folder. After a failure, everything that was created is removed."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. Name a new or empty folder.")
-    found = sorted(set(os.listdir(folder) if folder.exists() else ()) - {STAGING, "lost+found"})
-    if found:
+    if found := sorted({path.name for path in folder.glob("*")} - {STAGING, "lost+found"}):
         raise ValueError(f"{folder} is not empty: it has {found[0]}. Name a new or empty folder.")
-
-
-@contextlib.contextmanager
-def new_output(folder: Path) -> Iterator[Output]:
-    """After a failure, whatever was made is removed."""
-    refuse_used_folder(folder)
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    with _opened(folder) as descriptor:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"Another run is writing to {folder}. Name another folder.") from None
-        except OSError:  # a network file system without locks
-            pass
-        try:
-            shutil.rmtree(folder / STAGING, ignore_errors=True)
-            (folder / STAGING).mkdir()
-            yield Output(folder)
-        finally:
-            shutil.rmtree(folder / STAGING, ignore_errors=True)
-            for path in made:
-                with contextlib.suppress(OSError):  # it stays if anything is in it
-                    path.rmdir()
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    output, lock = Output(folder), FileLock(folder / STAGING / "lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"Another run is writing to {folder}. Name another folder.") from None
+    try:
+        shutil.rmtree(output.staging, ignore_errors=True)  # what a killed run left
+        output.staging.mkdir()
+        yield output
+    finally:
+        shutil.rmtree(output.staging, ignore_errors=True)
+        lock.release()  # first, since NFS cannot remove a folder that has an open file
+        shutil.rmtree(folder / STAGING, ignore_errors=True)
+        for path in created:
+            with contextlib.suppress(OSError):  # It stays if anything is in it.
+                path.rmdir()

@@ -17,7 +17,7 @@ from vllm_loop_plugin.tools.quantize.companions import MTP_FILES, SMALL_FILES
 
 DESCRIPTIONS = (CONFIG, INDEX, PICKLE_INDEX)  # These describe the old weights, so none is copied.
 _LAYOUTS = ((INDEX, SINGLE_FILE), (PICKLE_INDEX, "pytorch_model.bin"))
-# A tensor's file and its name there or, from a pickle, the tensor mapped into memory.
+# Either a safetensors file and the tensor's name in it, or a memory-mapped tensor of a pickle.
 _Place = tuple[Path, str] | Tensor
 
 
@@ -71,7 +71,7 @@ class Source:
         return places
 
     def rename(self, new_name: Callable[[str], str | None]) -> None:
-        """From now on each tensor has its new name. One that gets None is dropped."""
+        """Renames every tensor, and drops those for which `new_name` returns None."""
         old_names: dict[str, str] = {}
         for old in self._places:
             if (new := new_name(old)) and old_names.setdefault(new, old) != old:
@@ -89,7 +89,7 @@ class Source:
         return name in self._places
 
     def __getitem__(self, name: str) -> Tensor:
-        """Mapped from the file, which is let go with the tensor."""
+        """The tensor is memory-mapped. Its file is unmapped when it is freed."""
         place = self._places[name]
         if isinstance(place, Tensor):
             return place

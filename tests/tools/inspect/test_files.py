@@ -1,19 +1,15 @@
-"""A damaged or missing tokenizer is named, by the engine and by `inspect` alike."""
+"""`inspect` names a damaged tokenizer file, and the start refuses a missing vocabulary."""
 
-import contextlib
 import json
 
 import pytest
 from vllm.config import ModelConfig
 from vllm.tokenizers import get_tokenizer
-from vllm.tokenizers.registry import resolve_tokenizer_args
 
 import vllm_loop_plugin
 from tests.cli.test_inspect import LFS_POINTER
-from tests.support import families, omni, published
+from tests.support import families, published
 from tests.support.configs import engine_config
-from vllm_loop_plugin.checkpoint.tokenizer_files import check_tokenizer
-from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.tools.inspect.report import inspect_model
 
 LOOPED = {"loop_settings": {"start": 1, "end": 4, "eval_count": 2}}
@@ -47,23 +43,8 @@ def test_a_file_that_vllm_cannot_read_is_named(file, cause, folder):
     path.write_bytes(DAMAGES[cause](path.read_text() if path.exists() else "{ }"))
     with pytest.raises((json.JSONDecodeError, UnicodeDecodeError)):
         get_tokenizer(str(folder))
-    with pytest.raises(ValueError, match=f"{file} {cause}"):
-        configure(folder)
     (problem,) = inspect(folder).problems
     assert f"{file} {cause}" in problem
-
-
-@pytest.mark.parametrize("model", ["minicpm3", "talker"])
-def test_the_models_without_a_loop_name_it_too(model, tmp_path):
-    vllm_loop_plugin.register()
-    if model == "talker":
-        folder, args = omni.write_checkpoint(tmp_path), {"config_format": TALKER_CONFIG_FORMAT}
-    else:
-        families.write_model(model, tmp_path)
-        folder, args = tmp_path, {}
-    (folder / "tokenizer_config.json").write_text("{")
-    with pytest.raises(ValueError, match=r"tokenizer_config\.json is not JSON"):
-        ModelConfig(str(folder), **args)
 
 
 def test_files_that_vllm_does_not_read_stop_nothing(folder):
@@ -76,36 +57,19 @@ def test_files_that_vllm_does_not_read_stop_nothing(folder):
     assert inspect(folder).problems == []
 
 
-@pytest.mark.parametrize("args", [{"skip_tokenizer_init": True}, {"tokenizer_mode": "mistral"}])
-def test_another_tokenizer_or_none_needs_no_files_of_transformers(args, folder):
-    (folder / "tokenizer_config.json").write_text("{")
-    assert configure(folder, **args).architectures[0] == "LoopedQwen3ForCausalLM"
-
-
 def test_a_draft_skips_the_tokenizer_with_its_target(tmp_path):
     published.nvfp4_w4a16(tmp_path)
-    (tmp_path / "tokenizer_config.json").write_text("{")
+    (tmp_path / "tokenizer.json").unlink()
     draft = {"method": "mtp", "num_speculative_tokens": 1}
     config = engine_config(tmp_path, skip_tokenizer_init=True, speculative_config=draft)
     assert config.speculative_config.draft_model_config.architectures[0] == "SenseNovaLoopMTP"
-
-
-@pytest.mark.parametrize("weights", ["consolidated.safetensors", "other.safetensors"])
-def test_mistrals_files_count_where_vllm_takes_them(weights, tmp_path):
-    for file in ("tokenizer_config.json", "tekken.json", weights):
-        (tmp_path / file).write_text("{")
-    is_read = resolve_tokenizer_args(str(tmp_path))[0] == "hf"
-    assert is_read == (weights == "other.safetensors")
-    with pytest.raises(ValueError, match="is not JSON") if is_read else contextlib.nullcontext():
-        check_tokenizer(tmp_path)
 
 
 def test_sentencepieces_file_counts_where_it_is_the_only_vocabulary(folder):
     (folder / "tokenizer.model").write_bytes(LFS_POINTER)
     assert inspect(folder).problems == []
     (folder / "tokenizer.json").unlink()
-    with pytest.raises(ValueError, match=r"tokenizer\.model is a Git LFS pointer"):
-        configure(folder)
+    assert "tokenizer.model is a Git LFS pointer" in inspect(folder).problems[0]
 
 
 @pytest.mark.parametrize("left", ["tokenizer.json.part", "tokenization_qwen.py", "a dead link"])
