@@ -138,6 +138,60 @@ def test_the_verdict_is_the_loaders(name, tmp_path):
     assert refusals
 
 
+_MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+_QUARK = {
+    "exclude": ["lm_head", "re:.*gate$"],
+    "export": {"kv_cache_group": [], "pack_method": "reorder"},
+    "layer_quant_config": {},
+    "layer_type_quant_config": {},
+    "global_quant_config": {
+        "weight": _MX | {"is_dynamic": False},
+        "input_tensors": _MX | {"is_dynamic": True},
+    },
+}
+# Formats that a CPU engine may be unable to load: the config, and the tensors of an [n, k] layer.
+GPU_FORMATS = {
+    "quark": (
+        _QUARK,
+        lambda n, k: {
+            "weight": torch.zeros(n, k // 2, dtype=torch.uint8),
+            "weight_scale": torch.zeros(n, k // 32, dtype=torch.uint8),
+        },
+    ),
+    "fp8": (
+        {"activation_scheme": "static"},
+        lambda n, k: {
+            "weight": torch.zeros(n, k, dtype=torch.float8_e4m3fn),
+            "weight_scale": torch.ones(()),
+            "input_scale": torch.ones(()),
+        },
+    ),
+    "gptq": (
+        {"bits": 4, "group_size": 128, "desc_act": False, "sym": True},
+        lambda n, k: {
+            "qweight": torch.zeros(k // 8, n, dtype=torch.int32),
+            "qzeros": torch.zeros(k // 128, n // 8, dtype=torch.int32),
+            "scales": torch.ones(k // 128, n, dtype=torch.float16),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("method", GPU_FORMATS)
+def test_a_sound_moe_model_in_a_format_of_vllms_is_clean(method, tmp_path):
+    config, layer = GPU_FORMATS[method]
+    families.write_model("qwen3_moe", tmp_path, num_hidden_layers=1)
+    tensors = oracle.read_tensors(tmp_path)
+    for name in [name for name in tensors if "_proj" in name]:
+        parts = layer(*tensors.pop(name).shape)
+        tensors |= {name.removesuffix("weight") + kind: t for kind, t in parts.items()}
+    q.replace_tensors(tmp_path, tensors)
+    q.update_config(tmp_path, quantization_config={"quant_method": method} | config)
+    report = inspect(tmp_path)
+    assert (report.problems, report.warnings) == ([], [])
+    assert report.weight_bytes == pytest.approx(sum(report.formats.values()), rel=0.03)
+
+
 def _without_tower(folder):
     write_looped("qwen3_5", folder)
     return {n: t for n, t in oracle.read_tensors(folder).items() if "visual" not in n}

@@ -58,7 +58,7 @@ class Fp4Format:
         dtypes = (torch.float8_e4m3fn,) if is_e4m3 else (torch.uint8, torch.float8_e8m0fnu)
         check_tensor(name, tensor, dtypes, [(rows, inputs // self.group)])
         bits = tensor.view(torch.uint8)  # a cast would convert E8M0 by value
-        if ((bits | 0x80 if is_e4m3 else bits) == 0xFF).any():
+        if not bits.is_meta and ((bits | 0x80 if is_e4m3 else bits) == 0xFF).any():
             raise ValueError(f"Tensor {name} holds NaN. {REMEDY}")
         return tensor if is_e4m3 else bits
 
@@ -67,7 +67,7 @@ class Fp4Format:
         check_tensor(name, tensor, FLOATS, [(), (1,)])
         value = tensor.float().reshape(())
         value = value.reciprocal() if self.divides else value
-        if not (value.isfinite() & (value >= 0)).all():
+        if not (value.is_meta or (value.isfinite() and value >= 0)):
             raise ValueError(f"Tensor {name} is {tensor.item()}, which is no scale. {REMEDY}")
         return value
 

@@ -5,8 +5,10 @@ import copy
 import json
 import re
 import shlex
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -74,7 +76,8 @@ def _noting(notes: list[str], prefix: str = "", limits: list[str] | None = None)
         if isinstance(error, ValidationError):
             cause = error.errors()[0]["msg"].removeprefix("Value error, ")
         elif not isinstance(error, OSError | ValueError):
-            cause = f"vLLM stops with {type(error).__name__}: {cause}"
+            file = Path(traceback.extract_tb(error.__traceback__)[-1].filename).name
+            cause = f"The start fails in {file} with {type(error).__name__}: {cause}"
         is_limit = isinstance(error, ImportError | NotImplementedError)
         if limits is not None and (is_limit or _NEEDS_HARDWARE.search(cause)):
             limits.append(f"Only a real start can check this model. On the meta device: {cause}")
