@@ -31,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + STAGED)
   extern __shared__ uint4 staged[];  // [TOKENS][STAGED_ROW]
   __shared__ __align__(8) float partials[WARPS][8 * HALVES][8 * WEIGHT_TILES + 2];
   __shared__ float partial_squares[WARPS][TOKENS];
+  __shared__ __align__(16) u16 residuals[MOST_TOKENS * OUTPUTS];
   const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   const int first_output = blockIdx.x * OUTPUTS;
   // A thread's chunk of a row is `own_chunk + STRIDE * step`.
@@ -53,6 +54,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + STAGED)
   }
   if (NORMED && STAGED) norms[0] = fusion.norm[min(threadIdx.x, CHUNKS - 1)];
   wait_for_previous_kernel();
+
+  // The assembler would move a plain load down to the epilogue, which would then wait for it.
+#pragma unroll 1
+  for (int i = threadIdx.x; ADDS_OUTPUT && i < tokens * TILES; i += THREADS) {
+    const u16* from = fusion.output_residual + i / TILES * N + first_output + i % TILES * 8;
+    copy_inputs(__cvta_generic_to_shared(residuals + 8 * i), from, true);
+  }
 
 #pragma unroll 1
   for (int token = 0; STAGED && token < tokens; token++) {
@@ -78,14 +86,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + STAGED)
 
   // Up to 8 tokens need no loop, and so few registers that the next kernel fits beside this one.
   for (int first = 0; first < (HALVES == 1 ? 1 : tokens); first += TOKENS) {
-    u16 added[ROUNDS] = {};
-#pragma unroll
-    for (int round = 0; round < ROUNDS; round++) {
-      const int index = round * THREADS + threadIdx.x, token = first + index / OUTPUTS;
-      if (index < TOKENS * OUTPUTS && token < tokens) {
-        added[round] = fusion.load_output_residual(token * N + first_output + index % OUTPUTS);
-      }
-    }
     Fusion::Chunk chunks[HALVES][STEPS] = {};
 #pragma unroll
     for (int half = 0; !STAGED && half < HALVES; half++) {
@@ -129,6 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + STAGED)
       }
       if (NORMED && !STAGED) partial_squares[warp][8 * half + group] = sum_lanes<4>(squares[half]);
     }
+    if (ADDS_OUTPUT) asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
 
 #pragma unroll
@@ -144,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + STAGED)
         if (NORMED) all_squares += partial_squares[from][row];
       }
       const float unit = fusion.inverse_rms(all_squares);
-      value = fusion.epilogue(value * unit, up * unit, added[round]);
+      value = fusion.epilogue(value * unit, up * unit, residuals[first * OUTPUTS + index]);
       const int at = (first + row) * N + first_output + column;
       if (FP32_OUT) ((float*)y)[at] = value;
       if (!FP32_OUT) ((u16*)y)[at] = narrow(value, 0.0f);

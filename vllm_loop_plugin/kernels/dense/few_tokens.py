@@ -51,6 +51,7 @@ def program(
     n: int, k: int, schedule: Schedule, fusion: Defines, dtype: torch.dtype, card: Card
 ) -> Program:
     own = defines(n=n, k=k, bf16=True, fp32_out=dtype == torch.float32, **schedule._asdict())
+    own += defines(most_tokens=MOST_TOKENS)
     sizes = 32 * schedule.warps, schedule.staged * schedule.tokens * (2 * k + 64)
     return Program("kernels/dense/few_tokens.cu", "dense_few_tokens", card, own + fusion, *sizes)
 

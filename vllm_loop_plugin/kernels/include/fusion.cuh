@@ -45,10 +45,6 @@ struct Fusion {
     return NORMED ? rsqrtf(squares / K + eps) : 1.0f;
   }
 
-  __device__ __forceinline__ u16 load_output_residual(int at) const {
-    return ADDS_OUTPUT ? __ldcg(output_residual + at) : 0;
-  }
-
   // With a gate, `value` is the gate projection's output and `up` the up projection's.
   __device__ __forceinline__ float epilogue(float value, float up, u16 residual) const {
     if (GATED) value = __fdividef(value, 1.0f + __expf(-value)) * up;

@@ -258,7 +258,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     for (int i = 0; i < 4; i++) values[i] = values[i] * UNSCALE * unit * factor[i] + offset[i];
 #pragma unroll
     for (int i = 0; i < 4 / PARTS; i++) {
-      const u16 added = fusion.load_output_residual(token * WIDTH + min(n / PARTS + i, WIDTH - 1));
+      const int at = token * WIDTH + min(n / PARTS + i, WIDTH - 1);
+      const u16 added = ADDS_OUTPUT ? fusion.output_residual[at] : 0;
       out[i] = fusion.epilogue(values[PARTS * i], values[PARTS * i + GATED], added);
     }
     store_outputs<WIDTH>(y + (size_t)token * WIDTH + n / PARTS, n / PARTS, out);
