@@ -28,7 +28,7 @@ STORE = Program("store.cu", "store", Card(90), defines(offset=1), threads=32)
 )
 def test_capabilities(card, has):
     names = ("bf16", "fp8", "pdl", "clusters", "wgmma", "fp4")
-    assert {name for name in names if getattr(card, f"has_{name}")} == has
+    assert {name for name in names if card.has(name)} == has
 
 
 @pytest.fixture

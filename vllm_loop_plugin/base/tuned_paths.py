@@ -23,8 +23,8 @@ def warn_of_path_off(path: str, reason: str) -> None:
 class TunedPaths:
     """The choices of one engine's worker. Get it with `tuned_paths`.
 
-    Some choices depend on the weights, so the line waits until they are loaded. Our own models say
-    when that is. In any other model, it is when the last layer on one of our methods is ready.
+    Some choices depend on the weights, so the line waits until they are loaded. The plugin's models
+    say when that is. For any other model, it is when the plugin's last quantized layer is ready.
     """
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class TunedPaths:
         return why_not is None
 
     def wait_for(self, module: nn.Module) -> None:
-        """Holds the line back until a layer is `ready`, or until a model of ours calls `log`."""
+        """Holds the line back until a layer is `ready`, or until a plugin model calls `log`."""
         self._loading.add(module)
 
     def ready(self, layer: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""MiniCPM3's attention, with a latent cache or with stock's cache of keys and values."""
+"""MiniCPM3's attention, with a latent cache or with an ordinary cache of keys and values."""
 
 from typing import Any
 
@@ -19,12 +19,12 @@ from vllm_loop_plugin.minicpm3.backends import backend_classes
 from vllm_loop_plugin.minicpm3.choice import Latent
 from vllm_loop_plugin.minicpm3.latent import LatentAttention
 
-INNER_EPS = 1e-6  # the authors'; stock takes `rms_norm_eps`, which is 1e-5
+INNER_EPS = 1e-6  # as in the authors' code; upstream vLLM takes `rms_norm_eps`, which is 1e-5
 FUSED_INPUTS = "fused_qkv_a_proj"
 
 
 def fuses_inputs(config: Any, quant_config: Any, latent: Latent | None) -> bool:
-    """Not when quantized, since a checkpoint may keep the thinner of the two dense."""
+    """Whether q_a_proj and kv_a_proj are one GEMM. A checkpoint may quantize only one of them."""
     return latent is not None and config.q_lora_rank is not None and quant_config is None
 
 

@@ -1,4 +1,4 @@
-"""vLLM's MLA back ends at MiniCPM3's sizes. As they come, they take only DeepSeek's."""
+"""vLLM's MLA back ends at MiniCPM3's sizes. Upstream, they take only DeepSeek's sizes."""
 
 import functools
 from typing import TYPE_CHECKING, Any
@@ -13,9 +13,9 @@ from vllm_loop_plugin.base.contracts import find_lost_override
 from vllm_loop_plugin.minicpm3.choice import Latent
 
 if TYPE_CHECKING:
-    _Stock = Any
+    _Upstream = Any
 else:
-    _Stock = object
+    _Upstream = object
 
 
 CONTEXT_ROWS = 16384  # the most cached tokens that a prefill expands at once
@@ -30,7 +30,7 @@ def gather_context(cache: Tensor, block_table: Tensor, chunk: Any) -> Tensor:
     return cache[blocks, position % cache.shape[1]]
 
 
-class _AnyWidthImpl(_Stock):
+class _AnyWidthImpl(_Upstream):
     @override
     def do_kv_cache_update(self, *_: Any, **__: Any) -> None:
         """`LatentAttention` writes the cache itself."""
@@ -39,7 +39,7 @@ class _AnyWidthImpl(_Stock):
     def _compute_prefill_context(
         self, q: Tensor, cache: Tensor, metadata: Any, k_scale: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Attends to what is cached already. vLLM's gather kernel has no rows of 288."""
+        """Attends to the cached context. vLLM's gather kernel cannot take rows of 288 values."""
         prefill, total = metadata.prefill, None
         for chunk in prefill.chunked_context.chunks:
             rows = gather_context(cache, prefill.block_table, chunk)
@@ -73,12 +73,12 @@ class _TorchImpl(_AnyWidthImpl):
         return torch.stack(outputs).to(queries.dtype), None
 
 
-class _AnyWidthBuilder(_Stock):
+class _AnyWidthBuilder(_Upstream):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        stock: Any = self.metadata_cls
-        # The metadata uses `head_dim` only to refuse it.
-        self.metadata_cls: Any = lambda head_dim, **fields: stock(**fields)
+        upstream: Any = self.metadata_cls
+        # vLLM's metadata uses `head_dim` only to refuse sizes other than DeepSeek's.
+        self.metadata_cls: Any = lambda head_dim, **fields: upstream(**fields)
 
     @staticmethod
     @override
@@ -98,7 +98,7 @@ class _AbsorbingBuilder(_AnyWidthBuilder):
     reorder_batch_threshold = 96
 
 
-class _WiderValues(_Stock):
+class _WiderValues(_Upstream):
     """FlashAttention has no keys of 96 with values of 64."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -118,30 +118,32 @@ class _WiderValues(_Stock):
         return result[..., extra:]
 
 
-def _mixed(mixin: type, stock: type) -> type:
-    return type(f"MiniCPM3{stock.__name__}", (mixin, stock), {"__module__": __name__})
+def _mixed(mixin: type, upstream: type) -> type:
+    return type(f"MiniCPM3{upstream.__name__}", (mixin, upstream), {"__module__": __name__})
 
 
 @functools.cache
 def backend_classes(latent: Latent) -> dict[str, Any]:
-    """`MLAAttention`'s arguments. Each stock module imports only on its own platform."""
-    stock: Any
+    """`MLAAttention`'s arguments. Each of vLLM's modules imports only on its own platform."""
+    upstream: Any
     if latent is Latent.CPU_MLA:
         from vllm.v1.attention.backends.mla import cpu_mla
         from vllm.v1.attention.backends.mla.prefill import cpu_sdpa
 
-        stock, prefill = cpu_mla.CPUMLABackend, cpu_sdpa.CPUSDPAMLAPrefillBackend
+        upstream, prefill = cpu_mla.CPUMLABackend, cpu_sdpa.CPUSDPAMLAPrefillBackend
     else:
         from vllm.v1.attention.backends.mla.prefill.flash_attn import FlashAttnPrefillBackend
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-        stock = AttentionBackendEnum[latent.name].get_class()
+        upstream = AttentionBackendEnum[latent.name].get_class()
         prefill = _mixed(_WiderValues, FlashAttnPrefillBackend)
-    impl = _mixed(_TorchImpl if latent is Latent.CPU_MLA else _AnyWidthImpl, stock.get_impl_cls())
+    impl = _mixed(
+        _TorchImpl if latent is Latent.CPU_MLA else _AnyWidthImpl, upstream.get_impl_cls()
+    )
     own_builder = _AbsorbingBuilder if latent is Latent.FLASH_ATTN_MLA else _AnyWidthBuilder
-    builder = _mixed(own_builder, stock.get_builder_cls())
+    builder = _mixed(own_builder, upstream.get_builder_cls())
 
-    class MiniCPM3Backend(stock):
+    class MiniCPM3Backend(upstream):
         @staticmethod
         @override
         def get_impl_cls() -> type:
@@ -184,7 +186,7 @@ def find_backend_fault(latent: Latent) -> str | None:
 
 
 def _gathers_each_row_once() -> bool:
-    """Has vLLM split three contexts into chunks, and gathers them from a cache of numbered rows."""
+    """Lets vLLM split three contexts into chunks, and gathers those from numbered rows."""
     lengths, block, rows_at_once = [40, 0, 70], 16, 64
     with torch.device("cpu"):
         blocks = torch.arange(15).flip(0).view(3, 5)

@@ -1,4 +1,4 @@
-"""Which attention a run of MiniCPM3 gets. Whatever the latent cache cannot serve, stock's can."""
+"""Chooses MiniCPM3's attention: the latent cache (MLA), or else a cache of keys and values."""
 
 from enum import Enum
 from typing import Any
@@ -10,7 +10,7 @@ from vllm_loop_plugin.kernels.runtime.card import Card
 
 
 class Latent(Enum):
-    """By vLLM's name for the back end."""
+    """The back ends for the latent cache, by their names in vLLM."""
 
     CPU_MLA = "PyTorch"
     FLASH_ATTN_MLA = "FlashAttention 3"
@@ -59,7 +59,7 @@ def choose_attention(config: Any, card: Card) -> Latent | str:
         (not has_own_sizes or rotated_share != 1, "its heads do not have MiniCPM3-4B's sizes"),
         (
             "sharded" in load_format or load_format == "tensorizer",
-            f"--load-format {load_format} has stock's parameter names",
+            f"--load-format {load_format} has upstream vLLM's parameter names",
         ),
         (asked and asked not in Latent.__members__, f"--attention-backend is {asked}"),
     ]:
@@ -79,7 +79,7 @@ def choose_attention(config: Any, card: Card) -> Latent | str:
         return f"this GPU has no back end for it with --dtype {dtype} and --kv-cache-dtype {cache}"
     backend = Latent[asked] if asked else able[0]
     if backend is Latent.TRITON_MLA and speculation and config.scheduler_config.async_scheduling:
-        # A shortened draft would be prefilled, by a length that still counts rejected tokens.
+        # vLLM would run a shortened draft as a prefill, with a length that counts rejected tokens.
         return "on Triton, drafts need --no-async-scheduling"
     return backend
 
@@ -88,7 +88,7 @@ def _gpu_backends(card: Card, cache: str) -> list[Latent]:
     """The fastest first."""
     is_plain, is_fp8 = cache in _PLAIN_CACHES, cache in _FP8_CACHES
     fits = {
-        Latent.FLASH_ATTN_MLA: is_plain and card.has_wgmma,
-        Latent.TRITON_MLA: (is_plain and card.has_bf16) or (is_fp8 and card.has_fp8),
+        Latent.FLASH_ATTN_MLA: is_plain and card.has("wgmma"),
+        Latent.TRITON_MLA: (is_plain and card.has("bf16")) or (is_fp8 and card.has("fp8")),
     }
     return [backend for backend, can_run in fits.items() if can_run]

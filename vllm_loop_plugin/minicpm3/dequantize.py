@@ -1,4 +1,4 @@
-"""The dense matrix of a quantized layer, found from its products, whatever kernel holds it."""
+"""Recovers a quantized layer's matrix from its outputs, whichever kernel runs it."""
 
 from typing import Any
 

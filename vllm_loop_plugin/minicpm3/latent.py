@@ -16,7 +16,7 @@ from vllm_loop_plugin.minicpm3.dequantize import recover_weight
 from vllm_loop_plugin.minicpm3.kernels import fused, reference
 
 
-class _Dense(nn.Module):
+class _Dequantized(nn.Module):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight, self.quant_method = weight, None
@@ -27,7 +27,7 @@ def _check_arguments(q: Tensor, positions: Tensor, options: dict[str, Any]) -> N
     if positions.dtype != torch.int64 or positions.shape != q.shape[:1]:
         raise BrokenContractError("MLAAttention no longer passes `k_pe` on untouched", remedy)
     if given := [name for name, value in options.items() if value is not None]:
-        raise BrokenContractError(f"MLAAttention passes `{given[0]}`, which we ignore", remedy)
+        raise BrokenContractError(f"MLAAttention passes `{given[0]}`, which is unknown", remedy)
 
 
 class LatentAttention(MLAAttention):
@@ -44,7 +44,7 @@ class LatentAttention(MLAAttention):
     def process_weights_after_loading(self, *args: Any, **kwargs: Any) -> None:
         linear: Any = self.kv_b_proj
         if not isinstance(linear.quant_method, UnquantizedLinearMethod):
-            self.kv_b_proj: Any = _Dense(recover_weight(linear, self.norm.weight))
+            self.kv_b_proj: Any = _Dequantized(recover_weight(linear, self.norm.weight))
         try:
             super().process_weights_after_loading(*args, **kwargs)
         finally:
@@ -65,7 +65,7 @@ class LatentAttention(MLAAttention):
         )
 
     def _warm_up(self, q: Tensor, rows: Tensor, positions: Tensor) -> None:
-        """Compiles both forms, whatever lengths vLLM warms up with."""
+        """Compiles the absorbed and the expanded form, whatever lengths vLLM warms up with."""
         dtype = torch.uint8 if self.kv_cache_dtype.startswith("fp8") else rows.dtype
         layer = self._layer(rows.new_empty(1, 16, rows.shape[1], dtype=dtype))
         nowhere = torch.full_like(positions[:1], -1)
@@ -84,7 +84,7 @@ class LatentAttention(MLAAttention):
         **options: Any,
     ) -> Tensor:
         rows, positions, cache, metadata = k_c_normed, k_pe, kv_cache, attn_metadata
-        if metadata is None:  # vLLM is measuring memory or capturing the graphs around us
+        if metadata is None:  # vLLM is measuring memory or capturing piecewise CUDA graphs
             _check_arguments(q, positions, options)
             self._warm_up(q, rows, positions)
             if hasattr(self.impl, "reserve_workspace"):  # newer than 0.32

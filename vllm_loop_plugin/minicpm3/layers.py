@@ -1,4 +1,4 @@
-"""MiniCPM3's decoder layer. Like vLLM's other layers, it leaves its last sum to the next norm."""
+"""MiniCPM3's decoder layer. Like vLLM's others, it leaves its last residual add to the next."""
 
 from typing import Any
 
@@ -48,7 +48,7 @@ def _normed(
 
 
 class FusedLayer(DecoderLayer):
-    """With a few tokens, each norm, sum, scale and activation is part of a product's launch."""
+    """With a few tokens, each norm, residual add, scale and activation is fused into a GEMM."""
 
     @override
     def forward(

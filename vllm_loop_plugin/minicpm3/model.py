@@ -1,4 +1,4 @@
-"""vLLM's MiniCPM3 around our attention."""
+"""vLLM's MiniCPM3, with the plugin's attention and decoder layers."""
 
 import functools
 from itertools import islice
@@ -9,7 +9,7 @@ from typing_extensions import override
 from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_pp_group
-from vllm.model_executor.models import minicpm3 as stock
+from vllm.model_executor.models import minicpm3 as upstream
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper, make_layers
 from vllm.platforms import current_platform
 from vllm.sequence import IntermediateTensors
@@ -49,7 +49,7 @@ def _choose(vllm_config: VllmConfig) -> Latent | None:
     return choice
 
 
-class _Decoder(stock.MiniCPM3Model):
+class _Decoder(upstream.MiniCPM3Model):
     @override
     def _init_layers(self, prefix: str, config: Any, cache_config: Any, quant_config: Any) -> None:
         latent = _choose(get_current_vllm_config())
@@ -69,7 +69,7 @@ class _Decoder(stock.MiniCPM3Model):
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: Tensor | None = None,
     ) -> Any:
-        """Stock's would drop the last layer's pending sum."""
+        """vLLM's `forward` would drop the last layer's pending residual add."""
         if get_pp_group().is_first_rank:
             x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
             state: Any = x, None
@@ -97,8 +97,8 @@ class _Decoder(stock.MiniCPM3Model):
         return AutoWeightsLoader(self).load_weights(weights, mapper=mapper)
 
 
-class MiniCPM3(stock.MiniCPM3ForCausalLM):
-    """What `LoopedForCausalLM` builds on, which has an audit of its own."""
+class MiniCPM3(upstream.MiniCPM3ForCausalLM):
+    """The base of the looped model too. It has no tensor audit, since that model has its own."""
 
     packed_modules_mapping: ClassVar = {
         "gate_up_proj": ["gate_proj", "up_proj"],

@@ -76,7 +76,7 @@ def current_context(scheme: str | None, dtype: torch.dtype) -> KernelContext:
 def choose_backend(context: KernelContext, *, can_be_w4a4: bool) -> Backend:
     """`can_be_w4a4`: the layer was made for FP4 inputs, and its shards share one global scale."""
     on_gpu, asked = context.why_only_reference() is None, context.linear_backend
-    if on_gpu and context.card.has_fp4 and can_be_w4a4 and asked not in ("humming", "marlin"):
+    if on_gpu and context.card.has("fp4") and can_be_w4a4 and asked not in ("humming", "marlin"):
         return Backend.NATIVE  # vLLM's method, which honours the other settings itself
     has_humming = on_gpu and context.has_humming
     if asked not in (("auto", "humming") if has_humming else ("auto",)):

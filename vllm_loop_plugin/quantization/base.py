@@ -12,7 +12,7 @@ from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 
 class FourBitConfig(QuantizationConfig):
-    """Decides each layer by the names that its parts have in the checkpoint."""
+    """Chooses each layer's method by the names that its parts have in the checkpoint."""
 
     def __init__(self) -> None:
         require_overrides(type(self))

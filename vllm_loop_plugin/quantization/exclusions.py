@@ -1,6 +1,6 @@
-"""Completes a config's list of dense layers from the checkpoint's tensors.
+"""Completes a config's list of unquantized layers from the checkpoint's tensors.
 
-Published lists leave out a dense MTP head, and name a vision tower in ways that vLLM misses.
+Published lists leave out an unquantized MTP head, or name a vision tower in a way that vLLM misses.
 """
 
 from collections.abc import Collection
@@ -21,15 +21,15 @@ def quant_method(hf_config: Any) -> str | None:
     return str(config.get("quant_method")).lower() if isinstance(config, dict) else None
 
 
-def exclude_dense_layers(hf_config: Any, tensors: Collection[str]) -> None:
+def exclude_unquantized_layers(hf_config: Any, tensors: Collection[str]) -> None:
     """Adds each module that has a `weight` among the tensors, and no scale for it."""
     key = _LIST_KEYS.get(quant_method(hf_config) or "")
     if key is None:
         return
     modules = (name.removesuffix(".weight") for name in tensors if name.endswith(".weight"))
-    dense = [m for m in modules if not any(f"{m}.{scale}" in tensors for scale in SCALE_NAMES)]
+    plain = [m for m in modules if not any(f"{m}.{scale}" in tensors for scale in SCALE_NAMES)]
     config = hf_config.quantization_config
     listed = (
         config.get(key) or config.get("modules_to_not_convert") or config.get("exclude_modules")
     )
-    hf_config.quantization_config = config | {key: list(dict.fromkeys([*(listed or ()), *dense]))}
+    hf_config.quantization_config = config | {key: list(dict.fromkeys([*(listed or ()), *plain]))}

@@ -1,4 +1,4 @@
-"""What each of our 4-bit methods does as an engine starts: report its path, and prove it."""
+"""What each 4-bit method does at startup: log its kernels, and check them against the reference."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _TOLERANCES = dict.fromkeys(Backend, 0.1) | {Backend.NATIVE: 0.4}
 
 
 def join_engine(method: object, vllm_config: Any) -> TunedPaths:
-    """For a method that repacks its weights, as it is made."""
+    """Called by the constructor of a method that repacks its weights."""
     require_overrides(type(method))
     if setting := compat.asks_for_direct_reload(vllm_config):
         raise ValueError(
@@ -32,7 +32,7 @@ def join_engine(method: object, vllm_config: Any) -> TunedPaths:
 
 
 def report_backend(paths: TunedPaths, layers: str, backend: Backend, why_not: str | None) -> None:
-    """`why_not` is what keeps these layers from our own kernels."""
+    """`why_not` is why these layers do not run on the plugin's kernels."""
     if backend is Backend.PLUGIN:
         paths.choose(f"{layers} kernels")
     elif backend is Backend.NATIVE:
@@ -48,7 +48,7 @@ def sample_inputs(tokens: int, width: int, dtype: torch.dtype, device: torch.dev
 
 
 def prove_backend(backend: Backend, name: str, got: Tensor, expected: Tensor) -> None:
-    """Humming, Marlin and vLLM's W4A4 read our scales by conventions that they may change."""
+    """Humming, Marlin and vLLM's W4A4 read the scales by conventions that may change."""
     if expected.isfinite().all() and not agrees(got, expected, _TOLERANCES[backend]):
         kernels = "Humming or " * (backend is Backend.PLUGIN) + backend.value
         raise BrokenContractError(

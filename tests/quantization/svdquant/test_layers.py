@@ -221,8 +221,16 @@ def test_a_missing_shard_is_noticed_without_headers(tmp_path):
         ({"rank": 20}, {}, "proj_(up|down) has a rank above the config's 20"),
         ({"precision": "nvfp4"}, {}, "wscales is torch.bfloat16 .* needs torch.float8_e4m3fn"),
         ({"awq_layers": ("re:.*",)}, {}, "lacks .*_proj.wzeros, which AWQ needs"),
-        ({"ignore": ("model.layers.0.mlp",)}, {}, "gate_proj.qweight, but that layer is dense"),
-        ({"ignore": (Q_PROJ,)}, {}, "splits .*qkv_proj, .*q_proj is dense, .*k_proj is SVDQuant"),
+        (
+            {"ignore": ("model.layers.0.mlp",)},
+            {},
+            "gate_proj.qweight, but that layer is unquantized",
+        ),
+        (
+            {"ignore": (Q_PROJ,)},
+            {},
+            "splits .*qkv_proj, .*q_proj is unquantized, .*k_proj is SVDQuant",
+        ),
         ({}, {"linear_backend": "marlin"}, "--linear-backend is marlin"),
         (
             {},

@@ -7,7 +7,7 @@ from vllm_loop_plugin.families.sensenova import MTP
 from vllm_loop_plugin.families.sensenova.config import RouterSettings
 from vllm_loop_plugin.families.sensenova.dflash import read_taps
 from vllm_loop_plugin.loop.plan import Plan
-from vllm_loop_plugin.quantization.exclusions import exclude_dense_layers
+from vllm_loop_plugin.quantization.exclusions import exclude_unquantized_layers
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -37,7 +37,7 @@ def _prepare_mtp(target: Any, draft: Any, is_dummy: bool) -> None:
         draft.revision = target.revision
     tensors = {} if is_dummy else find_mtp_head(Checkpoint.of(draft))
     draft.hf_config.mtp_files = sorted(set(tensors.values()))
-    exclude_dense_layers(target.hf_config, tensors)
+    exclude_unquantized_layers(target.hf_config, tensors)
 
 
 def find_mtp_head(checkpoint: Checkpoint) -> dict[str, str]:

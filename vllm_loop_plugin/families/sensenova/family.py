@@ -21,7 +21,7 @@ from vllm_loop_plugin.families.sensenova.drafts import prepare_draft
 from vllm_loop_plugin.loop import LOOPED
 from vllm_loop_plugin.loop.config_json import read_config_json, with_stored_keys
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
-from vllm_loop_plugin.quantization.exclusions import exclude_dense_layers, quant_method
+from vllm_loop_plugin.quantization.exclusions import exclude_unquantized_layers, quant_method
 
 if TYPE_CHECKING:
     from torch import nn
@@ -100,7 +100,7 @@ class SenseNova(Family):
         config = vllm_config.model_config.hf_config
         # The published exclusion lists shorten layer names. vLLM's AWQ and FP8 need them in full.
         if quant_method(config) in ("awq", "fp8"):
-            exclude_dense_layers(config, Checkpoint.of(vllm_config.model_config).tensors)
+            exclude_unquantized_layers(config, Checkpoint.of(vllm_config.model_config).tensors)
         if vllm_config.speculative_config is not None:
             prepare_draft(vllm_config, self.plan(config))
 

@@ -1,11 +1,23 @@
 """What an NVIDIA GPU can do. Code asks for a capability, and not for an architecture's name."""
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from vllm.platforms import current_platform
 
+Feature = Literal["bf16", "fp8", "pdl", "clusters", "bf16_multiply", "wgmma", "fp4"]
+
+_ALL_LATER = 1000
+_CAPABILITIES: dict[Feature, range] = {
+    "bf16": range(80, _ALL_LATER),
+    "fp8": range(89, _ALL_LATER),
+    "pdl": range(90, _ALL_LATER),  # programmatic dependent launch: a kernel may start early
+    "clusters": range(90, _ALL_LATER),
+    "bf16_multiply": range(90, _ALL_LATER),
+    "wgmma": range(90, 100),
+    "fp4": range(100, _ALL_LATER),
+}
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # other GPUs since Ampere have 99
 
 
@@ -15,37 +27,8 @@ class Card(NamedTuple):
     device: torch.device | None = None
     is_portable: bool = False  # whether to use only what every GPU since Ampere has
 
-    def _since(self, capability: int) -> bool:
-        return self.capability >= capability and not (self.is_portable and capability > 80)
-
-    @property
-    def has_bf16(self) -> bool:
-        return self._since(80)
-
-    @property
-    def has_fp8(self) -> bool:
-        return self._since(89)
-
-    @property
-    def has_pdl(self) -> bool:
-        """Programmatic dependent launch: a kernel may start before the previous one has ended."""
-        return self._since(90)
-
-    @property
-    def has_clusters(self) -> bool:
-        return self._since(90)
-
-    @property
-    def has_bf16_multiply(self) -> bool:
-        return self._since(90)
-
-    @property
-    def has_wgmma(self) -> bool:
-        return self._since(90) and not self._since(100)
-
-    @property
-    def has_fp4(self) -> bool:
-        return self._since(100)
+    def has(self, feature: Feature) -> bool:
+        return (80 if self.is_portable else self.capability) in _CAPABILITIES[feature]
 
     @property
     def shared_bytes(self) -> int:

@@ -70,7 +70,7 @@ class Kernel:
         config.gridDimY, config.gridDimZ = 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = shared_bytes
-        config.attrs, config.numAttrs = [early], int(card.has_pdl)
+        config.attrs, config.numAttrs = [early], int(card.has("pdl"))
 
     def __call__(self, blocks: int, *arguments: Argument) -> None:
         given = (0 if a is None else a for a in arguments)

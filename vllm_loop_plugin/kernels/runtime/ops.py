@@ -38,4 +38,4 @@ def custom_op(fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P
 
 def pdl_options(device: torch.device) -> dict[str, Any]:
     """Launch options for a Triton kernel that calls `triton_pdl.await_inputs`."""
-    return {"PDL": True, "launch_pdl": True} if card_of(device).has_pdl else {"PDL": False}
+    return {"PDL": True, "launch_pdl": True} if card_of(device).has("pdl") else {"PDL": False}

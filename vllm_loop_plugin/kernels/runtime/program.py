@@ -4,10 +4,10 @@ import functools
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from vllm_loop_plugin.kernels.runtime import cubin_cache, nvrtc
-from vllm_loop_plugin.kernels.runtime.card import Card
+from vllm_loop_plugin.kernels.runtime.card import Card, Feature
 
 PACKAGE = Path(__file__).parents[2]  # sources and `#include`s are relative to it
 
@@ -28,8 +28,8 @@ def _headers() -> list[str]:
 class Program(NamedTuple):
     """One variant of a kernel, for one GPU. It is compiled and loaded at its first launch.
 
-    If the GPU has PDL, the kernel must call `wait_for_previous_kernel` (include/memory.cuh) before
-    it touches anything but weights.
+    The source gets the GPU's features as macros, like HAS_FP8. It must call `await_inputs` or
+    `wait_for_previous_kernel` (include/memory.cuh) before it touches anything but weights.
     """
 
     source: str
@@ -42,9 +42,9 @@ class Program(NamedTuple):
     def compile(self) -> bytes:
         """Returns the cubin. This needs no GPU."""
         card, source = self.card, (PACKAGE / self.source).read_text()
-        capabilities = {c: getattr(card, c) for c in ("has_pdl", "has_fp8", "has_bf16_multiply")}
-        target = f"--gpu-architecture=sm_{card.capability}{'a' * card.has_wgmma}"
-        options = (target, "--std=c++17", *defines(**capabilities), *self.defines)
+        features = defines(**{f"has_{feature}": card.has(feature) for feature in get_args(Feature)})
+        target = f"--gpu-architecture=sm_{card.capability}" + "a" * card.has("wgmma")
+        options = (target, "--std=c++17", *features, *self.defines)
         return cubin_cache.cached(
             self.name,
             (source, _headers(), options, nvrtc.version()),

@@ -11,7 +11,6 @@ from vllm_loop_plugin.kernels.runtime.card import card_of
 
 ASKED_FOR_THE_REFERENCE = "--additional-config asks for the reference kernels"
 NO_GPU = "there is no NVIDIA GPU"
-NOT_TUNED = "its kernels need a Hopper GPU"
 
 
 def why_no_gpu_kernels(vllm_config: Any) -> str | None:
@@ -36,7 +35,7 @@ def find_cuda_fault(device: torch.device) -> str | None:
     from vllm_loop_plugin.kernels.runtime.program import Program, load
 
     if not card_of(device).is_tuned:
-        return NOT_TUNED
+        return "its kernels need a Hopper GPU"
     try:
         load([Program("kernels/runtime/empty.cu", "empty", card_of(device), (), threads=32)])
     except (ImportError, OSError, RuntimeError) as error:

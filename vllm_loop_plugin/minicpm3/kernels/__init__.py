@@ -1,1 +1,1 @@
-"""What stands between MiniCPM3's projections and its attention: norm, rotation and cache write."""
+"""The steps between MiniCPM3's projections and its attention: RMSNorm, RoPE and cache write."""

@@ -11,7 +11,7 @@ class LayerTensors(NamedTuple):
     norm: Tensor  # [rank]
     eps: float
     cache: Tensor  # [blocks, block, rank + rope]
-    cache_scale: Tensor  # FP32 [], which divides what an FP8 cache is given
+    cache_scale: Tensor  # FP32 []: values are divided by it for an FP8 cache
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -20,15 +20,17 @@ from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 
 class LoopFp4Config(FourBitConfig):
-    """FP4 linear layers and experts get our methods, and layers in any other format vLLM's own."""
+    """FP4 linear layers and experts get the plugin's methods, and all other layers get vLLM's."""
 
     def __init__(self, dialect: Dialect) -> None:
         super().__init__()
         self._dialect = dialect
         self._ties_head = False
-        self.weight_block_size = dialect.config.get("weight_block_size")  # DeepSeek-V4 asks
+        self.weight_block_size = dialect.config.get("weight_block_size")  # DeepSeek-V4 reads it
         # Where only experts are FP4, one config of vLLM's serves all other layers.
-        self._stock = dialect.stock_config("", None) if isinstance(dialect, ExpertsOnly) else None
+        self._upstream = (
+            dialect.stock_config("", None) if isinstance(dialect, ExpertsOnly) else None
+        )
         if not isinstance(dialect, modelopt.ModelOpt):  # attention layers look for this
             self.kv_cache_scheme = dialect.config.get("kv_cache_scheme")
 
@@ -66,8 +68,8 @@ class LoopFp4Config(FourBitConfig):
     @override
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         super().apply_vllm_mapper(hf_to_vllm_mapper)
-        if self._stock is not None:
-            self._stock.apply_vllm_mapper(hf_to_vllm_mapper)
+        if self._upstream is not None:
+            self._upstream.apply_vllm_mapper(hf_to_vllm_mapper)
 
     @override
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
@@ -87,9 +89,9 @@ class LoopFp4Config(FourBitConfig):
                 self._on_disk.check(parts, is_quantized=False)
             if isinstance(scheme, Fp4Format):
                 return Fp4ExpertsMethod(scheme, layer)
-        elif self._stock is not None:
-            self._stock.packed_modules_mapping = self.packed_modules_mapping
-            return self._stock.get_quant_method(layer, prefix)
+        elif self._upstream is not None:
+            self._upstream.packed_modules_mapping = self.packed_modules_mapping
+            return self._upstream.get_quant_method(layer, prefix)
         elif isinstance(layer, ParallelLMHead) and self._ties_head:
             self._on_disk.check([prefix], is_quantized=False)
         elif isinstance(layer, LinearBase | ParallelLMHead):

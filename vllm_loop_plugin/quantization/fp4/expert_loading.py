@@ -1,4 +1,4 @@
-"""Loads one layer of FP4 experts: checks each tensor, cuts it for this rank, and notes it."""
+"""Loads one layer of FP4 experts: checks each tensor, and takes this rank's shard of it."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ _PLACES = {
 class ExpertLoader:
     """The parameters have vLLM's names, by which each model's own loader finds them.
 
-    Tensor parallelism cuts the width at the borders of blocks, so the last rank may have zeros.
+    Tensor parallelism splits the width between scale blocks, so the last rank may be zero-padded.
     """
 
     def __init__(self, layer: Any, fp4: Fp4Format, dtype: torch.dtype) -> None:
@@ -55,7 +55,9 @@ class ExpertLoader:
             if config.has_bias:
                 tensors["bias"] = torch.zeros(count, rows, dtype=dtype)
             self._required = list(tensors)
-            for kind in filter(None, (fp4.input_scale, "weight_scale_inv")):  # a place to land
+            for kind in filter(
+                None, (fp4.input_scale, "weight_scale_inv")
+            ):  # vLLM needs a parameter
                 tensors[kind] = torch.empty(0)
             for kind, tensor in tensors.items():
                 self._add(layer, stack, kind, tensor)
@@ -111,7 +113,7 @@ class ExpertLoader:
         return tensor[(slice(None),) * dim + (slice(self._rank * size, (self._rank + 1) * size),)]
 
     def finish(self, layer: Any, is_dummy: bool) -> tuple[Projection, Projection]:
-        """Takes the parameters off the layer, and returns gate and up, and down."""
+        """Takes the parameters off the layer, and returns the gate-up and down projections."""
         awaited = (
             (e, s, kind) for e in self._local_ids for s in _PLACES for kind in self._required
         )

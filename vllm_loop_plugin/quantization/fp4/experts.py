@@ -99,7 +99,7 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
         self._paths.ready(layer)
 
     def _trials(self, layer: Any, plain: Experts) -> list[tuple[Tensor, Routing, Tensor]]:
-        """Inputs for few tokens and for many, each with the reference's result."""
+        """Test inputs of one token and of many, each with the reference's result."""
         device, local_ids = plain.down.codes.device, layer.expert_map
         ids = torch.arange(layer.top_k, device=device)
         if local_ids is not None:  # this rank's experts first

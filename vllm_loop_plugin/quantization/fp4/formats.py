@@ -1,4 +1,4 @@
-"""FP4 formats on disk: their tensors, the checks on them, and the way to one plain weight."""
+"""FP4 formats on disk: the names of their tensors, and the checks on them."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm_loop_plugin.kernels.w4.fp4.reference import MXFP4_GROUP, NVFP4_GROUP
 
 REMEDY = "Check that the quantization config describes these weights, or download them again."
-# Tensors that change what a layer computes, in ways that the plugin does not.
+# Tensors that change what a layer computes, in ways that the plugin does not implement.
 UNSUPPORTED_TENSORS = {
     "pre_quant_scale": "NVFP4_AWQ",
     "svdquant_lora_a": "ModelOpt's SVDQuant",

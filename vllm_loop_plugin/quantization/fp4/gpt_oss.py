@@ -1,4 +1,4 @@
-"""gpt-oss under `loop_fp4`. Its own loader has no way to NVFP4's scales, and would drop them."""
+"""gpt-oss under `loop_fp4`. vLLM's loader for this model would drop NVFP4's scales."""
 
 import re
 from collections.abc import Iterable, Iterator

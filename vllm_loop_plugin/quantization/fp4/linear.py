@@ -56,8 +56,8 @@ class Fp4LinearMethod(LinearMethodBase):
         self._paths.wait_for(layer)
         choose_backend(self._context, can_be_w4a4=self.fp4.fp4_inputs)  # to refuse a flag early
         shape = (sum(output_partition_sizes), input_size_per_partition)
-        stock_loader = extra_weight_attrs["weight_loader"]
-        self._loader = Fp4Loader(layer, self.fp4, self._part_names, shape, input_size, stock_loader)
+        vllm_loader = extra_weight_attrs["weight_loader"]
+        self._loader = Fp4Loader(layer, self.fp4, self._part_names, shape, input_size, vllm_loader)
 
     @override
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -83,7 +83,7 @@ class Fp4LinearMethod(LinearMethodBase):
     def _prepare_and_prove(
         self, layer: Any, weight: reference.Fp4Weight, input_scale: float
     ) -> None:
-        """Compares some outputs of each shard, at more tokens than our few-token kernel takes."""
+        """Compares some outputs of each shard, at more tokens than the few-token kernel takes."""
         x = sample_inputs(_PROOF_SIZE, weight.shape[1], self._dtype, weight.codes.device)
         if self.backend is Backend.NATIVE:  # inputs beyond their calibrated range would be clipped
             x *= min(1.0, input_scale * _LARGEST_NVFP4 / 8)
@@ -99,7 +99,7 @@ class Fp4LinearMethod(LinearMethodBase):
             prove_backend(self.backend, self._part_names[0], got, expected)
 
     def _keep(self, layer: nn.Module, codes: Tensor, scales: Tensor, factors: Tensor) -> None:
-        # Under the checkpoint's names, by which vLLM offloads them and finds a layer's device.
+        # vLLM offloads parameters, and finds a layer's device, by the checkpoint's names.
         _set_parameters(layer, **{self.fp4.codes: codes}, weight_scale=scales, factors=factors)
 
     def _pack(self, layer: nn.Module, weight: reference.Fp4Weight) -> None:

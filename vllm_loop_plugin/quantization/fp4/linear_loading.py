@@ -19,9 +19,9 @@ from vllm_loop_plugin.quantization.fp4.formats import (
 
 
 class Fp4Loader:
-    """vLLM's own loader cuts and places the rows, for fused layers and tensor parallel alike.
+    """vLLM's own loader shards and places the rows, for fused layers and for tensor parallelism.
 
-    A global scale goes through it too, repeated for each row. So each shard keeps its own.
+    A global scale is repeated for each row and loaded in the same way, so each shard keeps its own.
     """
 
     def __init__(
@@ -31,9 +31,9 @@ class Fp4Loader:
         part_names: list[str],
         local_shape: tuple[int, int],
         inputs: int,
-        stock_loader: Callable[..., None],
+        vllm_loader: Callable[..., None],
     ) -> None:
-        self._fp4, self._part_names, self._stock_loader = fp4, part_names, stock_loader
+        self._fp4, self._part_names, self._vllm_loader = fp4, part_names, vllm_loader
         self._inputs, self._rows = inputs, shard_rows(layer)
         self.input_scales: list[float] = []
 
@@ -52,7 +52,7 @@ class Fp4Loader:
         required = filter(None, (fp4.codes, "weight_scale", fp4.global_scale))
         self._awaited = {kind: set(self._rows) for kind in required}
         self._optional = list(filter(None, (fp4.input_scale, *UNSUPPORTED_TENSORS)))
-        for kind in self._optional:  # a place to land
+        for kind in self._optional:  # vLLM needs a parameter for every stored tensor
             self._add(layer, kind, (0,), torch.float32, {})
 
     def _add(
@@ -93,7 +93,7 @@ class Fp4Loader:
             check = fp4.check_codes if kind == fp4.codes else fp4.check_scales
             tensor = check(name, tensor, sum(rows), self._inputs)
         for shard, piece in zip(shards, tensor.split(rows), strict=True):
-            self._stock_loader(parameter, piece, *([] if shard is None else [shard]))
+            self._vllm_loader(parameter, piece, *([] if shard is None else [shard]))
             self._awaited[kind].discard(shard)
 
     def finish(self, layer: Any, is_dummy: bool) -> Fp4Weight:

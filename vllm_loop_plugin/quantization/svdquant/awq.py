@@ -34,17 +34,17 @@ def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Weight:
 
 
 class AwqLinearMethod(LinearMethodBase):
-    """One for each layer. vLLM's method makes and loads it, and runs it if ours cannot compile."""
+    """One for each layer. vLLM's method creates and loads the layer, and is the fallback."""
 
     one_block_per_sm = False  # as for `Fp4LinearMethod`
 
-    def __init__(self, stock: Any) -> None:
-        self._stock, self._runs_kernels = stock, True
+    def __init__(self, upstream: Any) -> None:
+        self._upstream, self._runs_kernels = upstream, True
         self._vllm_config = get_current_vllm_config()
 
     @override
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
-        self._stock.create_weights(*args, **kwargs)
+        self._upstream.create_weights(*args, **kwargs)
 
     @override
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -55,9 +55,9 @@ class AwqLinearMethod(LinearMethodBase):
             compile_kernels(shape, weight.codes.device, batch_invariant=False)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing
             tuned_paths(self._vllm_config).choose(_PATH, f"they do not work here ({error})")
-            add_to_compile_key(self._vllm_config, "stock AWQ")
+            add_to_compile_key(self._vllm_config, "upstream AWQ")
             self._runs_kernels = False
-            self._stock.process_weights_after_loading(layer)
+            self._upstream.process_weights_after_loading(layer)
             return
         packed = layout.pack(weight, dtype)
         # vLLM offloads a parameter, and finds a layer's device, by the name that it had.
@@ -69,13 +69,13 @@ class AwqLinearMethod(LinearMethodBase):
     @override
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self._runs_kernels:
-            return self._stock.apply(layer, x, bias)
+            return self._upstream.apply(layer, x, bias)
         weight = (self._outputs, layer.qweight, layer.scales)
         return svdquant_linear(x, *weight, bias=bias, one_block_per_sm=self.one_block_per_sm)
 
 
 def take_over_awq_layers(model: nn.Module, vllm_config: Any) -> None:
-    """Before loading. Ours replace vLLM's kernels only where they were measured faster."""
+    """Call it before loading. It replaces vLLM's kernels only where that measured faster."""
     config = vllm_config.model_config
     if "awq" not in str(config.quantization) and quant_method(config.hf_config) != "awq":
         return

@@ -54,7 +54,7 @@ class NunchakuConfig(FourBitConfig):
             if self._format.scheme(*self._on_disk.names(f"{prefix}.0.{layer.ckpt_down_proj_name}")):
                 raise ValueError(
                     f"The quantization config covers the experts {prefix}, which {NUNCHAKU} cannot "
-                    "run. Keep them dense, and list them in quantization_config.ignore."
+                    "run. Keep them unquantized, and list them in quantization_config.ignore."
                 )
             return None
         if not isinstance(layer, LinearBase):
@@ -65,7 +65,7 @@ class NunchakuConfig(FourBitConfig):
         for part in parts:
             self._check(part, scheme, layer.has_bias)
         if scheme is None:
-            self._check_dense(parts)
+            self._check_unquantized(parts)
             return UnquantizedLinearMethod()
         names = [self._on_disk.names(part)[-1] for part in parts]
         return NunchakuLinearMethod(scheme, self._format.rank, names)
@@ -73,23 +73,25 @@ class NunchakuConfig(FourBitConfig):
     def _scheme(self, prefix: str, parts: list[str]) -> Scheme | None:
         schemes = {part: self._format.scheme(*self._on_disk.names(part)) for part in parts}
         if len(set(schemes.values())) > 1:
-            kinds = ", ".join(f"{p} is {s.value if s else 'dense'}" for p, s in schemes.items())
+            kinds = ", ".join(
+                f"{p} is {s.value if s else 'unquantized'}" for p, s in schemes.items()
+            )
             raise split_layer(prefix, kinds)
         return schemes[parts[0]]
 
     def _check(self, part: str, scheme: Scheme | None, has_bias: bool = False) -> None:
-        """Finds what the names of the tensors show, before any of them is read."""
+        """Checks the names of a layer's tensors, before any of them is read."""
         name, kinds = self._on_disk.names(part)[-1], self._on_disk.kinds(part)
         if scheme is not None and kinds:
             check_kinds(name, kinds, scheme, has_bias)
         elif "qweight" in kinds:
             raise ValueError(
-                f"The checkpoint has {name}.qweight, but that layer is dense: the config ignores "
-                f"it, or it is no linear layer of the decoder. {REMEDY}"
+                f"The checkpoint has {name}.qweight, but that layer is unquantized: the config "
+                f"ignores it, or it is no linear layer of the decoder. {REMEDY}"
             )
 
-    def _check_dense(self, parts: list[str]) -> None:
-        """vLLM would leave a weight unset. Only of a listed layer is the name on disk certain."""
+    def _check_unquantized(self, parts: list[str]) -> None:
+        """vLLM would leave a missing weight unset. Only a listed layer's name on disk is known."""
         for part in filter(is_in_decoder, parts) if self._on_disk.has_tensors else ():
             listed = set(self._on_disk.names(part)) & set(self._format.ignore)
             if listed and "weight" not in self._on_disk.kinds(part):

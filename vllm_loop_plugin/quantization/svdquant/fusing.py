@@ -1,4 +1,4 @@
-"""Joins the shards of a fused layer, such as q, k and v, into as few products as they allow."""
+"""Joins the shards of a fused layer, such as q, k and v, into as few GEMMs as possible."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 def _stack(weights: list[Weight]) -> Weight:
-    """Weights that share their smoothing, as one. Branches that differ stand side by side."""
+    """Stacks weights that share their smoothing. Differing low-rank parts add up their ranks."""
     first = weights[0]
     stacked: dict[str, Any] = {
         name: torch.cat([getattr(each, name) for each in weights])
@@ -28,7 +28,7 @@ def _stack(weights: list[Weight]) -> Weight:
 
 
 def joined(shards: list[Weight]) -> list[Weight]:
-    """As few weights as can give the outputs of these, in order."""
+    """Stacks each run of adjacent shards that share their smoothing."""
     runs = [[shards[0]]]
     for shard in shards[1:]:
         if _is_same(shard.smoothing, runs[-1][0].smoothing):

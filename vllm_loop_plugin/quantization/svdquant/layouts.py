@@ -48,7 +48,7 @@ def svdquant_layouts(n: int, k: int, rank: int, is_fp4: bool) -> dict[str, Layou
     def vector(size: int, padded: int) -> Layout:
         return Layout((padded,), (padded,), (size,), (padded // 16, 4, 2, 2), (0, 2, 1, 3), fill=1)
 
-    def branch(padded: int) -> tuple[int, ...]:
+    def low_rank(padded: int) -> tuple[int, ...]:
         return (padded // 16, ranks // 16, 8, 4, 2, 2, 2)
 
     codes = ((*tiles, 8, 8, 4, 2, 2, 8), (0, 2, 5, 3, 1, 6, 4, 7))
@@ -58,8 +58,8 @@ def svdquant_layouts(n: int, k: int, rank: int, is_fp4: bool) -> dict[str, Layou
         if is_fp4
         else ((*tiles, 8, 4, 2, 2), (0, 2, 4, 3, 5, 1))
     )
-    down = (branch(inputs), (1, 4, 2, 0, 5, 3, 6))
-    up = (branch(rows), (0, 4, 2, 1, 5, 3, 6))
+    down = (low_rank(inputs), (1, 4, 2, 0, 5, 3, 6))
+    up = (low_rank(rows), (0, 4, 2, 1, 5, 3, 6))
     return {
         "qweight": Layout((rows, inputs), (rows, inputs), (n, k), *codes),
         "wscales": Layout(*scale_shapes, *scales, fill=1),

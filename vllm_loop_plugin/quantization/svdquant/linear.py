@@ -38,7 +38,7 @@ class NunchakuLinearMethod(LinearMethodBase):
         self.checks_its_tensors = True  # so `expected_tensors` leaves their shapes open
         self._vllm_config = get_current_vllm_config()
         bits = Settings.of(self._vllm_config.additional_config).svdquant_activation_bits
-        # Latent attention reads this layer's matrix off its product with an identity.
+        # Latent attention reads this layer's matrix by multiplying it with an identity.
         is_read_back = part_names[0].endswith(".kv_b_proj")
         if is_read_back and scheme is Scheme.UNSIGNED_INT4:
             raise ValueError(
@@ -54,7 +54,7 @@ class NunchakuLinearMethod(LinearMethodBase):
         self._rounds = bits == 4 and not scheme.is_awq and not is_read_back
         self._is_shifted = self._rounds and scheme is Scheme.UNSIGNED_INT4
         self._adds_shift = not self._rounds and scheme is Scheme.UNSIGNED_INT4
-        self._layout: list[tuple[int, int]] = []  # outputs and rank of each product
+        self._layout: list[tuple[int, int]] = []  # outputs and rank of each GEMM
         self._paths = join_engine(self, self._vllm_config)
 
     @override
@@ -91,7 +91,7 @@ class NunchakuLinearMethod(LinearMethodBase):
         if before and before != self._layout:
             raise ValueError(
                 f"{self._part_names[0]} was reloaded with projections that share their smoothing "
-                "or branch in another way. Restart the engine on the new checkpoint."
+                "or `proj_down` in another way. Restart the engine on the new checkpoint."
             )
         if self._adds_shift:
             self._keep_shift(layer, weights)
@@ -109,9 +109,9 @@ class NunchakuLinearMethod(LinearMethodBase):
         self._paths.ready(layer)
 
     def _keep_shift(self, layer: Any, weights: list[reference.Weight]) -> None:
-        """To 16-bit activations the shift only adds a constant, which the bias mostly cancels.
+        """With 16-bit activations the shift only adds a constant, which the bias mostly cancels.
 
-        Their sum is made here, in FP32. A kernel reads its bias before the launch ahead of it has
+        Their sum is made here, in FP32. A kernel reads its bias before the previous kernel has
         ended, so `apply` must not compute one.
         """
         zeros = layer.bias.new_zeros(self._inputs, dtype=torch.float32)
@@ -127,7 +127,7 @@ class NunchakuLinearMethod(LinearMethodBase):
                 spec = layout.spec_of(weight, self._dtype, rounds=self._rounds)
                 spec = spec._replace(one_block_per_sm=self.one_block_per_sm)
                 compile_kernels(spec, weight.codes.device, batch_invariant=self._is_invariant)
-        except (ImportError, RuntimeError) as error:  # NVRTC may be missing, or older than the card
+        except (ImportError, RuntimeError) as error:  # NVRTC may be missing, or older than the GPU
             self.runs_kernels, self._why_not = False, f"they do not work here ({error})"
 
     def _keep(self, layer: Any, part: int, weight: reference.Weight) -> None:

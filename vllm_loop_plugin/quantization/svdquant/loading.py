@@ -1,4 +1,4 @@
-"""Loads one layer: unpacks each tensor as it arrives, and only then cuts and places it."""
+"""Loads one layer: unpacks each tensor as it arrives, and only then shards it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +21,7 @@ _OUTER_SCALES = ("wtscale", "wcscales")
 
 
 class NunchakuLoader:
-    """The parameters hold plain tensors, so that vLLM's own loader can cut them for each rank."""
+    """The parameters hold plain tensors, so that vLLM's own loader can shard them."""
 
     def __init__(
         self,
@@ -31,10 +31,10 @@ class NunchakuLoader:
         part_names: list[str],
         widths: list[int],
         local_inputs: int,
-        stock_loader: Callable[..., None],
+        vllm_loader: Callable[..., None],
     ) -> None:
         self._scheme, self._rank, self._part_names = scheme, rank, part_names
-        self._stock_loader, self._rows, self._widths = stock_loader, shard_rows(layer), widths
+        self._vllm_loader, self._rows, self._widths = vllm_loader, shard_rows(layer), widths
         self._inputs, self._local_inputs, self._dtype = (
             layer.input_size,
             local_inputs,
@@ -63,7 +63,7 @@ class NunchakuLoader:
         }
         self._names = [name for name in tensors.known_names(scheme) if name != "bias"]
         self._kinds = [name for name in self._names if name in plain]
-        for name in self._names:  # the others only need a place to land
+        for name in self._names:  # vLLM needs a parameter even for a tensor that is not kept
             shape, kind_of_number, dims = plain.get(name, ((0,), dtype, {}))
             layer.register_parameter(name, self._new(layer, name, shape, kind_of_number, dims))
         self._claim_bias(layer, self._new(layer, "bias", (n,), dtype, by_row))
@@ -85,18 +85,20 @@ class NunchakuLoader:
 
     @staticmethod
     def _claim_bias(layer: Any, bias: Any) -> None:
-        """A layer makes its bias last, and asks no method. But the stored one is permuted, and
-        vLLM would drop it unseen where there is none, so the layer gets `bias` for that.
+        """Routes the bias through this loader, since Nunchaku stores it permuted.
+
+        vLLM registers a bias after `create_weights`. If the layer has none, it gets `bias`, so that
+        a stored one is checked instead of being dropped in silence.
         """
 
-        def register_once(name: str, stock: nn.Parameter | None) -> None:
+        def register_once(name: str, own: nn.Parameter | None) -> None:
             assert name == "bias", name
             del layer.register_parameter
-            layer.register_parameter(name, bias if stock is None else stock)
+            layer.register_parameter(name, bias if own is None else own)
 
         layer.register_parameter = register_once
         if layer.has_bias:
-            layer.weight_loader = bias.weight_loader  # which it gives to its own
+            layer.weight_loader = bias.weight_loader  # the layer passes this on to its own bias
 
     def _module(self, shard: Any) -> str:
         return module_of_shard(shard, self._rows, self._part_names)
@@ -132,11 +134,11 @@ class NunchakuLoader:
         else:
             pieces = (values.expand(sum(rows)) if kind == "wtscale" else values).split(rows)
             for shard, piece in zip(shards, pieces, strict=True):
-                self._stock_loader(parameter, piece, *([] if shard is None else [shard]))
+                self._vllm_loader(parameter, piece, *([] if shard is None else [shard]))
         self._arrived |= {(kind, shard) for shard in shards}
 
     def finish(self, layer: Any, is_dummy: bool) -> list[Weight]:
-        """Takes the parameters off the layer, but for a real bias.
+        """Takes the parameters off the layer, except for a real bias.
 
         Returns its outputs in order, as one weight for each smoothing among the shards.
         """
@@ -165,7 +167,7 @@ class NunchakuLoader:
 
 
 def _fill_for_dummy(loaded: dict[str, Tensor], inputs: int) -> None:
-    """vLLM fills floats with values around zero, and gives each shard a branch of its own."""
+    """vLLM fills floats with values around zero, and gives each shard its own `proj_down`."""
     loaded["qweight"].view(torch.uint8).random_(256)
     scale = 0.01 * inputs**-0.5
     values = {"wscales": 1 if "wtscale" in loaded else scale, "wzeros": -7.5 * scale}

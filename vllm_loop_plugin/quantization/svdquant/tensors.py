@@ -1,4 +1,4 @@
-"""A layer's stored tensors: their names and checks, and to and from a `Weight`, bit for bit."""
+"""A layer's stored tensors: names, checks, and exact conversion to and from a `Weight`."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -44,7 +44,7 @@ def check_kinds(module: str, names: Collection[str], scheme: Scheme, has_bias: b
     bias = ("bias",) if has_bias or scheme is Scheme.UNSIGNED_INT4 else ()
     for kind in (*_required(scheme), *bias):
         if kind not in kinds:
-            hint = " If the layer is dense, list it in quantization_config.ignore."
+            hint = " If the layer is unquantized, list it in quantization_config.ignore."
             raise ValueError(
                 f"The checkpoint lacks {module}.{kind}, which {scheme.value} needs. {REMEDY}"
                 + (hint if "weight" in kinds else "")
@@ -84,7 +84,7 @@ def check_sizes(module: str, scheme: Scheme, n: int, k: int) -> None:
     if scheme.is_awq and not awq_can_hold(n, k):
         raise ValueError(
             f"{module} has {n} outputs and {k} inputs, but AWQ holds only multiples of 4 and "
-            f"{INT4_GROUP}. Keep the layer dense, and list it in quantization_config.ignore."
+            f"{INT4_GROUP}. Keep the layer unquantized, and list it in quantization_config.ignore."
         )
 
 
@@ -162,7 +162,7 @@ def pack(weight: Weight) -> dict[str, Tensor]:
             values["smooth_factor"] = weight.smoothing
     else:
         if weight.smoothing is None or weight.down is None or weight.up is None:
-            raise ValueError("An SVDQuant layer needs smoothing and a branch, if only of rank 0.")
+            raise ValueError("An SVDQuant layer needs smoothing, down and up, if only of rank 0.")
         layouts, dtype = svdquant_layouts(n, k, weight.rank, weight.is_fp4), weight.smoothing.dtype
         values |= dict.fromkeys(("smooth_factor", "smooth_factor_orig"), weight.smoothing)
         values |= {"proj_down": weight.down, "proj_up": weight.up}

@@ -1,4 +1,4 @@
-"""vLLM's Qwen3-MoE, with a path of fewer kernels for steps of few rows."""
+"""vLLM's Qwen3-MoE, with fused kernels for steps of a few tokens."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ class Backbone(Qwen3MoeModel):
         self._can_fuse = False
 
     def fuse_if_possible(self) -> None:
-        """Once the weights are loaded."""
+        """Call it once the weights are loaded."""
         why_not = self._why_not_fusable() or self._find_fault()
         self._can_fuse = tuned_paths(self._engine_config).choose("fused backbone", why_not)
 
@@ -112,7 +112,7 @@ class Backbone(Qwen3MoeModel):
         )
 
     def _find_fault(self) -> str | None:
-        """Our kernels read vLLM's rotary table and experts. Compares the two on one layer."""
+        """The fused kernels read vLLM's RoPE table and experts. Checks them on one layer."""
         layer, attn, rows = self.layers[0], self.layers[0].self_attn, _MOST_EXPERT_ROWS
         like, widths = self.norm.weight, (self.config.hidden_size, attn.q_size + 2 * attn.kv_size)
         generator = torch.Generator(like.device).manual_seed(0)

@@ -1,4 +1,4 @@
-"""When our kernels may read a module's weights in place of its layers, and how they take them."""
+"""Decides whether fused kernels can replace vLLM's layers, and collects their operands."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +17,7 @@ def is_plain(layer: Any) -> bool:
 
 
 def why_not_fusable(modules: Iterable[Any], vllm_config: Any) -> str | None:
-    """Why `linear.linear` cannot stand for each linear layer among them, if it cannot."""
+    """Why the few-token kernel cannot run the linear layers among `modules`, if it cannot."""
     layers = [module for module in modules if isinstance(module, LinearBase)]
     if reason := why_no_cuda_kernels(vllm_config):
         return reason

@@ -1,4 +1,4 @@
-"""The Talker's modules, named as in the checkpoint. `state.py` runs them frame by frame."""
+"""The Talker's modules, named as in the checkpoint. `engine/state.py` runs them frame by frame."""
 
 import copy
 from collections.abc import Iterable
@@ -35,7 +35,7 @@ _RENAMES = WeightsMapper(
 
 
 class Projection(nn.Module):
-    """From the Thinker's width to the Talker's."""
+    """Projects from the Thinker's hidden size to the Talker's."""
 
     def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class Qwen3OmniTalkerForSpeech(nn.Module, SupportsMRoPE, SupportsQuant):
         self.talker = Talker(vllm_config, "talker")
         self.logits_processor = LogitsProcessor(config.vocab_size)
         self._audit = TensorAudit(self, vllm_config, _RENAMES, "talker.", unused=())
-        # The last step's states at `capture_layers`, where a CUDA graph leaves them too.
+        # The last step's states at `capture_layers`. A fixed buffer, so CUDA graphs can write it.
         layers = len(self.talker.model.aux_hidden_state_layers)
         rows = vllm_config.scheduler_config.max_num_batched_tokens
         self.captured = torch.zeros(layers, rows, config.hidden_size)
@@ -127,6 +127,6 @@ class Qwen3OmniTalkerForSpeech(nn.Module, SupportsMRoPE, SupportsQuant):
         return self.logits_processor(self.talker.codec_head, hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
-        ours = ((renamed, tensor) for name, tensor in weights if (renamed := talker_name(name)))
+        own = ((renamed, tensor) for name, tensor in weights if (renamed := talker_name(name)))
         loader = AutoWeightsLoader(self)
-        return self._audit.load(lambda each: loader.load_weights(each, mapper=_RENAMES), ours)
+        return self._audit.load(lambda each: loader.load_weights(each, mapper=_RENAMES), own)

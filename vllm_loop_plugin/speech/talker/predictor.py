@@ -1,4 +1,4 @@
-"""The small transformer that gives a frame's other codes, one pass for each."""
+"""The small transformer that predicts a frame's codes after the first, in one pass each."""
 
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -49,7 +49,7 @@ class FrameAttention(nn.Module):
     def forward(
         self, qkv: torch.Tensor, start: int, cache: torch.Tensor, angles: torch.Tensor
     ) -> torch.Tensor:
-        """What lies between the two projections."""
+        """The attention between the QKV projection and the output projection."""
         return self._attend(qkv, start, cache, angles, head_norms_of(self))
 
 
@@ -78,7 +78,7 @@ class PredictorLayer(nn.Module):
     def fused(
         self, x: torch.Tensor, start: int, cache: torch.Tensor, angles: torch.Tensor
     ) -> torch.Tensor:
-        """The same in five kernels."""
+        """Computes `forward` in five kernels."""
         attn, mlp = self.self_attn, self.mlp
         qkv = linear(x, attn.qkv_proj.weight, Fusion(norm=norm_of(self.input_layernorm)))
         attended = attn(qkv, start, cache, angles)
@@ -121,7 +121,7 @@ class CodePredictor(nn.Module):
     def forward(
         self, x: torch.Tensor, start: int, cache: torch.Tensor, can_fuse: bool
     ) -> torch.Tensor:
-        """`x` is [positions from `start` * requests, hidden]. Returns the last one's logits."""
+        """`x` is [positions from `start` * requests, hidden]. Returns the logits at the end."""
         requests, is_fused = cache.shape[2], can_fuse and len(x) <= MOST_TOKENS
         head = self.lm_head[start + len(x) // requests - 2]
         for layer, layer_cache in zip(self.model.layers, cache, strict=True):

@@ -26,7 +26,7 @@ def variant(shape: Shape, top_k: int, card: Card, *, is_down: bool) -> tuple[Pro
 
 
 def mix(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
-    """The first call compiles. Ids are int32."""
+    """The first call compiles the kernels. `routing.ids` must be int32."""
     top_k, hidden, width = routing.ids.shape[1], experts.hidden, experts.width
     inner, total = x.new_empty(len(x) * top_k, width), torch.empty_like(x)
     for y, inputs, projection, n in (

@@ -1,4 +1,4 @@
-"""Both products on Humming, which gathers each expert's tokens by an index."""
+"""Both GEMMs on Humming, which gathers each expert's tokens by an index."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from vllm_loop_plugin.kernels.w4.fp4.reference import Fp4Weight
 
 
 def pack(experts: Experts, dtype: torch.dtype) -> Experts:
-    """Uses up `experts`."""
+    """Packs in place, and leaves the tensors of `experts` empty."""
     (gate_up,), (down,) = (
         pack_in_slabs(lambda slab: [_pack(slab, dtype)], projection) for projection in experts[:2]
     )

@@ -1,4 +1,4 @@
-"""Both products on vLLM's Marlin, with sizes padded to its tiles."""
+"""Both GEMMs on vLLM's Marlin, with sizes padded to its tiles."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +16,7 @@ PAD_HIDDEN, PAD_WIDTH = 256, 128
 
 
 def loses_scales(projection: Projection, dtype: torch.dtype) -> bool:
-    """Whether NVFP4 has a scale that Marlin takes as zero: below 2^-6, after a lift in BF16."""
+    """Whether NVFP4 has a scale that Marlin takes as zero: below 2^-6, after BF16's rescaling."""
     scales = projection.scales.unique().view(torch.float8_e4m3fn).float()
     scales = scales[scales != 0]
     if len(scales) == 0:
@@ -26,7 +26,7 @@ def loses_scales(projection: Projection, dtype: torch.dtype) -> bool:
 
 
 def _padded(projection: Projection, group: int, rows: int, inputs: int) -> list[Tensor]:
-    """Zero codes with finite scales."""
+    """Pads with zero codes, whose scales are finite."""
     return [
         pad(tensor, (0, inputs // per_byte - tensor.shape[2], 0, rows - tensor.shape[1]))
         for tensor, per_byte in ((projection.codes, 2), (projection.scales, group))
@@ -34,7 +34,7 @@ def _padded(projection: Projection, group: int, rows: int, inputs: int) -> list[
 
 
 def pack(experts: Experts, dtype: torch.dtype) -> Experts:
-    """Uses up `experts`."""
+    """Packs in place, and leaves the tensors of `experts` empty."""
 
     def pack_slab(gate_up: Projection, down: Projection) -> tuple[Projection, Projection]:
         return _pack(experts._replace(gate_up=gate_up, down=down), dtype)[:2]
@@ -45,7 +45,7 @@ def pack(experts: Experts, dtype: torch.dtype) -> Experts:
 
 def _pack(experts: Experts, dtype: torch.dtype) -> Experts:
     """`common_factors` become the global scales as Marlin wants them, and `factors` the rest."""
-    from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4 as stock
+    from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4 as upstream
 
     gate_up, down, group = experts.gate_up, experts.down, experts.group
     hidden = experts.hidden + -experts.hidden % PAD_HIDDEN
@@ -55,7 +55,7 @@ def _pack(experts: Experts, dtype: torch.dtype) -> Experts:
     sizes = {"hidden_size": hidden, "intermediate_size_per_partition": width}
     layer: Any = SimpleNamespace(num_experts=len(w13), params_dtype=dtype, **sizes)
     if group != NVFP4_GROUP:
-        w13, w2, w13_scale, w2_scale, *_ = stock.prepare_moe_mxfp4_layer_for_marlin(
+        w13, w2, w13_scale, w2_scale, *_ = upstream.prepare_moe_mxfp4_layer_for_marlin(
             layer, w13, w2, w13_scale, w2_scale, None, None
         )
         gate_up = gate_up._replace(codes=w13, scales=w13_scale)
@@ -63,8 +63,10 @@ def _pack(experts: Experts, dtype: torch.dtype) -> Experts:
 
     first, second = gate_up.smallest_factors(), down.smallest_factors()
     w13_scale, w2_scale = (scales.view(torch.float8_e4m3fn) for scales in (w13_scale, w2_scale))
-    w13, w13_scale, w13_global, w2, w2_scale, w2_global = stock.prepare_nvfp4_moe_layer_for_marlin(
-        layer, w13, w13_scale, first, w2, w2_scale, second, is_act_and_mul=True
+    w13, w13_scale, w13_global, w2, w2_scale, w2_global = (
+        upstream.prepare_nvfp4_moe_layer_for_marlin(
+            layer, w13, w13_scale, first, w2, w2_scale, second, is_act_and_mul=True
+        )
     )
     return experts._replace(
         gate_up=Projection(
@@ -92,7 +94,7 @@ def mix(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
         w2_scale=down.scales,
         global_scale1=gate_up.common_factors,
         global_scale2=down.common_factors,
-        topk_weights=torch.ones_like(routing.weights),  # they come after the bias
+        topk_weights=torch.ones_like(routing.weights),  # `glue` applies them after the bias
         topk_ids=routing.ids,
         quant_type_id=scalar_types.float4_e2m1f.id,
         global_num_experts=-1 if routing.local_ids is None else len(routing.local_ids),

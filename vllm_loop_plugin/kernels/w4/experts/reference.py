@@ -33,12 +33,12 @@ class Projection(NamedTuple):
     common_factors: Tensor | None = None
 
     def smallest_factors(self) -> Tensor:
-        """What a kernel should apply. With any larger one, some outputs could overflow FP16."""
+        """Each expert's common factor. With a larger one, some outputs could overflow FP16."""
         return self.factors.where(self.factors > 0, torch.inf).amin(1).nan_to_num(posinf=1.0)
 
 
 class Experts(NamedTuple):
-    gate_up: Projection  # even outputs are gates, odd ones go with them
+    gate_up: Projection  # even outputs are gates, odd ones are the up projection
     down: Projection
     activation: Activation
     hidden: int

@@ -20,7 +20,7 @@ def _room_for(part: Tensor, source: Tensor | None, experts: int) -> Tensor:
 def pack_in_slabs(
     pack: Callable[..., Sequence[Projection]], *projections: Projection
 ) -> list[Projection]:
-    """`pack(*projections)`. It uses up its arguments: their tensors are left empty."""
+    """`pack(*projections)`, reusing their memory. Their tensors are left empty."""
     experts, sources = len(projections[0].codes), list(chain(*projections))
     size = -(-experts // _SLABS)
     targets: list[Tensor | None] = []

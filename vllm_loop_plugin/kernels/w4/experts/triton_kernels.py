@@ -1,4 +1,4 @@
-"""What follows each product: the rest of the factors, the bias, and the activation or the sum."""
+"""What follows each GEMM: the remaining factors, the bias, and the activation or the sum."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ def _local_expert(ids_ptr, local_ids_ptr, pair):
 
 @triton.jit
 def _finish(row_ptr, factors_ptr, bias_ptr, expert, column, N: tl.constexpr, PARTS: tl.constexpr):
-    """Zeros past the true width, and for an expert that is not here: its row was never written."""
+    """Zeros past the true width, and for an expert of another rank, whose row was never written."""
     mask, index = (column < N) & (expert >= 0), tl.maximum(expert, 0)
     factors = tl.load(factors_ptr + index * PARTS + column % PARTS)
     values = tl.load(row_ptr + column, mask, 0.0).to(tl.float32) * factors

@@ -1,6 +1,6 @@
 """Linear layers with FP4 weights and 16-bit activations.
 
-`reference` describes a weight and specifies the product. `humming_layout` packs a weight for
+`reference` describes a weight and specifies the GEMM. `humming_layout` packs a weight for
 a GPU, and `linear` multiplies by it: with `few_tokens` and `many_tokens` on Hopper, and with
-Humming between the two and on other cards.
+Humming at token counts between those two and on other GPUs.
 """

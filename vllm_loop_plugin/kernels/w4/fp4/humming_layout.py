@@ -102,7 +102,7 @@ def new_locks(device: torch.device) -> Tensor:
 
 
 def with_plain_scales(weight: Fp4Weight, dtype: torch.dtype) -> Fp4Weight:
-    """The same values, with only such scales as the kernels decode exactly."""
+    """The same values, with scales that the kernels decode exactly."""
     if weight.group == NVFP4_GROUP:
         return _with_positive_scales(weight)
     return _with_scales_in_window(weight, dtype)

@@ -1,4 +1,4 @@
-"""The plain description of an FP4 weight, and its product in PyTorch."""
+"""The plain description of an FP4 weight, and its GEMM in PyTorch."""
 
 from dataclasses import dataclass
 

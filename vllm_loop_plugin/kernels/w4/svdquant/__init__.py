@@ -1,6 +1,6 @@
-"""Linear layers with 4-bit weights in groups, and optional offsets, smoothing and low-rank branch.
+"""Linear layers with 4-bit weights and optional offsets, smoothing and low-rank correction.
 
-`reference` describes a weight and specifies the product. `layout` packs a weight for a GPU, and
-`linear` multiplies by it: with `few_tokens`, with `many_tokens` on Hopper, and with `dense` for
-the most. `prepare` makes their inputs where they do not smooth and project down by themselves.
+`reference` describes a weight and specifies the GEMM. `layout` packs a weight for a GPU. `linear`
+multiplies by it with `few_tokens`, `many_tokens` or `via_cublas`, by the number of tokens.
+`prepare` smooths, rounds and projects the inputs for the kernels that do not do so themselves.
 """

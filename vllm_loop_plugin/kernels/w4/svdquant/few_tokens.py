@@ -53,14 +53,14 @@ def _schedule_without_clusters(layer: LayerSpec, card: Card, tokens: int) -> Sch
 
 @functools.cache
 def plan(layer: LayerSpec, card: Card, size: int, fusion: Defines = _PLAIN) -> KernelPlan:
-    choose = _schedule_with_clusters if card.has_clusters else _schedule_without_clusters
+    choose = _schedule_with_clusters if card.has("clusters") else _schedule_without_clusters
     schedule = choose(layer, card, min(size, MOST_TOKENS))
     blocks, shared, producers = schedule.blocks(layer.shape), _shared_bytes(layer, schedule), 0
     if layer.rank and not layer.rounds:  # producers come in whole clusters
         has_room = blocks + MOST_PRODUCERS <= card.sms
         producers = max(MOST_PRODUCERS if has_room else MOST_PRODUCERS // 2, schedule.split)
     blocks += producers
-    if card.has_pdl and (layer.one_block_per_sm or layer.rounds):  # `prepare` occupies SMs too
+    if card.has("pdl") and (layer.one_block_per_sm or layer.rounds):  # `prepare` occupies SMs too
         shared = max(shared, shared_bytes_for_one_block_per_sm(card, blocks, schedule.split))
     before = prepare.plan(layer, card, MOST_TOKENS) if layer.rounds else None
     slices = before.blocks if before else max(producers, 1)

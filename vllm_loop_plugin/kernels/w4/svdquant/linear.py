@@ -14,18 +14,18 @@ from vllm_loop_plugin.kernels.w4.svdquant import few_tokens, layout, many_tokens
 from vllm_loop_plugin.kernels.w4.svdquant.layout import Codes, LayerSpec, Packed
 from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight
 
-# A call takes the plan for the first of these that holds its tokens, or else for the last.
+# A call uses the plan for the smallest of these sizes that holds its tokens, or else the largest.
 SIZES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _INVARIANT_SIZE = 256
 
 
 def choose_kernel(layer: LayerSpec, card: Card, size: int, *, batch_invariant: bool) -> ModuleType:
     if batch_invariant:  # cuBLAS adds in an order that depends on the number of tokens
-        return many_tokens if card.has_wgmma else few_tokens
-    if size <= (32 if card.has_wgmma else 128):
+        return many_tokens if card.has("wgmma") else few_tokens
+    if size <= (32 if card.has("wgmma") else 128):
         return few_tokens
     is_thin = layer.n <= 128 and size > 64 and not layer.rounds  # `prepare` would take longest
-    return many_tokens if card.has_wgmma and size <= 1024 and not is_thin else via_cublas
+    return many_tokens if card.has("wgmma") and size <= 1024 and not is_thin else via_cublas
 
 
 def programs_for(layer: LayerSpec, card: Card, *, batch_invariant: bool = False) -> set[Program]:

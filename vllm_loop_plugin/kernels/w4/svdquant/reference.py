@@ -1,4 +1,4 @@
-"""The plain description of an SVDQuant or AWQ weight, and its product in PyTorch."""
+"""The plain description of an SVDQuant or AWQ weight, and its GEMM in PyTorch."""
 
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ from vllm_loop_plugin.kernels.w4.fp4.reference import E2M1, NVFP4_GROUP
 INT4_GROUP = 64
 UNSIGNED_SHIFT = 0.171875  # lifts every output of a GELU above zero
 E4M3_MAX = 448.0
-BY_OUTPUT = ("codes", "scales", "offsets", "factors", "up", "bias")  # a row for each
+BY_OUTPUT = ("codes", "scales", "offsets", "factors", "up", "bias")  # with a row for each output
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Weight:
 
     Wq[n, k] = (value(code[n, k]) * scale[n, k // group] + offset[n, k // group]) * factor[n].
 
-    The last group may be short. What has no dtype below is BF16 or FP16.
+    The last group may be short. Tensors with no dtype below are BF16 or FP16.
     """
 
     codes: Tensor  # int8 [N, K]: -8 to 7; 0 to 15 with offsets; E2M1's bits with E4M3 scales
@@ -81,7 +81,7 @@ def decode(weight: Weight) -> Tensor:
 
 
 def dequantize(weight: Weight) -> Tensor:
-    """The one FP32 [N, K] matrix that stands for the weight with 16-bit activations."""
+    """The one FP32 [N, K] matrix that is equivalent to the layer with 16-bit activations."""
     matrix = decode(weight) if weight.smoothing is None else decode(weight) / weight.smoothing
     if weight.down is None or weight.up is None:
         return matrix

@@ -1,4 +1,4 @@
-"""The convolution as a matrix product, in which each tap reads the signal at its own offset."""
+"""The convolution as a GEMM, in which each tap reads the signal at its own offset."""
 
 import triton
 import triton.language as tl

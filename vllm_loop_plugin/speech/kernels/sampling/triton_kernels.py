@@ -47,7 +47,7 @@ def _keep_top_k(scores, best, top_k):
 
 @triton.jit
 def _draw_within_top_p(scores, best, noise, top_p, codes):
-    """A winner outside the nucleus rules out all below it too, and the same noise picks again."""
+    """If the winner is outside top-p, so are all lower scores, and the same noise picks again."""
     code = tl.argmax(scores + noise, 0)
     if top_p < 1:
         masses = tl.exp(scores - best)
@@ -86,7 +86,7 @@ def draw(
         await_inputs(PDL)
     else:
         start_next(PDL)
-    # The first draw has waited for all of these, so the later ones need not.
+    # A frame's first draw has waited for these inputs, so later draws read them before waiting.
     slot = tl.load(batch + row).to(tl.int64)
     frame = tl.load(batch + tl.num_programs(0) + row)
     settings += slot * 8 + (0 if IS_FIRST else 4)
@@ -112,7 +112,7 @@ def draw(
             if top_k > 0:
                 scores = _keep_top_k(scores, best, top_k.to(tl.int32))
             code = _draw_within_top_p(scores, best, noise, top_p, codes)
-        code = tl.minimum(code, VOCABULARY - 1)  # whatever NaNs did
+        code = tl.minimum(code, VOCABULARY - 1)  # stays in range even if the scores are NaN
 
     columns = tl.arange(0, BLOCK_HIDDEN)
     values = tl.load(table + code * HIDDEN + columns, columns < HIDDEN)

@@ -1,1 +1,1 @@
-"""The Talker's layers for a few rows, where the time goes to launches and to reading weights."""
+"""The Talker's attention and experts for a few tokens, where launches and weight reads dominate."""

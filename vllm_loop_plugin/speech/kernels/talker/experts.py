@@ -11,7 +11,7 @@ from vllm_loop_plugin.kernels.runtime.ops import pdl_options
 from vllm_loop_plugin.speech.kernels.talker import triton_experts
 from vllm_loop_plugin.speech.kernels.talker.reference import Experts
 
-_BLOCK = 2  # outputs in a program: with one row, only many small ones fill the card
+_BLOCK = 2  # outputs in a program: with one token, only many small programs fill the GPU
 
 
 def fits(weights: Experts) -> bool:

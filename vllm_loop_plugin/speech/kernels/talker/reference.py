@@ -58,7 +58,7 @@ def apply_rope(
 ) -> Tensor:
     """Queries and keys, normed and rotated by `positions` [time or height or width, rows].
 
-    The axes take turns at a head's frequencies, until height and width have had their `sections`.
+    This is interleaved M-RoPE: the axes alternate until height and width fill their `sections`.
     """
     q_norm, k_norm, eps = norms
     by_axis = angles[positions].unflatten(-1, (2, -1))

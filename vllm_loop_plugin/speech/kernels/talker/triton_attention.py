@@ -1,4 +1,4 @@
-"""The predictor's attention over at most 16 positions, and the backbone's rotation."""
+"""The predictor's attention over at most 16 positions, and the backbone's RoPE."""
 
 import triton
 import triton.language as tl

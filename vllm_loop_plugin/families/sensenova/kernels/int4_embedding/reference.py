@@ -3,12 +3,9 @@
 import torch
 from torch import Tensor
 
+from vllm_loop_plugin.kernels.w4.svdquant.reference import from_nibbles
+
 PER_WORD = 8
-
-
-def _nibbles(words: Tensor) -> Tensor:
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
-    return (words[..., None] >> shifts & 15).flatten(-2)
 
 
 def int4_embedding(
@@ -22,7 +19,6 @@ def int4_embedding(
         scales: [vocabulary, groups].
     """
     groups = scales.shape[1]
-    steps = (
-        _nibbles(codes[ids]).unflatten(-1, (groups, -1)) - _nibbles(zeros[ids])[..., :groups, None]
-    )
+    values, zero_points = (from_nibbles(words[ids], is_signed=False) for words in (codes, zeros))
+    steps = values.unflatten(-1, (groups, -1)) - zero_points[..., :groups, None]
     return (steps * scales[ids].float()[..., None]).flatten(-2).to(dtype)

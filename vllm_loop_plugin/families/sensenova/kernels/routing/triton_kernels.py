@@ -3,7 +3,7 @@
 A kernel leaves its router's logits as they are. The write gates and the mixing matrix are
 worked out by the kernel that merges with them, while that one waits for its operands.
 
-With PDL (programmatic dependent launch) a kernel may start before the one ahead of it has
+With PDL (programmatic dependent launch) a kernel may start before the previous one has
 ended. Only weights are read before `await_inputs`.
 """
 
@@ -82,7 +82,7 @@ def route_few(
 ):
     """All of `route` in one launch, on a grid of (tokens, ROWS / S).
 
-    The time is that of one SM fetching its weights, so a token's programs take S rows of
+    One SM's weight reads bound the time, so a token's programs take S rows of
     the router each and all repeat the merge. The first has the read gates and finishes the
     sublayer's input; the second stores the streams.
     """
