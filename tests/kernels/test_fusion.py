@@ -108,7 +108,10 @@ def test_every_decoder_compiles_with_all_fusions_without_a_gpu():
     schedules = [dense.choose_schedule(64, k, 4, gated=True) for k in (1024, 3200)]
     spec = layout.LayerSpec(4096, 1024, 32, layout.Codes.SIGNED, True, BF16)
     programs = [
-        *(dense.program(64, 1024, schedule, fusion, BF16, card) for schedule in schedules),
+        *(
+            dense.program(s, fusion, card, n=64, k=1024, x_stride=128, fp32_out=0)
+            for s in schedules
+        ),
         fp4.variant(Shape(4096, 1024, 16, BF16), 8, fusion, card, one_block_per_sm=False)[0],
         svdquant.plan(spec, card, 8, fusion).program,
     ]

@@ -82,7 +82,7 @@ CACHE_SCALES = {"kv_cache_quant_algo": "FP8"}
         ("speculative_config", NGRAM, "--no-async-scheduling"),
         ("parallel_config.decode_context_parallel_size", 2, "context-parallel"),
         ("compilation_config.pass_config.fuse_attn_quant", True, "fuse_attn_quant"),
-        ("load_config.load_format", "sharded_state", "stock's parameter names"),
+        ("load_config.load_format", "sharded_state", "vLLM's parameter names"),
     ],
 )
 def test_what_keeps_stocks_cache(setting, value, reason, folder):

@@ -17,9 +17,9 @@ Norm = tuple[Tensor, float]  # an RMSNorm's weight and epsilon
 
 class _Struct(ctypes.Structure):
     _fields_ = (
-        ("pointers", ctypes.c_void_p * 4),
-        ("eps", ctypes.c_float),
-        ("scale", ctypes.c_float),
+        ("output_residual", ctypes.c_void_p),
+        ("eps_and_scale", ctypes.c_float * 2),
+        ("prologue", ctypes.c_void_p * 3),
     )
 
 
@@ -32,7 +32,7 @@ class Fusion:
 
     norm: Norm | None = None
     input_residual: Tensor | None = None
-    input_sum: Tensor | None = None  # receives x + input_residual; neither of those two
+    input_sum: Tensor | None = None  # receives x + input_residual; must not alias either
     # SiLU and multiply. A BF16 weight holds the gate projection's rows and then the up
     # projection's, as in vLLM. In a 4-bit weight they alternate, so that one thread gets both.
     gated: bool = False
@@ -55,8 +55,9 @@ class Fusion:
     def struct(self) -> ctypes.Structure:
         """The kernel's argument."""
         norm, eps = self.norm or (None, 0.0)
-        tensors = (norm, self.input_residual, self.input_sum, self.output_residual)
-        return _Struct(tuple(t if t is None else t.data_ptr() for t in tensors), eps, self.scale)
+        tensors = (self.output_residual, norm, self.input_residual, self.input_sum)
+        output_residual, *prologue = (t if t is None else t.data_ptr() for t in tensors)
+        return _Struct(output_residual, (eps, self.scale), tuple(prologue))
 
     def reference(self, x: Tensor, linear: Callable[[Tensor], Tensor]) -> Tensor:
         """The specification, in FP32. With a gate, `linear` returns the gates first."""

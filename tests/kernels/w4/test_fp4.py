@@ -205,7 +205,7 @@ def test_every_schedule_covers_its_layer_and_fits_hopper(n, blocks, tokens, sms)
 
 
 @DTYPES
-@pytest.mark.parametrize(("n", "k", "group"), [(101, 2896, 16), (12288, 4096, 32)])
+@pytest.mark.parametrize(("n", "k", "group"), [(1, 16, 16), (101, 2896, 16), (12288, 4096, 32)])
 def test_the_kernel_compiles_without_a_gpu(n, k, group, dtype):
     shape = Shape(n, k, group, dtype)
     card = Card(90, 132)

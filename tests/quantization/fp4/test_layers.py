@@ -246,7 +246,7 @@ def test_fp4_tensor_cores_get_the_layers_with_one_global_scale(kind, tmp_path, m
 @pytest.mark.smoke
 def test_a_humming_that_reads_scales_another_way_stops_the_start(tmp_path, monkeypatch):
     stock = fp4_kernels._multiply_with_humming
-    monkeypatch.setattr(fp4_kernels, "_multiply_with_humming", lambda *args: stock(*args) / 2)
+    monkeypatch.setattr(fp4_kernels, "_multiply_with_humming", lambda *a, **k: stock(*a, **k) / 2)
     write(tmp_path, {"_proj": q.nvfp4("modelopt")}, q.modelopt_config())
     with pytest.raises(ValueError, match="q_proj does not give the reference's result"):
         load_model(tmp_path, **LOOP_FP4)

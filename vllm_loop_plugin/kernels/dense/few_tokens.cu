@@ -25,9 +25,9 @@ __device__ __forceinline__ uint4 load_weights(const uint4* from) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1 + STAGED)
     dense_few_tokens(void* y,              // [tokens, N]
-                     const uint4* x,       // [tokens, K], with rows `x_stride` chunks apart
+                     const uint4* x,       // [tokens, K], with rows X_STRIDE chunks apart
                      const uint4* weight,  // [N, K], or [2 * N, K] with a gate
-                     int tokens, int x_stride, const Fusion fusion) {
+                     int tokens, const Fusion fusion) {
   extern __shared__ uint4 staged[];  // [TOKENS][STAGED_ROW]
   __shared__ __align__(8) float partials[WARPS][8 * HALVES][8 * WEIGHT_TILES + 2];
   __shared__ float partial_squares[WARPS][TOKENS];
@@ -56,10 +56,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + STAGED)
   wait_for_previous_kernel();
 
   // The assembler would move a plain load down to the epilogue, which would then wait for it.
-#pragma unroll 1
-  for (int i = threadIdx.x; ADDS_OUTPUT && i < tokens * TILES; i += THREADS) {
+#pragma unroll
+  for (int first = 0; ADDS_OUTPUT && first < MOST_TOKENS * TILES; first += THREADS) {
+    const int i = first + threadIdx.x;
     const u16* from = fusion.output_residual + i / TILES * N + first_output + i % TILES * 8;
-    copy_inputs(__cvta_generic_to_shared(residuals + 8 * i), from, true);
+    if (i < tokens * TILES) copy_inputs(__cvta_generic_to_shared(residuals + 8 * i), from, true);
   }
 
 #pragma unroll 1
@@ -69,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + STAGED)
     for (int first = 0; first < CHUNKS; first += THREADS) {
       const int chunk = first + threadIdx.x;
       if (chunk >= CHUNKS) break;
-      const uint4* from = x + token * x_stride + chunk;
+      const uint4* from = x + token * X_STRIDE + chunk;
       uint4* to = staged + token * STAGED_ROW + chunk;
       if (NORMED) {
         Fusion::Chunk loaded = fusion.load(*from, token, chunk, blockIdx.x == 0);
@@ -90,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1 + STAGED)
 #pragma unroll
     for (int half = 0; !STAGED && half < HALVES; half++) {
       const int token = first + 8 * half + group;
-      const uint4* from = x + token * x_stride + own_chunk;
+      const uint4* from = x + token * X_STRIDE + own_chunk;
 #pragma unroll
       for (int step = 0; step < STEPS; step++) {
         const uint4 values = token < tokens ? __ldcg(from + STRIDE * step) : uint4{};

@@ -47,13 +47,10 @@ def choose_schedule(n: int, k: int, tokens: int, *, gated: bool) -> Schedule:
 
 
 @functools.cache
-def program(
-    n: int, k: int, schedule: Schedule, fusion: Defines, dtype: torch.dtype, card: Card
-) -> Program:
-    own = defines(n=n, k=k, bf16=True, fp32_out=dtype == torch.float32, **schedule._asdict())
-    own += defines(most_tokens=MOST_TOKENS)
+def program(schedule: Schedule, fusion: Defines, card: Card, *, k: int, **layer: int) -> Program:
+    macros = defines(k=k, **layer, **schedule._asdict(), most_tokens=MOST_TOKENS, bf16=True)
     sizes = 32 * schedule.warps, schedule.staged * schedule.tokens * (2 * k + 64)
-    return Program("kernels/dense/few_tokens.cu", "dense_few_tokens", card, own + fusion, *sizes)
+    return Program("kernels/dense/few_tokens.cu", "dense_few_tokens", card, macros + fusion, *sizes)
 
 
 def linear(
@@ -63,7 +60,7 @@ def linear(
     (tokens, k), n = x.shape, len(weight) // (1 + fusion.gated)
     y = x.new_empty(tokens, n, dtype=dtype)
     schedule = choose_schedule(n, k, tokens, gated=fusion.gated)
-    program(n, k, schedule, fusion.defines(), y.dtype, card_of(x.device)).launch(
-        n // (8 * schedule.tiles), y, x, weight, tokens, x.stride(0) // 8, fusion.struct()
-    )
+    layer = {"n": n, "k": k, "x_stride": x.stride(0) // 8, "fp32_out": dtype == torch.float32}
+    gemm = program(schedule, fusion.defines(), card_of(x.device), **layer)
+    gemm.launch(n // (8 * schedule.tiles), y, x, weight, tokens, fusion.struct())
     return y

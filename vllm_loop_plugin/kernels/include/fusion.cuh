@@ -6,12 +6,13 @@
 #pragma once
 #include "kernels/include/numbers.cuh"
 
+// Keep this order: it leaves no cache line of a kernel's parameters unread until after the wait.
 struct Fusion {
+  const u16* output_residual;  // [tokens, outputs]
+  float eps, scale;
   const uint4* norm;            // [K]
   const uint4* input_residual;  // [tokens, K]
   uint4* input_sum;             // [tokens, K]
-  const u16* output_residual;   // [tokens, outputs]
-  float eps, scale;
 
   // Eight inputs of a token, with their operands. Loading is a step of its own, so that a kernel
   // can do other work while the loads are in flight.

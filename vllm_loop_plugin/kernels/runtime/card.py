@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 import torch
 from vllm.platforms import current_platform
 
-Feature = Literal["bf16", "fp8", "pdl", "clusters", "bf16_multiply", "wgmma", "fp4"]
+GpuFeature = Literal["bf16", "fp8", "pdl", "clusters", "bf16_multiply", "wgmma", "fp4"]
 
 _ALL_LATER = 1000
-_CAPABILITIES: dict[Feature, range] = {
+_CAPABILITIES: dict[GpuFeature, range] = {
     "bf16": range(80, _ALL_LATER),
     "fp8": range(89, _ALL_LATER),
     "pdl": range(90, _ALL_LATER),  # programmatic dependent launch: a kernel may start early
@@ -27,7 +27,7 @@ class Card(NamedTuple):
     device: torch.device | None = None
     is_portable: bool = False  # whether to use only what every GPU since Ampere has
 
-    def has(self, feature: Feature) -> bool:
+    def has(self, feature: GpuFeature) -> bool:
         return (80 if self.is_portable else self.capability) in _CAPABILITIES[feature]
 
     @property

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from vllm_loop_plugin.kernels.runtime import cubin_cache, nvrtc
-from vllm_loop_plugin.kernels.runtime.card import Card, Feature
+from vllm_loop_plugin.kernels.runtime.card import Card, GpuFeature
 
 PACKAGE = Path(__file__).parents[2]  # sources and `#include`s are relative to it
 
 Defines = tuple[str, ...]
 
 
+@functools.cache
 def defines(**constants: int | str) -> Defines:
     """Macros for a `Program`. Their names are capitalized."""
     values = {name: v if isinstance(v, str) else int(v) for name, v in constants.items()}
@@ -42,7 +43,7 @@ class Program(NamedTuple):
     def compile(self) -> bytes:
         """Returns the cubin. This needs no GPU."""
         card, source = self.card, (PACKAGE / self.source).read_text()
-        features = defines(**{f"has_{feature}": card.has(feature) for feature in get_args(Feature)})
+        features = defines(**{f"has_{name}": card.has(name) for name in get_args(GpuFeature)})
         target = f"--gpu-architecture=sm_{card.capability}" + "a" * card.has("wgmma")
         options = (target, "--std=c++17", *features, *self.defines)
         return cubin_cache.cached(

@@ -39,7 +39,7 @@ struct LowRank {
 
   __device__ __forceinline__ void project_down(char* shared, const Fusion& fusion) {
     using Sums = Projection<WARPS_N * WARPS_K, TOKENS>;
-    constexpr int CHUNKS = K / 32, WARPS = WARPS_N * WARPS_K;
+    constexpr int CHUNKS = ceiling(K, 32), WARPS = WARPS_N * WARPS_K;
     // As many loads in flight as leave room for the next kernel's registers.
     constexpr int FIT = (WARPS > 8 ? 15 : 24) / (RANK_BLOCK / 8 + TOKENS / 8);
     constexpr int AT_ONCE = clamp(FIT, ceiling(ceiling(CHUNKS, SLICES), WARPS));
