@@ -3,9 +3,12 @@
 import functools
 import pkgutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from transformers import PreTrainedConfig
 
 from vllm_loop_plugin.base import compat, patches, registry
+from vllm_loop_plugin.base.compat import ModelConfig
 from vllm_loop_plugin.base.contracts import BrokenContractError
 from vllm_loop_plugin.base.feature import Feature
 from vllm_loop_plugin.checkpoint.diagnose import NO_VOCABULARY, has_vocabulary
@@ -14,10 +17,6 @@ from vllm_loop_plugin.loop.family import Family
 from vllm_loop_plugin.loop.metrics import count_visits_in_metrics
 from vllm_loop_plugin.loop.overrides import refuse_stray_settings
 from vllm_loop_plugin.loop.requests import refuse_loop_settings_in_requests
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
-    from vllm.config import ModelConfig
 
 # A model belongs to the first family that claims its config.
 FAMILIES = (
@@ -51,7 +50,7 @@ def families() -> list[Family]:
     return _load(FAMILIES)
 
 
-def family_of(hf_config: "PreTrainedConfig") -> Family | None:
+def family_of(hf_config: PreTrainedConfig) -> Family | None:
     """Returns None for a model that is not looped."""
     return next((family for family in families() if family.claims(hf_config)), None)
 
@@ -71,11 +70,11 @@ def register_all() -> None:
     count_visits_in_metrics()
 
 
-def _features_for(model_config: "ModelConfig") -> list[Feature]:
+def _features_for(model_config: ModelConfig) -> list[Feature]:
     return [*filter(None, [family_of(model_config.hf_config)]), *_load(FEATURES)]
 
 
-def _is_needed(feature: Feature, model_config: "ModelConfig") -> bool:
+def _is_needed(feature: Feature, model_config: ModelConfig) -> bool:
     """Raises if the model needs a feature that could not be registered."""
     is_needed = feature.is_asked_for(model_config)
     if is_needed and feature.fault:
@@ -83,7 +82,7 @@ def _is_needed(feature: Feature, model_config: "ModelConfig") -> bool:
     return is_needed
 
 
-def _select(model_config: "ModelConfig") -> None:
+def _select(model_config: ModelConfig) -> None:
     """Lets each feature that a model needs complete its config, and name the class to run it."""
     config, overrides = model_config.hf_config, model_config.hf_overrides
     take_plan_from_config_json(model_config)
@@ -100,7 +99,7 @@ def _select(model_config: "ModelConfig") -> None:
         untie_stored_head(model_config)
 
 
-def _verify(model_config: "ModelConfig") -> None:
+def _verify(model_config: ModelConfig) -> None:
     """Proves that `_select` ran. If it did not, a looped model would run without its loop."""
     config = model_config.hf_config
     if getattr(config, "loop_settings", None) is not None and family_of(config) is None:
@@ -114,7 +113,7 @@ def _verify(model_config: "ModelConfig") -> None:
         refuse_loop_settings_in_requests()
 
 
-def _refuse_empty_vocabulary(model_config: "ModelConfig") -> None:
+def _refuse_empty_vocabulary(model_config: ModelConfig) -> None:
     """Other faults of a tokenizer stop the start by themselves, and `inspect` names their cause."""
     from vllm.tokenizers import cached_tokenizer_from_config
 

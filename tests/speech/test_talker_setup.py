@@ -26,7 +26,7 @@ import vllm_loop_plugin
 from tests.support import DEVICE, ROOT, hub, omni
 from tests.support.configs import engine_config, single_rank
 from tests.support.engine import engine_environment
-from vllm_loop_plugin.base import compat, registry
+from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.api.prompts import Prompter
 from vllm_loop_plugin.speech.api.request import SpeechRequest
@@ -36,7 +36,7 @@ from vllm_loop_plugin.speech.config import TalkerConfigParser
 from vllm_loop_plugin.speech.engine import engine_config as talker_engine_config
 from vllm_loop_plugin.speech.engine.slots import Slots
 from vllm_loop_plugin.speech.engine.state import TalkerState
-from vllm_loop_plugin.speech.engine.worker import TalkerLoader, TalkerWorker
+from vllm_loop_plugin.speech.engine.worker import TalkerWorker
 from vllm_loop_plugin.speech.kernels.talker import reference
 from vllm_loop_plugin.speech.talker import backbone
 
@@ -62,7 +62,6 @@ def as_if_on_a_gpu():
 
 
 def _config(folder, dtype="bfloat16", **args):
-    registry.register_model_loader(TALKER_CONFIG_FORMAT, TalkerLoader)
     return engine_config(folder, config_format=TALKER_CONFIG_FORMAT, dtype=dtype, **args)
 
 
@@ -148,7 +147,7 @@ def test_the_published_spelling_of_the_config(folder, tmp_path):
     [
         ('"qwen3_omni_moe"', '"llama"', "has model_type 'llama'"),
         ('"speaker_id"', '"speakers"', "no talker_config.speaker_id"),
-        ('"rope_type": "default"', '"rope_type": "linear", "factor": 2.0', "rope_type 'linear'"),
+        ('"rope_type": "default"', '"rope_type": "linear", "factor": 2.0', "rope_type is 'linear'"),
     ],
 )
 def test_a_config_that_cannot_be_served(folder, tmp_path, old, new, message):

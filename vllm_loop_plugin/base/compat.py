@@ -1,11 +1,19 @@
 """Every difference between the vLLM versions that the plugin runs on."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import vllm
 import vllm.envs
 from vllm.logger import init_logger
+
+# For annotations in modules that the commands import too: importing `vllm.config` takes seconds.
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig as ModelConfig
+    from vllm.config import VllmConfig
+else:
+    ModelConfig = VllmConfig = Any
+Mixin: Any = object  # the base of a mixin, so that mypy accepts its calls to `super()`
 
 OLDEST_VLLM = (0, 32)
 NEWEST_TESTED_VLLM = (0, 36)
@@ -32,7 +40,7 @@ def warn_if_vllm_is_untested() -> None:
         )
 
 
-def why_not_v2_runner(vllm_config: Any) -> str | None:
+def why_not_v2_runner(vllm_config: VllmConfig) -> str | None:
     """0.32 may fall back to the V1 model runner, which ignores `ModelState`. 0.36 has only V2."""
     if getattr(vllm_config, "use_v2_model_runner", True):
         return None
@@ -48,7 +56,7 @@ def is_unset(setting: object) -> bool:
     return setting is None
 
 
-def asks_for_direct_reload(vllm_config: Any) -> str | None:
+def asks_for_direct_reload(vllm_config: VllmConfig) -> str | None:
     """The setting, if any, that needs new weights written straight over the old ones."""
     if getattr(vllm.envs, "VLLM_RELOAD_MODE", None) == "direct":
         return "VLLM_RELOAD_MODE=direct"
@@ -58,7 +66,7 @@ def asks_for_direct_reload(vllm_config: Any) -> str | None:
     return None
 
 
-def kv_cache_specs(vllm_config: Any) -> dict[str, Any]:
+def kv_cache_specs(vllm_config: VllmConfig) -> dict[str, Any]:
     """The spec of each cache that a worker would allocate, by its layer's name."""
     from vllm.v1.worker.gpu import attn_utils
 

@@ -6,17 +6,14 @@ vLLM's key covers `additional_config`, but not the code that builds a model.
 import functools
 import hashlib
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from vllm_loop_plugin.base.compat import VllmConfig
 from vllm_loop_plugin.base.contracts import BrokenContractError
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 _KEY = "vllm_loop_plugin_build"
 
 
-def add_to_compile_key(vllm_config: "VllmConfig", choice: str = "") -> None:
+def add_to_compile_key(vllm_config: VllmConfig, choice: str = "") -> None:
     """Adds the plugin's build, and a `choice` that shapes the graph but is in no config."""
     if isinstance(vllm_config.additional_config, dict):
         parts = (vllm_config.additional_config.get(_KEY), _plugin_build(), choice)
@@ -24,7 +21,7 @@ def add_to_compile_key(vllm_config: "VllmConfig", choice: str = "") -> None:
         vllm_config.additional_config = vllm_config.additional_config | {_KEY: digest}
 
 
-def require_config_hook(vllm_config: "VllmConfig") -> None:
+def require_config_hook(vllm_config: VllmConfig) -> None:
     """Proves that vLLM ran the model's config hook, which refuses flags and adds to the key."""
     settings = vllm_config.additional_config
     if isinstance(settings, dict) and _KEY not in settings:

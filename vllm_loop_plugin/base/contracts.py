@@ -45,10 +45,10 @@ def find_lost_override(*classes: type) -> str | None:
         for name, member in (item for base in ours for item in vars(base).items()):
             if not getattr(_function_of(member), "__override__", False):
                 continue
-            stock = next((vars(base)[name] for base in upstream if name in vars(base)), None)
-            if stock is None:
+            theirs = next((vars(base)[name] for base in upstream if name in vars(base)), None)
+            if theirs is None:
                 return f"{cls.__name__} overrides `{name}`, which vLLM no longer has"
-            if not _takes_the_same_arguments(_function_of(member), _function_of(stock)):
+            if not _takes_the_same_arguments(_function_of(member), _function_of(theirs)):
                 return f"{cls.__name__} overrides `{name}`, whose arguments vLLM has changed"
     return None
 
@@ -62,11 +62,11 @@ def _function_of(member: Any) -> Any:
     return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
 
 
-def _takes_the_same_arguments(ours: Callable[..., Any], stock: Any) -> bool:
+def _takes_the_same_arguments(ours: Callable[..., Any], upstream: Any) -> bool:
     """An argument may have been renamed, but not moved, dropped, or added unseen."""
-    if not callable(stock):  # an attribute, which the plugin makes a property
+    if not callable(upstream):  # an attribute, which the plugin makes a property
         return True
-    own, theirs = (list(inspect.signature(f).parameters.values()) for f in (ours, stock))
+    own, theirs = (list(inspect.signature(f).parameters.values()) for f in (ours, upstream))
     we_take_any, they_take_any = (any(p.kind in _ANY_NUMBER for p in ps) for ps in (own, theirs))
     own_order, their_order = ([p.name for p in ps if p.kind is _NAMED] for ps in (own, theirs))
     shared = min(len(own_order), len(their_order))

@@ -1,21 +1,19 @@
 """Works around bugs in vLLM's CPU engine that give a wrong result or let a request kill it."""
 
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 
+from vllm_loop_plugin.base.compat import VllmConfig
 from vllm_loop_plugin.base.patches import wrap
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 _V1_RUNNER = "vllm.v1.worker.cpu_model_runner"
 
 
-def fix_cpu_engine(vllm_config: "VllmConfig") -> None:
+def fix_cpu_engine(vllm_config: VllmConfig) -> None:
     """Call this while one of the plugin's models is built. It can be repeated."""
     if not current_platform.is_cpu():
         return
@@ -31,7 +29,7 @@ def fix_cpu_engine(vllm_config: "VllmConfig") -> None:
         _verify_drafts_at_the_requests_temperature()
 
 
-def why_no_prefix_cache(vllm_config: "VllmConfig") -> str | None:
+def why_no_prefix_cache(vllm_config: VllmConfig) -> str | None:
     """Returns a reason if prefix caching is on and the first request would crash with it."""
     from vllm.triton_utils import HAS_TRITON
 
@@ -48,9 +46,15 @@ def _keep_adapters_to_their_requests() -> None:
     from vllm.lora.punica_wrapper import punica_cpu
 
     def expand(
-        stock: Any, x: Tensor, weights: Tensor, out: Tensor, slots: Tensor, *args: Any, **more: Any
+        upstream: Any,
+        x: Tensor,
+        weights: Tensor,
+        out: Tensor,
+        slots: Tensor,
+        *args: Any,
+        **more: Any,
     ) -> None:
-        stock(torch.where(slots[:, None] < 0, 0, x), weights, out, slots, *args, **more)
+        upstream(torch.where(slots[:, None] < 0, 0, x), weights, out, slots, *args, **more)
 
     for module in (lora_ops, punica_cpu):  # prefill uses the first, and decode the second
         for name in ("bgmv_expand", "bgmv_expand_slice"):
@@ -64,11 +68,11 @@ def _let_deltanet_take_a_single_token() -> None:
     def restride(tensor: Tensor) -> Tensor:
         return tensor.clone(memory_format=torch.contiguous_format)
 
-    def convolve(stock: Any, x: Tensor, **kwargs: Any) -> Tensor:
-        return stock(restride(x.T).T if x.shape[-1] == 1 else x, **kwargs)  # [channels, tokens]
+    def convolve(upstream: Any, x: Tensor, **kwargs: Any) -> Tensor:
+        return upstream(restride(x.T).T if x.shape[-1] == 1 else x, **kwargs)  # [channels, tokens]
 
-    def update(stock: Any, initial_state_indices: Tensor, **kwargs: Any) -> Tensor:
-        return stock(initial_state_indices=restride(initial_state_indices), **kwargs)
+    def update(upstream: Any, initial_state_indices: Tensor, **kwargs: Any) -> Tensor:
+        return upstream(initial_state_indices=restride(initial_state_indices), **kwargs)
 
     wrap(_custom_ops, "causal_conv1d_fwd_cpu", convolve)
     wrap(_custom_ops, "fused_sigmoid_gating_delta_rule_update_cpu", update)
@@ -77,11 +81,11 @@ def _let_deltanet_take_a_single_token() -> None:
 def _draw_nothing_for_unfinished_prefills(runner_class: type) -> None:
     """vLLM samples after each prefill chunk, then rewinds the generator by a CUDA-only call."""
 
-    def sample(stock: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    def sample(upstream: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
         generators, is_unfinished = runner.input_batch.generators, runner.discard_request_mask.np
         waiting = {row: generators.pop(row) for row in list(generators) if is_unfinished[row]}
         try:
-            return stock(runner, *args, **kwargs)
+            return upstream(runner, *args, **kwargs)
         finally:
             generators.update(waiting)
 
@@ -91,9 +95,9 @@ def _draw_nothing_for_unfinished_prefills(runner_class: type) -> None:
 def _score_each_prompt_with_its_adapter(runner_class: type) -> None:
     """vLLM picks the LM head's adapters for the sampled rows, and reuses them for prompts."""
 
-    def score(stock: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    def score(upstream: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
         if runner.lora_config is None:
-            return stock(runner, *args, **kwargs)
+            return upstream(runner, *args, **kwargs)
         asked, batch = runner.num_prompt_logprobs, runner.input_batch
         active = set(batch.lora_id_to_lora_request.values())
         scores: dict[str, Any] = {}
@@ -104,7 +108,7 @@ def _score_each_prompt_with_its_adapter(runner_class: type) -> None:
                 # A batch of one token: its adapter then stands for every row.
                 adapter = (int(batch.request_lora_mapping[row]),)
                 runner._set_active_loras(adapter, adapter, active)
-                scores |= stock(runner, *args, **kwargs)
+                scores |= upstream(runner, *args, **kwargs)
             unfinished |= alone  # vLLM removes a request whose prompt has ended
         runner.num_prompt_logprobs = unfinished
         return scores
@@ -122,9 +126,9 @@ def _verify_drafts_at_the_requests_temperature() -> None:
         counts = ends.diff(prepend=ends.new_zeros(1))
         return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts)
 
-    def constrain(stock: Any, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def constrain(upstream: Any, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Top-k fails on a step with no drafts, such as a prefill."""
-        return stock(logits, *args, **kwargs) if len(logits) else logits
+        return upstream(logits, *args, **kwargs) if len(logits) else logits
 
     wrap(rejection_sampler, "expand_batch_to_tokens", expand)
     wrap(rejection_sampler, "apply_sampling_constraints", constrain)

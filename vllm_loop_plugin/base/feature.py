@@ -1,10 +1,8 @@
 """The interface between the plugin's table of features and each feature."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
+from vllm_loop_plugin.base.compat import ModelConfig
 
 
 class Feature(ABC):
@@ -21,11 +19,11 @@ class Feature(ABC):
         """Adds the feature's models, configs or methods to vLLM's registries."""
 
     @abstractmethod
-    def is_asked_for(self, model_config: "ModelConfig") -> bool:
+    def is_asked_for(self, model_config: ModelConfig) -> bool:
         """Whether a model needs the feature. If it does and there is a `fault`, the start stops."""
 
-    def select(self, model_config: "ModelConfig") -> None:  # noqa: B027
+    def select(self, model_config: ModelConfig) -> None:  # noqa: B027
         """Edits the config of a model that needs the feature, before vLLM chooses a class."""
 
-    def verify(self, model_config: "ModelConfig") -> None:  # noqa: B027
+    def verify(self, model_config: ModelConfig) -> None:  # noqa: B027
         """Checks the finished config of every model, whether or not it needs the feature."""

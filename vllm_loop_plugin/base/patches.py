@@ -4,29 +4,32 @@ docs/architecture.md lists every patch. None changes a model that is not the plu
 config that holds a misspelt or misplaced plan is refused.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from vllm_loop_plugin.base.compat import VllmConfig
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Makes `owner.name` call `wrapper(upstream, ...)`. It replaces any earlier wrapper."""
-    stock = getattr(owner, name)
-    stock = getattr(stock, "unpatched", stock)
+    upstream = getattr(owner, name)
+    upstream = getattr(upstream, "unpatched", upstream)
 
-    @functools.wraps(stock)
+    @functools.wraps(upstream)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, *args, **kwargs)
+        return wrapper(upstream, *args, **kwargs)
 
-    patched.unpatched = stock  # type: ignore[attr-defined]
+    patched.unpatched = upstream  # type: ignore[attr-defined]
     setattr(owner, name, patched)
 
 
-def before_model_resolution(step: Callable[["ModelConfig"], None]) -> None:
+def before_model_resolution(step: Callable[[Any], None]) -> None:
     """Runs `step` once per `ModelConfig`, after `--hf-overrides` and before the class is chosen.
 
     vLLM's own hooks are found by the resolved architecture, which is too late to choose one, or by
@@ -35,30 +38,44 @@ def before_model_resolution(step: Callable[["ModelConfig"], None]) -> None:
     """
     from vllm.config import ModelConfig
 
-    def run_step(stock: Any, config: "ModelConfig", *args: Any, **kwargs: Any) -> Any:
+    def run_step(upstream: Any, config: ModelConfig, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(config, "model_arch_config"):
             step(config)
-        return stock(config, *args, **kwargs)
+        return upstream(config, *args, **kwargs)
 
     wrap(ModelConfig, "get_model_arch_config", run_step)
 
 
-def after_model_resolution(check: Callable[["ModelConfig"], None]) -> None:
+def after_model_resolution(check: Callable[[Any], None]) -> None:
     """Runs `check` on each new `ModelConfig`. It wraps the one method that vLLM cannot rename."""
     from vllm.config import ModelConfig
 
-    def run_check(upstream: Any, config: "ModelConfig", *args: Any, **kwargs: Any) -> None:
+    def run_check(upstream: Any, config: ModelConfig, *args: Any, **kwargs: Any) -> None:
         upstream(config, *args, **kwargs)
         check(config)
 
     wrap(ModelConfig, "__init__", run_check)
 
 
+@contextlib.contextmanager
+def substituting(makers: Mapping[str, Callable[[Any], nn.Module]]) -> Iterator[None]:
+    """Replaces each module that a constructor assigns to one of these names by `maker(module)`.
+
+    That happens at once, so a large embedding is freed before the layers are allocated.
+    """
+
+    def substitute(parent: nn.Module, name: str, module: nn.Module) -> Any:
+        return makers[name](module) if name in makers else module
+
+    with register_module_module_registration_hook(substitute):
+        yield
+
+
 # The engines with repacked layers, by the id of `compilation_config`, which config copies share.
 _repacked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def reload_layerwise(vllm_config: "VllmConfig") -> None:
+def reload_layerwise(vllm_config: VllmConfig) -> None:
     """Makes `reload_weights` rebuild this engine's layers one by one. Call it before loading.
 
     By default vLLM writes a checkpoint straight over the old parameters, whose memory must then
@@ -70,9 +87,9 @@ def reload_layerwise(vllm_config: "VllmConfig") -> None:
     except ImportError:  # 0.32 always reloads layerwise
         return
 
-    def refusal(stock: Any, config: "VllmConfig") -> str | None:
+    def refusal(upstream: Any, config: VllmConfig) -> str | None:
         is_ours = id(config.compilation_config) in _repacked
-        return "the 4-bit layers of vllm-loop-plugin" if is_ours else stock(config)
+        return "the 4-bit layers of vllm-loop-plugin" if is_ours else upstream(config)
 
     _repacked[id(vllm_config.compilation_config)] = vllm_config.compilation_config
     if hasattr(direct, "direct_reload_refusal"):  # if not, a reload fails with vLLM's own message
@@ -86,10 +103,10 @@ def compile_humming_kernels_once() -> None:
     """
     from humming.jit.runtime import KernelRuntime
 
-    def compile_distinct(stock: Any, specs: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
+    def compile_distinct(upstream: Any, specs: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
         keys = [repr((kind, sorted(options.items()))) for kind, options in specs]
         distinct = dict(zip(keys, specs, strict=True))
-        kernels = dict(zip(distinct, stock(distinct.values(), *args, **kwargs), strict=True))
+        kernels = dict(zip(distinct, upstream(distinct.values(), *args, **kwargs), strict=True))
         return [kernels[key] for key in keys]
 
     if hasattr(KernelRuntime, "compile_many"):

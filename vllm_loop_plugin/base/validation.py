@@ -15,7 +15,7 @@ class _ShortRepr(reprlib.Repr):
         return repr(x) if abs(x) < 10**30 else "a number of over 30 digits"
 
 
-brief = _ShortRepr().repr
+short_repr = _ShortRepr().repr
 
 
 def is_integer(value: object) -> bool:
@@ -33,7 +33,7 @@ def closest(key: object, known: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def invalid(field: str, value: object, remedy: str) -> ValueError:
-    return ValueError(f"{field} is {brief(value)}. {remedy}")
+    return ValueError(f"{field} is {short_repr(value)}. {remedy}")
 
 
 def json_object(field: str, value: object) -> dict[str, Any]:
@@ -53,14 +53,14 @@ def validate(model: Any, name: str, values: object, **context: object) -> Any:
         # A misspelt key also leaves a field missing, and is the more useful of the two errors.
         error = min(errors.errors(), key=lambda each: each["type"] != "extra_forbidden")
     steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"]]
-    value = "missing" if error["type"] == "missing" else brief(error["input"])
+    value = "missing" if error["type"] == "missing" else short_repr(error["input"])
     if error["type"] == "extra_forbidden":
         key, known = error["loc"][-1], model.model_fields if len(steps) == 1 else ()
         remedy = f"Did you mean {meant!r}?" if (meant := closest(key, known)) else "Remove it."
         keys = f" The keys are: {', '.join(known)}." if known else ""
         owner = name + "".join(steps[:-1])
         raise ValueError(
-            f"{owner} has the unknown key {brief(key)} (set to {value}). {remedy}{keys}"
+            f"{owner} has the unknown key {short_repr(key)} (set to {value}). {remedy}{keys}"
         )
     field = model.model_fields.get(error["loc"][0]) if steps else None
     if field and field.description and error["type"] != "value_error":
@@ -85,7 +85,9 @@ def _compile_regexes(patterns: tuple[str, ...]) -> tuple[str, ...]:
         try:
             re.compile(pattern[3:])
         except re.error as error:
-            raise ValueError(f"Correct the regular expression {brief(pattern)}: {error}") from None
+            raise ValueError(
+                f"Correct the regular expression {short_repr(pattern)}: {error}"
+            ) from None
     return patterns
 
 

@@ -57,8 +57,3 @@ def read_json(name: Path | str, content: bytes) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ValueError(f"{name} holds no JSON object. Download it again.")
     return values
-
-
-def read_json_file(path: Path) -> dict[str, Any]:
-    """Returns an empty dict if there is no such file."""
-    return read_json(path, path.read_bytes()) if path.is_file() else {}

@@ -1,25 +1,27 @@
 """Checks the first load of any model that uses a class or a quantization method of the plugin."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import get_model_loader
 
 from vllm_loop_plugin.base import patches
+from vllm_loop_plugin.base.cpu_fixes import fix_cpu_engine
+from vllm_loop_plugin.base.tuned_paths import TunedPaths, tuned_paths
 from vllm_loop_plugin.checkpoint.arrivals import Arrivals, is_plugin_class
 from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.checkpoint.tied_head import StoredHead
 
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
-
 _loaded_once: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def watch_first_load(vllm_config: "VllmConfig") -> None:
-    """Patches the engine's model loader. Call it, once or more, while the model is built."""
+def prepare_engine(vllm_config: VllmConfig) -> TunedPaths:
+    """Each model and quantization method of the plugin calls this while it is built."""
     patches.wrap(type(get_model_loader(vllm_config.load_config)), "load_weights", _load_completely)
+    fix_cpu_engine(vllm_config)
+    return tuned_paths(vllm_config)
 
 
 def _uses_the_plugin(model: nn.Module) -> bool:
@@ -27,7 +29,7 @@ def _uses_the_plugin(model: nn.Module) -> bool:
     return any(map(is_plugin_class, (*type(model).__mro__, *methods)))
 
 
-def _load_completely(upstream: Any, loader: Any, model: Any, model_config: "ModelConfig") -> None:
+def _load_completely(upstream: Any, loader: Any, model: Any, model_config: ModelConfig) -> None:
     """A first load must fill every parameter. A later one may be a trainer's update of a few."""
     is_draft = model_config.runner == "draft"  # A draft borrows the embedding and LM head.
     if is_draft or model in _loaded_once or not _uses_the_plugin(model):

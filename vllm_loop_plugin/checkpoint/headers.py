@@ -1,6 +1,7 @@
 """The tensors of one weight file as meta tensors, which have a shape and a dtype but no values."""
 
 import pickle
+import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -47,8 +48,7 @@ def read_header(path: Path) -> Headers:
 def read_pickle(path: Path, device: str) -> dict[str, Tensor]:
     """Memory-maps the file, unless it is in the format that PyTorch used before 1.6."""
     refuse_unfinished(path)
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
+    is_zip = zipfile.is_zipfile(path)
     try:
         return dict(torch.load(path, map_location=device, mmap=is_zip, weights_only=True))
     except (OSError, RuntimeError, EOFError, TypeError, pickle.UnpicklingError):

@@ -1,6 +1,6 @@
 """Maps one of vLLM's layers back to the names and sizes of its tensors in a checkpoint."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -67,15 +67,3 @@ def shard_rows(layer: Any) -> dict[Any, int]:
 def part_of_shard(shard: int, num_shards: int, num_parts: int) -> int:
     """Which tensor of the checkpoint holds a shard. The first may hold several: GDN's q, k, v."""
     return max(shard - (num_shards - num_parts), 0)
-
-
-def module_of_shard(shard: Any, rows: dict[Any, int], part_names: Sequence[str]) -> str:
-    """`rows` is the layer's `shard_rows`, and `part_names` are its modules in the checkpoint."""
-    return part_names[part_of_shard(list(rows).index(shard), len(rows), len(part_names))]
-
-
-def shards_of(shard_id: ShardId, rows: dict[Any, int]) -> list[Any]:
-    """No id means all shards: the layer is not fused, or is fused on disk."""
-    if shard_id is None:
-        return list(rows)
-    return list(shard_id) if isinstance(shard_id, tuple) else [shard_id]

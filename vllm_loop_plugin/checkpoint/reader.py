@@ -7,17 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 
+from vllm_loop_plugin.base.compat import ModelConfig
 from vllm_loop_plugin.base.validation import one_line
 from vllm_loop_plugin.checkpoint.diagnose import read_json
 from vllm_loop_plugin.checkpoint.headers import Headers, meta_tensor, read_header
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 CONFIG, SINGLE_FILE = "config.json", "model.safetensors"
 INDEX, PICKLE_INDEX = f"{SINGLE_FILE}.index.json", "pytorch_model.bin.index.json"
@@ -38,7 +36,7 @@ class Checkpoint:
         self.hub_fault: str | None = None  # why `files` lists only what is in the cache
 
     @classmethod
-    def of(cls, model_config: "ModelConfig", cache: str | None = None) -> "Checkpoint":
+    def of(cls, model_config: ModelConfig, cache: str | None = None) -> "Checkpoint":
         _tokens[model_config.model] = model_config.hf_token
         return cls(model_config.model, model_config.revision, cache)
 

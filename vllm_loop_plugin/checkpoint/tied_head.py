@@ -5,33 +5,31 @@ vLLM looks only for an unquantized head in safetensors, and fails if the embeddi
 
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from vllm_loop_plugin.base.compat import ModelConfig
 from vllm_loop_plugin.checkpoint.diagnose import MISMATCH_REMEDY
 from vllm_loop_plugin.checkpoint.headers import PLAIN_DTYPES, Weights
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 # Mistral's own files call it `output`.
 _HEAD = re.compile(r"(?!mtp\.)((.*\.)?lm_head|output)\.(weight|qweight|weight_packed)")
 _UNTIE = """Pass --hf-overrides '{"tie_word_embeddings": false}'."""
 
 
-def _configs(model_config: "ModelConfig") -> tuple[Any, Any]:
-    return model_config.hf_config, model_config.hf_config.get_text_config()
+def ties_head(hf_config: Any) -> bool:
+    configs = (hf_config, hf_config.get_text_config())
+    return any(getattr(config, "tie_word_embeddings", False) for config in configs)
 
 
-def claims_a_tie(model_config: "ModelConfig") -> bool:
-    is_tied = any(getattr(each, "tie_word_embeddings", False) for each in _configs(model_config))
-    return is_tied or model_config.word_embeddings_untied_by_checkpoint
+def claims_a_tie(model_config: ModelConfig) -> bool:
+    return ties_head(model_config.hf_config) or model_config.word_embeddings_untied_by_checkpoint
 
 
-def untie_stored_head(model_config: "ModelConfig") -> None:
+def untie_stored_head(model_config: ModelConfig) -> None:
     """Makes vLLM build a stored LM head as its own layer, and tie it again if it is a copy."""
     stored = Checkpoint.of(model_config)
     if not claims_a_tie(model_config):
@@ -42,21 +40,21 @@ def untie_stored_head(model_config: "ModelConfig") -> None:
         return  # The load will fail on a damaged file, and `--load-format dummy` reads none.
     if any(map(_HEAD.fullmatch, names)):
         model_config.word_embeddings_untied_by_checkpoint = True
-        for config in _configs(model_config):
+        for config in (model_config.hf_config, model_config.hf_config.get_text_config()):
             config.tie_word_embeddings = False
 
 
 class StoredHead:
     """Handles what only the load reveals: a head in a .bin on the Hub, or one with no embedding."""
 
-    def __init__(self, model: nn.Module, model_config: "ModelConfig") -> None:
+    def __init__(self, model: nn.Module, model_config: ModelConfig) -> None:
         from vllm.distributed import get_pp_group
         from vllm.model_executor.layers import vocab_parallel_embedding as layers
 
         tables = [m for m in model.modules() if isinstance(m, layers.VocabParallelEmbedding)]
-        dense = [table for table in tables if hasattr(table, "weight")]
+        plain = [table for table in tables if hasattr(table, "weight")]
         self._head = next((t for t in tables if isinstance(t, layers.ParallelLMHead)), None)
-        self._embedding = next((t for t in dense if not isinstance(t, layers.ParallelLMHead)), None)
+        self._embedding = next((t for t in plain if not isinstance(t, layers.ParallelLMHead)), None)
         self._is_claimed = claims_a_tie(model_config)
         self._was_untied = model_config.word_embeddings_untied_by_checkpoint
         self._needs_head = model_config.runner_type == "generate" and get_pp_group().is_last_rank

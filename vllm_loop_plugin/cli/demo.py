@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -49,30 +48,20 @@ def demo(
         fail(error)
 
 
-def _read_config(model: str) -> dict[str, Any]:
-    from transformers import PreTrainedConfig
-
-    from vllm_loop_plugin.checkpoint.reader import Checkpoint
-    from vllm_loop_plugin.tools.inspect.files import check_tokenizer, read_config
-
-    if not Path(model).exists():
-        return PreTrainedConfig.get_config_dict(model)[0]
-    stored = Checkpoint(model)  # transformers would not say what is wrong with a file
-    no_tokenizer = Path(model).is_dir() and check_tokenizer(stored)
-    config = read_config(stored)
-    if no_tokenizer:
-        raise ValueError(no_tokenizer)
-    return config
-
-
 def _start_engine(model: str) -> "LLM":
     from vllm import LLM
     from vllm.platforms import current_platform
 
+    from vllm_loop_plugin.checkpoint.reader import Checkpoint
     from vllm_loop_plugin.features import families
     from vllm_loop_plugin.loop import LOOPED
+    from vllm_loop_plugin.tools.inspect.files import check_tokenizer, read_config
 
-    config = _read_config(model)
+    stored = Checkpoint(model)  # unlike transformers, it says what is wrong with a file
+    no_tokenizer = stored.is_local and check_tokenizer(stored)
+    config = read_config(stored)
+    if no_tokenizer:
+        raise ValueError(no_tokenizer)
     text = config.get("text_config", config)
     if "num_hidden_layers" not in text:
         raise ValueError(

@@ -1,7 +1,6 @@
 """`vllm-loop --version`: prints versions for a bug report, without importing the packages."""
 
 import platform
-import shutil
 import subprocess
 from importlib import metadata
 
@@ -21,11 +20,11 @@ def _version_of(package: str) -> str:
 
 
 def _gpus() -> str:
-    if shutil.which("nvidia-smi") is None:
-        return "none (no nvidia-smi)"
     try:
         command = ["nvidia-smi", _GPU_FIELDS, "--format=csv,noheader"]
         answer = subprocess.run(command, capture_output=True, text=True, timeout=20)
+    except FileNotFoundError:
+        return "none (no nvidia-smi)"
     except (OSError, subprocess.TimeoutExpired) as error:
         return f"unknown ({error})"
     return "; ".join((answer.stdout or answer.stderr).strip().splitlines())

@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 from typing_extensions import override
 
 from vllm_loop_plugin.base import registry
-from vllm_loop_plugin.base.validation import brief
+from vllm_loop_plugin.base.validation import short_repr
 from vllm_loop_plugin.loop import LOOPED
 from vllm_loop_plugin.loop.config_json import MISTRAL_PARAMS_TYPE, with_stored_keys
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
@@ -66,6 +66,6 @@ class OrdinaryDecoders(Family):
         kinds = getattr(config.get_text_config(), "layer_types", None)
         if kinds and all(kinds[layer] == "linear_attention" for layer in visits):
             raise ValueError(
-                f"loop_settings is {brief(given)}, which visits only linear-attention layers. "
+                f"loop_settings is {short_repr(given)}, which visits only linear-attention layers. "
                 "Include at least one full-attention layer."
             )

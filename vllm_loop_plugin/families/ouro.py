@@ -4,7 +4,7 @@ A gate can choose, for each token, which pass's output goes to the LM head. As i
 code, the later passes still run for that token, because later tokens attend to their KV caches.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from pydantic import Field, field_validator
@@ -12,16 +12,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, Qwen2Config
 from typing_extensions import override
 
+from vllm_loop_plugin.base.compat import Mixin, VllmConfig
 from vllm_loop_plugin.base.validation import StrictModel
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
 from vllm_loop_plugin.loop.plan import Between, Plan, check_passes
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
-    _LoopedLlama = Any
-else:
-    _LoopedLlama = object
 
 ARCHITECTURE = "OuroForCausalLM"
 
@@ -97,8 +91,8 @@ class _NormBetweenPasses(nn.Module):
         return self.norm(hidden_states, residual)[0], None
 
 
-class OuroModel(_LoopedLlama):
-    def adapt_stored_layers(self, decoder: Any, vllm_config: "VllmConfig") -> None:
+class OuroModel(Mixin):
+    def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
         config = vllm_config.model_config.hf_config
         for index, layer in enumerate(decoder.layers):
             decoder.layers[index] = OuroLayer(layer, config)

@@ -1,18 +1,16 @@
 """Reads `config.json` as it is stored, before `--hf-overrides` has replaced parts of it."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vllm_loop_plugin.base.compat import ModelConfig
 from vllm_loop_plugin.loop.overrides import refuse_stray_settings
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 # vLLM prefers a Mistral checkpoint's params.json to its config.json, and gives it this model type.
 MISTRAL_PARAMS_TYPE = "transformer"
 
 
-def read_config_json(model_config: "ModelConfig") -> dict[str, Any]:
+def read_config_json(model_config: ModelConfig) -> dict[str, Any]:
     from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
     source = model_config.hf_config_path or model_config.model
@@ -20,7 +18,7 @@ def read_config_json(model_config: "ModelConfig") -> dict[str, Any]:
     return get_hf_file_to_dict("config.json", source, revision) or {}
 
 
-def take_plan_from_config_json(model_config: "ModelConfig") -> None:
+def take_plan_from_config_json(model_config: ModelConfig) -> None:
     """Copies `loop_settings` to a config that vLLM has built from params.json."""
     config = model_config.hf_config
     if config.model_type == MISTRAL_PARAMS_TYPE and not hasattr(config, "loop_settings"):

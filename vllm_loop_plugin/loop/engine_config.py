@@ -1,8 +1,7 @@
 """Checks the engine's settings for a looped model, before any worker starts."""
 
-from typing import TYPE_CHECKING
-
 from typing_extensions import override
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 from vllm_loop_plugin.base import compat
@@ -14,9 +13,6 @@ from vllm_loop_plugin.base.tuned_paths import warn_of_path_off
 from vllm_loop_plugin.base.validation import refuse_flags
 from vllm_loop_plugin.loop.family import selected_family
 
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
-
 logger = compat.get_logger(__name__)
 
 
@@ -25,13 +21,13 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
 
     @staticmethod
     @override
-    def verify_and_update_model_config(model_config: "ModelConfig") -> None:
+    def verify_and_update_model_config(model_config: ModelConfig) -> None:
         if upstream := config_hooks().get(model_config.architectures[-1]):
             upstream.verify_and_update_model_config(model_config)
 
     @staticmethod
     @override
-    def verify_and_update_config(vllm_config: "VllmConfig") -> None:
+    def verify_and_update_config(vllm_config: VllmConfig) -> None:
         model_config, speculation = vllm_config.model_config, vllm_config.speculative_config
         if why_not := why_no_prefix_cache(vllm_config):
             vllm_config.cache_config.enable_prefix_caching = False
@@ -52,7 +48,7 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
         logger.info("Loop plan: %s", family.plan(model_config.hf_config))
 
 
-def _refuse_unsupported(vllm_config: "VllmConfig") -> None:
+def _refuse_unsupported(vllm_config: VllmConfig) -> None:
     stages = vllm_config.parallel_config.pipeline_parallel_size
     load_format, cache = vllm_config.load_config.load_format, vllm_config.cache_config
     flags = [

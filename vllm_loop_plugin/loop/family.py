@@ -3,21 +3,19 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig
 from typing_extensions import override
 
 from vllm_loop_plugin.base import registry
+from vllm_loop_plugin.base.compat import ModelConfig, VllmConfig
 from vllm_loop_plugin.base.contracts import BrokenContractError
 from vllm_loop_plugin.base.feature import Feature
-from vllm_loop_plugin.base.validation import brief, invalid
+from vllm_loop_plugin.base.validation import invalid, short_repr
 from vllm_loop_plugin.loop.config_json import read_config_json
 from vllm_loop_plugin.loop.plan import PLAN_KEYS, Plan
-
-if TYPE_CHECKING:
-    from torch import nn
-    from vllm.config import ModelConfig, VllmConfig
 
 # The family of each looped architecture that is registered in this process.
 REGISTERED: dict[str, "Family"] = {}
@@ -84,10 +82,10 @@ class Family(Feature):
             'tested. Remove the flag, or use "method": "ngram".'
         )
 
-    def configure_engine(self, vllm_config: "VllmConfig") -> None:
+    def configure_engine(self, vllm_config: VllmConfig) -> None:
         """Adjusts the engine's config, and that of its draft, before any worker starts."""
 
-    def reference_layer(self, config: PreTrainedConfig, layer: "nn.Module", index: int) -> Any:
+    def reference_layer(self, config: PreTrainedConfig, layer: nn.Module, index: int) -> Any:
         """Turns a layer of transformers' `reference_type` into this family's stored layer."""
         return layer
 
@@ -107,7 +105,7 @@ class Family(Feature):
         allowed = allowed or (architecture,)
         if not set(config.architectures or ()) <= set(allowed):
             raise ValueError(
-                f"architectures is {brief(config.architectures)}, which would not run this "
+                f"architectures is {short_repr(config.architectures)}, which would not run this "
                 f"{config.model_type} model with its loop. Set it to [{allowed[0]!r}]."
             )
         upstream = self.architectures[architecture]
@@ -129,11 +127,11 @@ class Family(Feature):
             registry.register_model(architecture, path)
 
     @override
-    def is_asked_for(self, model_config: "ModelConfig") -> bool:
+    def is_asked_for(self, model_config: ModelConfig) -> bool:
         return self.claims(model_config.hf_config)
 
     @override
-    def select(self, model_config: "ModelConfig") -> None:
+    def select(self, model_config: ModelConfig) -> None:
         config = model_config.hf_config
         if model_config.model_impl not in ("auto", "vllm"):
             raise ValueError(
@@ -150,12 +148,10 @@ class Family(Feature):
             self.complete_config(config, read_config_json(model_config))
 
     @override
-    def verify(self, model_config: "ModelConfig") -> None:
+    def verify(self, model_config: ModelConfig) -> None:
         resolved = model_config.architecture
         has_upstream_name = len(model_config.architectures) == 2
-        if not has_upstream_name or resolved not in (
-            *self.architectures,
-            *self.draft_architectures,
-        ):
+        is_own = resolved in self.architectures or resolved in self.draft_architectures
+        if not (has_upstream_name and is_own):
             fault = f"vLLM resolved it to {resolved} without the plugin's choice of class"
             raise BrokenContractError(fault)

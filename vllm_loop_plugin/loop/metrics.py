@@ -1,15 +1,13 @@
 """Makes `--enable-mfu-metrics` count what runs: every visit, and 4-bit weights."""
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm_loop_plugin.base import patches
+from vllm_loop_plugin.base.compat import VllmConfig
 from vllm_loop_plugin.base.contracts import BrokenContractError
 from vllm_loop_plugin.base.registry import QUANTIZATION_METHODS, is_ours
 from vllm_loop_plugin.loop.family import REGISTERED, plan_of
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 def count_visits_in_metrics() -> None:
@@ -21,29 +19,29 @@ def count_visits_in_metrics() -> None:
 
 
 def _refuse_the_flag(fault: str) -> None:
-    from vllm.config import VllmConfig
+    import vllm.config
 
-    def check(stock: Any, config: VllmConfig) -> None:
-        stock(config)
+    def check(upstream: Any, config: VllmConfig) -> None:
+        upstream(config)
         if config.observability_config.enable_mfu_metrics and is_ours(config.model_config):
             raise BrokenContractError(fault, "To start anyway, remove --enable-mfu-metrics.")
 
-    patches.wrap(VllmConfig, "__post_init__", check)
+    patches.wrap(vllm.config.VllmConfig, "__post_init__", check)
 
 
 def _patch_estimates() -> None:
     from vllm.v1.metrics import perf
 
-    def estimate(stock: Any, metrics: Any, vllm_config: "VllmConfig") -> None:
+    def estimate(upstream: Any, metrics: Any, vllm_config: VllmConfig) -> None:
         is_looped = vllm_config.model_config.architecture in REGISTERED
-        stock(metrics, _with_visits_as_layers(vllm_config) if is_looped else vllm_config)
+        upstream(metrics, _with_visits_as_layers(vllm_config) if is_looped else vllm_config)
 
     patches.wrap(perf.ModelMetrics, "__init__", estimate)
     # vLLM leaves out all layers of a method that is not in this table.
     perf._QUANT_WEIGHT_BYTE_SIZE.update(dict.fromkeys(QUANTIZATION_METHODS, 0.5))
 
 
-def _with_visits_as_layers(vllm_config: "VllmConfig") -> "VllmConfig":
+def _with_visits_as_layers(vllm_config: VllmConfig) -> VllmConfig:
     unrolled = copy.copy(vllm_config)
     model = unrolled.model_config = copy.copy(vllm_config.model_config)
     text = model.hf_text_config = copy.copy(model.hf_text_config)

@@ -1,36 +1,27 @@
 """Turns one of vLLM's model classes into a looped one."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from typing_extensions import override
 from vllm.config import VllmConfig
 
+from vllm_loop_plugin.base.compat import Mixin
 from vllm_loop_plugin.base.compile_key import require_config_hook
 from vllm_loop_plugin.base.contracts import require_overrides
-from vllm_loop_plugin.base.cpu_fixes import fix_cpu_engine
-from vllm_loop_plugin.base.tuned_paths import tuned_paths
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
-from vllm_loop_plugin.checkpoint.first_load import watch_first_load
+from vllm_loop_plugin.checkpoint.first_load import prepare_engine
+from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.loop.family import selected_family
 from vllm_loop_plugin.loop.proof import check_visits_on_first_pass
 from vllm_loop_plugin.loop.visits import PassBoundary, apply_plan, share_cache_scales
 
-if TYPE_CHECKING:
-    _UpstreamModel = Any
-else:
-    _UpstreamModel = object
 
-
-class LoopedModel(_UpstreamModel):
+class LoopedModel(Mixin):
     """A mixin that precedes an upstream class, and reuses its forward and its weight loading."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         require_config_hook(vllm_config)
-        watch_first_load(vllm_config)
-        fix_cpu_engine(vllm_config)
-        self._paths = tuned_paths(vllm_config)
+        self._paths = prepare_engine(vllm_config)
         self._paths.wait_for(self)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         require_overrides(type(self))
@@ -67,7 +58,7 @@ class LoopedModel(_UpstreamModel):
         return None
 
     @override
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+    def load_weights(self, weights: Weights) -> set[str]:
         return self._audit.load(super().load_weights, weights)
 
     def process_weights_after_loading(self) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedConfig
 
-from vllm_loop_plugin.base.validation import brief, closest
+from vllm_loop_plugin.base.validation import closest, short_repr
 from vllm_loop_plugin.loop import LOOPED
 from vllm_loop_plugin.loop.plan import PLAN_KEYS
 
@@ -30,10 +30,8 @@ def refuse_stray_settings(
         for key, value in values.items():
             name = f"{prefix}{key}"
             if key not in names and (remedy := _remedy(name, value, settings)):
-                raise ValueError(
-                    f"--hf-overrides sets {brief(name)} to {brief(value)}, which nothing reads. "
-                    f"{remedy}"
-                )
+                setting = f"--hf-overrides sets {short_repr(name)} to {short_repr(value)}"
+                raise ValueError(f"{setting}, which nothing reads. {remedy}")
     _refuse_stray_keys(config if isinstance(config, dict) else vars(config), names, path="")
 
 
@@ -47,7 +45,7 @@ def _refuse_stray_keys(config: dict[str, Any], names: set[str], path: str) -> No
         else:
             remedy = _remedy(str(key), value, {}) if path in ("", "text_config.") else None
         if remedy:
-            raise ValueError(f"{name} is {brief(value)}, which nothing reads. {remedy}")
+            raise ValueError(f"{name} is {short_repr(value)}, which nothing reads. {remedy}")
         if isinstance(value, dict):
             _refuse_stray_keys(value, names, f"{name}.")
 

@@ -1,7 +1,7 @@
 """vLLM's MLA back ends at MiniCPM3's sizes. Upstream, they take only DeepSeek's sizes."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,14 +9,9 @@ from typing_extensions import override
 from vllm.model_executor.layers.attention import mla_attention as mla
 from vllm.v1.attention.backend import MultipleOf
 
+from vllm_loop_plugin.base.compat import Mixin
 from vllm_loop_plugin.base.contracts import find_lost_override
 from vllm_loop_plugin.minicpm3.choice import Latent
-
-if TYPE_CHECKING:
-    _Upstream = Any
-else:
-    _Upstream = object
-
 
 CONTEXT_ROWS = 16384  # the most cached tokens that a prefill expands at once
 
@@ -30,7 +25,7 @@ def gather_context(cache: Tensor, block_table: Tensor, chunk: Any) -> Tensor:
     return cache[blocks, position % cache.shape[1]]
 
 
-class _AnyWidthImpl(_Upstream):
+class _AnyWidthImpl(Mixin):
     @override
     def do_kv_cache_update(self, *_: Any, **__: Any) -> None:
         """`LatentAttention` writes the cache itself."""
@@ -73,7 +68,7 @@ class _TorchImpl(_AnyWidthImpl):
         return torch.stack(outputs).to(queries.dtype), None
 
 
-class _AnyWidthBuilder(_Upstream):
+class _AnyWidthBuilder(Mixin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         upstream: Any = self.metadata_cls
@@ -98,7 +93,7 @@ class _AbsorbingBuilder(_AnyWidthBuilder):
     reorder_batch_threshold = 96
 
 
-class _WiderValues(_Upstream):
+class _WiderValues(Mixin):
     """FlashAttention has no keys of 96 with values of 64."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

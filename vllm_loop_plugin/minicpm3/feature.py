@@ -1,17 +1,13 @@
 """Gives MiniCPM3 the plugin's class by default, and registers its parsers."""
 
-from typing import TYPE_CHECKING
-
 from typing_extensions import override
 
 from vllm_loop_plugin.base import registry
+from vllm_loop_plugin.base.compat import ModelConfig
 from vllm_loop_plugin.base.feature import Feature
 from vllm_loop_plugin.base.tuned_paths import first_reason, warn_of_path_off
 from vllm_loop_plugin.minicpm3 import ARCHITECTURE, UPSTREAM
 from vllm_loop_plugin.minicpm3.parsers import register_parsers
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 
 class LatentMiniCPM3(Feature):
@@ -23,21 +19,21 @@ class LatentMiniCPM3(Feature):
         register_parsers()
 
     @override
-    def is_asked_for(self, model_config: "ModelConfig") -> bool:
+    def is_asked_for(self, model_config: ModelConfig) -> bool:
         is_minicpm3 = set(model_config.hf_config.architectures or ()) == {UPSTREAM}
         return is_minicpm3 and self._why_upstream(model_config) is None
 
     @override
-    def select(self, model_config: "ModelConfig") -> None:
+    def select(self, model_config: ModelConfig) -> None:
         model_config.hf_config.architectures = [ARCHITECTURE, UPSTREAM]
 
     @override
-    def verify(self, model_config: "ModelConfig") -> None:
+    def verify(self, model_config: ModelConfig) -> None:
         if model_config.architectures == [UPSTREAM] and model_config.runner != "draft":
             unselected = f"vLLM resolved it to {UPSTREAM} without the plugin's choice of class"
             warn_of_path_off("latent cache", self._why_upstream(model_config) or unselected)
 
-    def _why_upstream(self, model_config: "ModelConfig") -> str | None:
+    def _why_upstream(self, model_config: ModelConfig) -> str | None:
         """vLLM serves this model too, so in any doubt it keeps vLLM's class."""
         from vllm import envs
         from vllm.platforms import current_platform

@@ -16,10 +16,9 @@ from vllm.sequence import IntermediateTensors
 
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.contracts import find_lost_override, require_overrides
-from vllm_loop_plugin.base.cpu_fixes import fix_cpu_engine
 from vllm_loop_plugin.base.tuned_paths import tuned_paths
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
-from vllm_loop_plugin.checkpoint.first_load import watch_first_load
+from vllm_loop_plugin.checkpoint.first_load import prepare_engine
 from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.kernels.runtime.card import platform_card
 from vllm_loop_plugin.minicpm3.attention import FUSED_INPUTS, fuses_inputs
@@ -117,10 +116,8 @@ class MiniCPM3(upstream.MiniCPM3ForCausalLM):
 
 class LatentMiniCPM3ForCausalLM(MiniCPM3):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        self._paths = tuned_paths(vllm_config)
+        self._paths = prepare_engine(vllm_config)
         self._paths.wait_for(self)
-        watch_first_load(vllm_config)
-        fix_cpu_engine(vllm_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         own = range(self.model.start_layer, self.model.end_layer)
         other_stages = (f"model.layers.{i}." for i in range(len(self.model.layers)) if i not in own)

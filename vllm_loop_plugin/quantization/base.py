@@ -4,20 +4,41 @@ from typing import Any
 
 import torch
 from typing_extensions import override
+from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from vllm_loop_plugin.base.contracts import require_overrides
+from vllm_loop_plugin.base.registry import QUANTIZATION_METHODS
 from vllm_loop_plugin.checkpoint.names import fused_parts
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 
 class FourBitConfig(QuantizationConfig):
-    """Chooses each layer's method by the names that its parts have in the checkpoint."""
+    """Chooses each layer's method by its names on disk. Defining a subclass registers it."""
+
+    method_name: str
+    _hf_config: Any = None
+
+    def __init_subclass__(cls) -> None:
+        register_quantization_config(cls.method_name)(cls)
+        QUANTIZATION_METHODS.add(cls.method_name)
 
     def __init__(self) -> None:
         require_overrides(type(self))
         super().__init__()
         self._on_disk = ModulesOnDisk()
+
+    @override
+    def get_name(self) -> Any:
+        return self.method_name
+
+    @override
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self._hf_config = hf_config
+        self._on_disk = ModulesOnDisk(Checkpoint(model_name, revision).tensors)
 
     @override
     def get_supported_act_dtypes(self) -> list[torch.dtype]:

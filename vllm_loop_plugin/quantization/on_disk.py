@@ -8,7 +8,7 @@ from vllm_loop_plugin.quantization.fp4.formats import REMEDY
 
 _PLAIN = {"weight", "bias"}
 # Quantizers leave these unquantized, and do not always list them.
-_OFTEN_DENSE = ("lm_head", "mtp")
+_OFTEN_UNQUANTIZED = ("lm_head", "mtp")
 
 
 class ModulesOnDisk:
@@ -21,10 +21,6 @@ class ModulesOnDisk:
             self._kinds.setdefault(module, set()).add(kind)
         self._mappers: list[Any] = []
         self._renamed: dict[str, str] = {}
-
-    @property
-    def has_tensors(self) -> bool:
-        return bool(self._kinds)
 
     def add_mapper(self, mapper: Any) -> None:
         """One of vLLM's `WeightsMapper`s. Those of inner models come after the outer one's."""
@@ -50,10 +46,10 @@ class ModulesOnDisk:
     def has_scales(self, prefix: str) -> bool:
         return not self.kinds(prefix).isdisjoint(SCALE_NAMES)
 
-    def is_dense_after_all(self, prefix: str) -> bool:
+    def is_unquantized_anyway(self, prefix: str) -> bool:
         name = self.names(prefix)[-1]
         is_plain = name in self._kinds and self._kinds[name] <= _PLAIN
-        return is_plain and any(word in _OFTEN_DENSE for word in name.split("."))
+        return is_plain and any(word in _OFTEN_UNQUANTIZED for word in name.split("."))
 
     def check(self, parts: Sequence[str], is_quantized: bool, has_bias: bool = False) -> None:
         for part in parts:

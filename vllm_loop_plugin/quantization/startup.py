@@ -7,9 +7,8 @@ from torch import Tensor
 
 from vllm_loop_plugin.base import compat, patches
 from vllm_loop_plugin.base.contracts import BrokenContractError, agrees, require_overrides
-from vllm_loop_plugin.base.cpu_fixes import fix_cpu_engine
-from vllm_loop_plugin.base.tuned_paths import TunedPaths, tuned_paths
-from vllm_loop_plugin.checkpoint.first_load import watch_first_load
+from vllm_loop_plugin.base.tuned_paths import TunedPaths
+from vllm_loop_plugin.checkpoint.first_load import prepare_engine
 from vllm_loop_plugin.quantization.backends import Backend
 
 # A wrong layout or scale misses by far more than rounding does.
@@ -26,9 +25,7 @@ def join_engine(method: object, vllm_config: Any) -> TunedPaths:
             "`reload_weights` then rebuilds one layer at a time."
         )
     patches.reload_layerwise(vllm_config)
-    watch_first_load(vllm_config)
-    fix_cpu_engine(vllm_config)
-    return tuned_paths(vllm_config)
+    return prepare_engine(vllm_config)
 
 
 def report_backend(paths: TunedPaths, layers: str, backend: Backend, why_not: str | None) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 from typing_extensions import override
+from vllm.transformers_utils.config import register_config_parser
 from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
-from vllm_loop_plugin.base.validation import brief
+from vllm_loop_plugin.base.validation import invalid, short_repr
 from vllm_loop_plugin.speech import TALKER, TALKER_CONFIG_FORMAT
 
 OMNI = "qwen3_omni_moe"
@@ -63,6 +64,7 @@ def is_talker(model_config: Any) -> bool:
     return TALKER in model_config.architectures
 
 
+@register_config_parser(TALKER_CONFIG_FORMAT)
 class TalkerConfigParser(ConfigParserBase):
     @override
     def parse(
@@ -125,7 +127,7 @@ def _speaking_config(stored: dict[str, Any], name: str) -> Any:
     if stored.get("model_type") != OMNI or missing:
         raise ValueError(
             f"--config-format {TALKER_CONFIG_FORMAT} needs the config.json of a Qwen3-Omni that "
-            f"speaks, but that of {name} has model_type {brief(stored.get('model_type'))}"
+            f"speaks, but that of {name} has model_type {short_repr(stored.get('model_type'))}"
             + (f" and no {', '.join(missing)}" if missing else "")
             + ". Use Qwen/Qwen3-Omni-30B-A3B-Instruct, or remove the flag."
         )
@@ -135,8 +137,6 @@ def _speaking_config(stored: dict[str, Any], name: str) -> Any:
         raise ValueError(f"The config.json of {name} has no talker_config.speaker_id. Restore it.")
     for stack in (talker.text_config, talker.code_predictor_config):
         if (kind := stack.rope_parameters.get("rope_type", "default")) != "default":
-            raise ValueError(
-                f"The config.json of {name} gives the Talker the rope_type {brief(kind)}, which is "
-                "not supported. Set it to 'default'."
-            )
+            field = f"In the config.json of {name}, the Talker's rope_type"
+            raise invalid(field, kind, "Only 'default' is supported.")
     return omni

@@ -1,16 +1,13 @@
 """Reads a part of a Qwen3-Omni checkpoint, and downloads no shard that holds none of it."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from safetensors import safe_open
+from vllm.config import LoadConfig, ModelConfig
 
 from vllm_loop_plugin.checkpoint.headers import read_header
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
-
-if TYPE_CHECKING:
-    from vllm.config import LoadConfig, ModelConfig
 
 TEXT_EMBEDDING = "thinker.model.embed_tokens."
 
@@ -27,7 +24,7 @@ def code2wav_name(stored: str) -> str | None:
 
 
 def read_part(
-    model_config: "ModelConfig", load_config: "LoadConfig", rename: Callable[[str], str | None]
+    model_config: ModelConfig, load_config: LoadConfig, rename: Callable[[str], str | None]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yields each tensor under the name that `rename` returns, and skips it for None."""
     stored = Checkpoint.of(model_config, load_config.download_dir)

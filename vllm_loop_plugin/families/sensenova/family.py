@@ -1,13 +1,15 @@
 """SenseNova-Loop as the engine and the commands see it."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig
 from typing_extensions import override
 
 from vllm_loop_plugin.base import compat
-from vllm_loop_plugin.base.validation import brief, invalid
+from vllm_loop_plugin.base.compat import ModelConfig, VllmConfig
+from vllm_loop_plugin.base.validation import invalid, short_repr
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.families.sensenova import ARCHITECTURES, MTP, UPSTREAM, UPSTREAM_MTP
 from vllm_loop_plugin.families.sensenova.config import (
@@ -22,10 +24,6 @@ from vllm_loop_plugin.loop import LOOPED
 from vllm_loop_plugin.loop.config_json import read_config_json, with_stored_keys
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
 from vllm_loop_plugin.quantization.exclusions import exclude_unquantized_layers, quant_method
-
-if TYPE_CHECKING:
-    from torch import nn
-    from vllm.config import ModelConfig, VllmConfig
 
 logger = compat.get_logger(__name__)
 
@@ -57,7 +55,7 @@ class SenseNova(Family):
         return super().claims(config) or (has_plan and has_own_parts)
 
     @override
-    def select(self, model_config: "ModelConfig") -> None:
+    def select(self, model_config: ModelConfig) -> None:
         if model_config.runner != "draft":
             _refuse_gguf(model_config)
             if callable(model_config.hf_overrides):
@@ -96,7 +94,7 @@ class SenseNova(Family):
         config.n_predict = config.text_config.mtp_num_hidden_layers = 1
 
     @override
-    def configure_engine(self, vllm_config: "VllmConfig") -> None:
+    def configure_engine(self, vllm_config: VllmConfig) -> None:
         config = vllm_config.model_config.hf_config
         # The published exclusion lists shorten layer names. vLLM's AWQ and FP8 need them in full.
         if quant_method(config) in ("awq", "fp8"):
@@ -105,7 +103,7 @@ class SenseNova(Family):
             prepare_draft(vllm_config, self.plan(config))
 
     @override
-    def reference_layer(self, config: PreTrainedConfig, layer: "nn.Module", index: int) -> Any:
+    def reference_layer(self, config: PreTrainedConfig, layer: nn.Module, index: int) -> Any:
         from vllm_loop_plugin.families.sensenova.reference_layer import RoutedLayer
 
         routers = RouterSettings.of(config)
@@ -125,11 +123,8 @@ def _drop_stale_counts(config: PreTrainedConfig, stored: dict[str, Any]) -> None
     """A function in `hf_overrides` edits the file's settings, and leaves their `counts` behind."""
     given, trained = getattr(config, "loop_settings", None), stored.get("loop_settings")
     if isinstance(given, dict) and isinstance(trained, dict) and given != trained:
-        config.loop_settings = {
-            key: value
-            for key, value in given.items()
-            if key != "counts" or value != trained.get(key)
-        }
+        is_stale = given.get("counts") == trained.get("counts")
+        config.loop_settings = {k: v for k, v in given.items() if k != "counts" or not is_stale}
 
 
 def _warn_of_changes(name: str, settings: object, trained: object) -> None:
@@ -137,10 +132,10 @@ def _warn_of_changes(name: str, settings: object, trained: object) -> None:
         for key, value in settings.items():
             if trained.get(key, value) != value:
                 message = "%s.%s is %s, but the model was trained for %s. Expect worse answers."
-                logger.warning(message, name, key, value, brief(trained[key]))
+                logger.warning(message, name, key, value, short_repr(trained[key]))
 
 
-def _refuse_gguf(model_config: "ModelConfig") -> None:
+def _refuse_gguf(model_config: ModelConfig) -> None:
     files = Checkpoint.of(model_config).files
     kinds = {Path(name).suffix for name in (model_config.model, *files)}
     if model_config.quantization == "gguf" or (".gguf" in kinds and ".safetensors" not in kinds):

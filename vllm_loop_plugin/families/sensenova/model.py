@@ -10,7 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.platforms import current_platform
 
 from vllm_loop_plugin.base import compat
-from vllm_loop_plugin.base.substitution import substituting
+from vllm_loop_plugin.base.patches import substituting
 from vllm_loop_plugin.families.sensenova import UPSTREAM
 from vllm_loop_plugin.families.sensenova.config import RouterSettings, embedding_group_size
 from vllm_loop_plugin.families.sensenova.embedding import Int4EmbeddingMethod
@@ -21,24 +21,21 @@ from vllm_loop_plugin.families.sensenova.steady_decode import (
     why_no_steady_decode,
 )
 from vllm_loop_plugin.loop.model import LoopedModel
-from vllm_loop_plugin.quantization.fp4.linear import Fp4LinearMethod
-from vllm_loop_plugin.quantization.svdquant.awq import AwqLinearMethod, take_over_awq_layers
-from vllm_loop_plugin.quantization.svdquant.linear import NunchakuLinearMethod
+from vllm_loop_plugin.quantization.svdquant.awq import take_over_awq_layers
 
 Qwen3_5: Any = compat.native_model_class(UPSTREAM)
 
 
-def _packed_embedding(group_size: int, dense: Any) -> VocabParallelEmbedding:
+def _packed_embedding(group_size: int, table: Any) -> VocabParallelEmbedding:
     method = Int4EmbeddingMethod(group_size)
-    return VocabParallelEmbedding(dense.num_embeddings, dense.embedding_dim, quant_method=method)
+    return VocabParallelEmbedding(table.num_embeddings, table.embedding_dim, quant_method=method)
 
 
 def _limit_4_bit_layers_to_one_block_per_sm(decoder: Any) -> None:
     """Half of them launch while a router kernel still occupies some SMs, and would double up."""
     for module in decoder.modules():
-        method = getattr(module, "quant_method", None)
-        if isinstance(method, AwqLinearMethod | Fp4LinearMethod | NunchakuLinearMethod):
-            method.one_block_per_sm = True
+        if hasattr(getattr(module, "quant_method", None), "one_block_per_sm"):
+            module.quant_method.one_block_per_sm = True
 
 
 class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):

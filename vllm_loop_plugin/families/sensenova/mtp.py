@@ -9,7 +9,7 @@ from vllm.model_executor.models.utils import PPMissingLayer, WeightsMapper
 
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.contracts import require_overrides
-from vllm_loop_plugin.base.substitution import substituting
+from vllm_loop_plugin.base.patches import substituting
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.families.sensenova import ARCHITECTURES, UPSTREAM_MTP

@@ -27,11 +27,11 @@ class Router(nn.Module):
 class RoutedLayer(nn.Module):
     """Wraps the modules of a transformers layer, under the checkpoint's names."""
 
-    def __init__(self, stock: nn.Module, index: int, settings: RouterSettings) -> None:
+    def __init__(self, upstream: nn.Module, index: int, settings: RouterSettings) -> None:
         super().__init__()
-        for name, module in stock.named_children():
+        for name, module in upstream.named_children():
             self.add_module(name, module)
-        hidden_size = len(stock.get_parameter("input_layernorm.weight"))
+        hidden_size = len(upstream.get_parameter("input_layernorm.weight"))
         self.mhc_attn, self.mhc_ffn = Router(settings, hidden_size), Router(settings, hidden_size)
         self.streams, self.collapses = settings.streams, index == settings.layers[-1]
 

@@ -74,30 +74,30 @@ class RoutedLayer(nn.Module):
     use_attn_reduce_scatter_for_moe = False  # vLLM's decoder reads this from its first layer
 
     def __init__(
-        self, stock: Any, index: int, settings: RouterSettings, vllm_config: VllmConfig
+        self, upstream: Any, index: int, settings: RouterSettings, vllm_config: VllmConfig
     ) -> None:
         super().__init__()
-        self.layer_type = stock.layer_type
+        self.layer_type = upstream.layer_type
         if self.layer_type == "linear_attention":
-            self.linear_attn = stock.linear_attn
+            self.linear_attn = upstream.linear_attn
         else:
-            self.self_attn = stock.self_attn
-        self.mlp = stock.mlp
-        self.input_layernorm = stock.input_layernorm
-        self.post_attention_layernorm = stock.post_attention_layernorm
+            self.self_attn = upstream.self_attn
+        self.mlp = upstream.mlp
+        self.input_layernorm = upstream.input_layernorm
+        self.post_attention_layernorm = upstream.post_attention_layernorm
         self.mhc_attn = Router(settings, vllm_config)
         self.mhc_ffn = Router(settings, vllm_config)
 
         self.collapses = index == settings.layers[-1]
         self.ends_model = index == vllm_config.model_config.hf_text_config.num_hidden_layers - 1
         # vLLM may leave the all-reduce to the next norm, which a router now replaces.
-        down_proj = stock.mlp.down_proj
+        down_proj = upstream.mlp.down_proj
         self.outputs_are_partial = down_proj.tp_size > 1 and not down_proj.reduce_results
-        self._check_against(stock)
+        self._check_against(upstream)
 
-    def _check_against(self, stock: Any) -> None:
+    def _check_against(self, upstream: Any) -> None:
         """This layer replaces vLLM's `forward`, so it must know every part of vLLM's layer."""
-        parts = dict(stock.named_children()) | dict(stock.named_parameters(recurse=False))
+        parts = dict(upstream.named_children()) | dict(upstream.named_parameters(recurse=False))
         if unknown := parts.keys() - self._modules.keys():
             raise BrokenContractError(f"Qwen3.5's layer has {min(unknown)}, which routers skip")
         is_linear = self.layer_type == "linear_attention"

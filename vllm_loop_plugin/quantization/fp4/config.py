@@ -5,38 +5,28 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from vllm_loop_plugin.checkpoint.reader import Checkpoint
+from vllm_loop_plugin.checkpoint.tied_head import ties_head
 from vllm_loop_plugin.quantization import LOOP_FP4
 from vllm_loop_plugin.quantization.base import FourBitConfig
 from vllm_loop_plugin.quantization.fp4.formats import Fp4Format
-from vllm_loop_plugin.quantization.fp4.producers import modelopt
-from vllm_loop_plugin.quantization.fp4.producers.dialects import (
-    Dialect,
-    read_dialect,
-    scheme_of_layer,
-)
+from vllm_loop_plugin.quantization.fp4.producers import dialects, modelopt
 from vllm_loop_plugin.quantization.fp4.producers.experts_only import ExpertsOnly
-from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
 
 
 class LoopFp4Config(FourBitConfig):
     """FP4 linear layers and experts get the plugin's methods, and all other layers get vLLM's."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    method_name = LOOP_FP4
+
+    def __init__(self, dialect: dialects.Dialect) -> None:
         super().__init__()
         self._dialect = dialect
-        self._ties_head = False
         self.weight_block_size = dialect.config.get("weight_block_size")  # DeepSeek-V4 reads it
         # Where only experts are FP4, one config of vLLM's serves all other layers.
-        self._upstream = (
-            dialect.stock_config("", None) if isinstance(dialect, ExpertsOnly) else None
-        )
+        is_experts_only = isinstance(dialect, ExpertsOnly)
+        self._upstream = dialect.upstream_config("", None) if is_experts_only else None
         if not isinstance(dialect, modelopt.ModelOpt):  # attention layers look for this
             self.kv_cache_scheme = dialect.config.get("kv_cache_scheme")
-
-    @override
-    def get_name(self) -> Any:
-        return LOOP_FP4
 
     @staticmethod
     @override
@@ -53,17 +43,9 @@ class LoopFp4Config(FourBitConfig):
     @classmethod
     @override
     def from_config(cls, config: dict[str, Any]) -> "LoopFp4Config":
-        dialect = read_dialect(config)
+        dialect = dialects.read_dialect(config)
         assert dialect is not None, "`LoopFp4.select` has checked the config"
         return cls(dialect)
-
-    @override
-    def maybe_update_config(
-        self, model_name: str, hf_config: Any = None, revision: str | None = None
-    ) -> None:
-        configs = (hf_config, hf_config.get_text_config())
-        self._ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
-        self._on_disk = ModulesOnDisk(Checkpoint(model_name, revision).tensors)
 
     @override
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
@@ -92,14 +74,14 @@ class LoopFp4Config(FourBitConfig):
         elif self._upstream is not None:
             self._upstream.packed_modules_mapping = self.packed_modules_mapping
             return self._upstream.get_quant_method(layer, prefix)
-        elif isinstance(layer, ParallelLMHead) and self._ties_head:
+        elif isinstance(layer, ParallelLMHead) and self._hf_config and ties_head(self._hf_config):
             self._on_disk.check([prefix], is_quantized=False)
         elif isinstance(layer, LinearBase | ParallelLMHead):
             return self._linear_method(layer, prefix, isinstance(layer, LinearBase))
         elif self._on_disk.has_scales(prefix):  # an embedding
             scheme = self._scheme(prefix, [prefix])
         if scheme is not None or isinstance(layer, AttentionLayerBase):
-            return self._dialect.stock_config(prefix, scheme).get_quant_method(layer, prefix)
+            return self._dialect.upstream_config(prefix, scheme).get_quant_method(layer, prefix)
         return None
 
     def _linear_method(self, layer: torch.nn.Module, prefix: str, needs_method: bool) -> Any:
@@ -114,13 +96,13 @@ class LoopFp4Config(FourBitConfig):
         if isinstance(scheme, Fp4Format):
             method = Fp4LinearMethod(scheme, [self._on_disk.names(part)[-1] for part in parts])
         elif scheme is not None:
-            method = self._dialect.stock_config(prefix, scheme).get_quant_method(layer, prefix)
+            method = self._dialect.upstream_config(prefix, scheme).get_quant_method(layer, prefix)
         is_quantized = not isinstance(method, UnquantizedLinearMethod | None)
         self._on_disk.check([prefix, *present], is_quantized, getattr(layer, "has_bias", False))
         return method or (UnquantizedLinearMethod() if needs_method else None)
 
     def _scheme(self, prefix: str, parts: list[str]) -> Any:
-        if all(map(self._on_disk.is_dense_after_all, parts)):
+        if all(map(self._on_disk.is_unquantized_anyway, parts)):
             return None
         spelt = {part: self._on_disk.names(part) for part in parts}
-        return scheme_of_layer(self._dialect, self._on_disk.names(prefix), spelt)
+        return dialects.scheme_of_layer(self._dialect, self._on_disk.names(prefix), spelt)

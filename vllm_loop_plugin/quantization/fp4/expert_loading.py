@@ -55,9 +55,8 @@ class ExpertLoader:
             if config.has_bias:
                 tensors["bias"] = torch.zeros(count, rows, dtype=dtype)
             self._required = list(tensors)
-            for kind in filter(
-                None, (fp4.input_scale, "weight_scale_inv")
-            ):  # vLLM needs a parameter
+            # vLLM needs a parameter for every stored tensor, also for those that are not kept.
+            for kind in filter(None, (fp4.input_scale, "weight_scale_inv")):
                 tensors[kind] = torch.empty(0)
             for kind, tensor in tensors.items():
                 self._add(layer, stack, kind, tensor)

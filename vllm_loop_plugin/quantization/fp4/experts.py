@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
@@ -18,6 +18,7 @@ from vllm_loop_plugin.kernels.w4.fp4.reference import NVFP4_GROUP
 from vllm_loop_plugin.quantization.backends import Backend, choose_expert_backend, current_context
 from vllm_loop_plugin.quantization.fp4.expert_loading import ExpertLoader
 from vllm_loop_plugin.quantization.fp4.formats import Fp4Format, unsupported
+from vllm_loop_plugin.quantization.linear import set_parameters
 from vllm_loop_plugin.quantization.startup import (
     join_engine,
     prove_backend,
@@ -89,9 +90,8 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
         trials = [] if self.backend is Backend.REFERENCE else self._trials(layer, plain)
         experts = self._pack(plain, layer)
         for stack, projection in (("w13", experts.gate_up), ("w2", experts.down)):
-            for name, tensor in zip(self._names, projection, strict=True):
-                parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
-                layer.register_parameter(f"{stack}_{name}", parameter)
+            tensors = zip(self._names, projection, strict=True)
+            set_parameters(layer, **{f"{stack}_{name}": tensor for name, tensor in tensors})
         # This also compiles every kernel, whatever sizes vLLM's warm-up has.
         for x, routing, expected in trials:
             prove_backend(self.backend, layer.layer_name, self._mix(layer, x, routing), expected)
@@ -115,9 +115,8 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
         if self.backend is Backend.MARLIN:
             if group != NVFP4_GROUP and self._dtype != torch.bfloat16:
                 raise unsupported("MXFP4 experts on Marlin without --dtype bfloat16")
-            if group == NVFP4_GROUP and any(
-                marlin.loses_scales(p, self._dtype) for p in experts[:2]
-            ):
+            lossy = (marlin.loses_scales(projection, self._dtype) for projection in experts[:2])
+            if group == NVFP4_GROUP and any(lossy):
                 raise ValueError(
                     f"Marlin would zero the small block scales of {layer.layer_name}. Install "
                     "humming-kernels, and leave out --moe-backend marlin."

@@ -1,25 +1,21 @@
 """Selects `loop_fp4`: when it is named, and by default for a model on a class of the plugin's."""
 
-from typing import TYPE_CHECKING, Any
+import importlib
+from typing import Any
 
 from typing_extensions import override
 
 from vllm_loop_plugin.base import registry
+from vllm_loop_plugin.base.compat import ModelConfig
 from vllm_loop_plugin.base.feature import Feature
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.quantization import LOOP_FP4
 from vllm_loop_plugin.quantization.fp4 import GPT_OSS, UPSTREAM_GPT_OSS
 from vllm_loop_plugin.quantization.fp4.detection import fp4_dialect, stored_quantization
 
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
-
-def _stored_quantization(model_config: "ModelConfig") -> dict[str, Any]:
-    from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
-
-    model, revision = model_config.model, model_config.revision
-    config = model_config.hf_config
-    return stored_quantization(config, lambda file: get_hf_file_to_dict(file, model, revision))
+def _stored_quantization(model_config: ModelConfig) -> dict[str, Any]:
+    return stored_quantization(model_config.hf_config, Checkpoint.of(model_config).json)
 
 
 class LoopFp4(Feature):
@@ -27,21 +23,19 @@ class LoopFp4(Feature):
 
     @override
     def register(self) -> None:
-        from vllm_loop_plugin.quantization.fp4.config import LoopFp4Config
-
-        registry.register_quantization(LOOP_FP4, LoopFp4Config)
+        importlib.import_module(f"{__package__}.config")
         hook = registry.config_hooks().get(UPSTREAM_GPT_OSS)
         registry.register_model(GPT_OSS, f"{__package__}.gpt_oss:{GPT_OSS}", hook)
 
     @override
-    def is_asked_for(self, model_config: "ModelConfig") -> bool:
+    def is_asked_for(self, model_config: ModelConfig) -> bool:
         config = model_config.hf_config
         if model_config.quantization is None and registry.names_our_class(config):
             return fp4_dialect(_stored_quantization(model_config), config.model_type) is not None
         return str(model_config.quantization).lower() == LOOP_FP4
 
     @override
-    def select(self, model_config: "ModelConfig") -> None:
+    def select(self, model_config: ModelConfig) -> None:
         config, stored = model_config.hf_config, _stored_quantization(model_config)
         dialect = fp4_dialect(stored, config.model_type)
         if dialect is None:

@@ -1,15 +1,15 @@
 """gpt-oss under `loop_fp4`. vLLM's loader for this model would drop NVFP4's scales."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from typing_extensions import override
 
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.contracts import require_overrides
+from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.quantization.fp4 import UPSTREAM_GPT_OSS
 from vllm_loop_plugin.quantization.fp4.experts import Fp4ExpertsMethod
 from vllm_loop_plugin.quantization.fp4.formats import REMEDY
@@ -44,7 +44,7 @@ class Fp4GptOssForCausalLM(GptOss):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
 
     @override
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+    def load_weights(self, weights: Weights) -> set[str]:
         layers = {
             module.layer_name: module
             for module in self.modules()

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from typing_extensions import override
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import LinearMethodBase
 
 from vllm_loop_plugin.base import compat, patches
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
@@ -17,47 +15,23 @@ from vllm_loop_plugin.kernels.w4.schedule import Shape
 from vllm_loop_plugin.quantization.backends import Backend, choose_backend, current_context
 from vllm_loop_plugin.quantization.fp4.formats import Fp4Format
 from vllm_loop_plugin.quantization.fp4.linear_loading import Fp4Loader
-from vllm_loop_plugin.quantization.startup import (
-    join_engine,
-    prove_backend,
-    report_backend,
-    sample_inputs,
-)
+from vllm_loop_plugin.quantization.linear import FourBitLinearMethod, Shards, set_parameters
+from vllm_loop_plugin.quantization.startup import prove_backend, report_backend, sample_inputs
 
 _PROOF_SIZE = 64  # tokens and outputs
 _LARGEST_NVFP4 = 448 * 6  # in units of the global scale
 
 
-class Fp4LinearMethod(LinearMethodBase):
-    """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
-
-    one_block_per_sm = False  # a model may set it before loading; see `kernels/w4/schedule.py`
-
+class Fp4LinearMethod(FourBitLinearMethod):
     def __init__(self, fp4: Fp4Format, part_names: list[str]) -> None:
-        self.fp4, self._part_names = fp4, part_names
-        self._vllm_config = get_current_vllm_config()
-        self._is_dummy = self._vllm_config.load_config.load_format == "dummy"
+        super().__init__(part_names)
+        self.fp4 = fp4
         self._factor_runs: Tensor | None = None
-        self._paths = join_engine(self, self._vllm_config)
 
-    @override
-    def create_weights(
-        self,
-        layer: nn.Module,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **extra_weight_attrs: Any,
-    ) -> None:
-        self._dtype, self._context = params_dtype, current_context(self.fp4.name, params_dtype)
-        self._widths = output_partition_sizes
-        self._paths.wait_for(layer)
+    def _start_loading(self, layer: Any, shards: Shards, inputs: int) -> None:
+        self._context = current_context(self.fp4.name, self._dtype)
         choose_backend(self._context, can_be_w4a4=self.fp4.fp4_inputs)  # to refuse a flag early
-        shape = (sum(output_partition_sizes), input_size_per_partition)
-        vllm_loader = extra_weight_attrs["weight_loader"]
-        self._loader = Fp4Loader(layer, self.fp4, self._part_names, shape, input_size, vllm_loader)
+        self._loader = Fp4Loader(layer, self.fp4, shards, sum(self._widths), inputs)
 
     @override
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -100,7 +74,7 @@ class Fp4LinearMethod(LinearMethodBase):
 
     def _keep(self, layer: nn.Module, codes: Tensor, scales: Tensor, factors: Tensor) -> None:
         # vLLM offloads parameters, and finds a layer's device, by the checkpoint's names.
-        _set_parameters(layer, **{self.fp4.codes: codes}, weight_scale=scales, factors=factors)
+        set_parameters(layer, **{self.fp4.codes: codes}, weight_scale=scales, factors=factors)
 
     def _pack(self, layer: nn.Module, weight: reference.Fp4Weight) -> None:
         try:
@@ -131,9 +105,9 @@ class Fp4LinearMethod(LinearMethodBase):
 
         layer.logical_widths, layer.params_dtype = self._widths, self._dtype
         layer.output_size_per_partition, layer.input_size_per_partition = weight.shape
-        _set_parameters(layer, weight_packed=weight.codes, weight_scale=weight.scales)
+        set_parameters(layer, weight_packed=weight.codes, weight_scale=weight.scales)
         if weight.group == reference.NVFP4_GROUP:
-            _set_parameters(
+            set_parameters(
                 layer,
                 weight_scale=weight.scales.view(torch.float8_e4m3fn),
                 weight_global_scale=1 / weight.factors[:1],
@@ -161,8 +135,3 @@ class Fp4LinearMethod(LinearMethodBase):
             batch_invariant=self._context.batch_invariant,
             one_block_per_sm=self.one_block_per_sm,
         )
-
-
-def _set_parameters(layer: nn.Module, **tensors: Tensor) -> None:
-    for name, tensor in tensors.items():
-        layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))

@@ -16,6 +16,7 @@ from vllm_loop_plugin.kernels.w4.svdquant.linear import compile_kernels, svdquan
 from vllm_loop_plugin.kernels.w4.svdquant.reference import INT4_GROUP, Weight, from_nibbles
 from vllm_loop_plugin.quantization.backends import current_context
 from vllm_loop_plugin.quantization.exclusions import quant_method
+from vllm_loop_plugin.quantization.linear import set_parameters
 
 _PATH = "AWQ kernels"
 
@@ -36,7 +37,7 @@ def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Weight:
 class AwqLinearMethod(LinearMethodBase):
     """One for each layer. vLLM's method creates and loads the layer, and is the fallback."""
 
-    one_block_per_sm = False  # as for `Fp4LinearMethod`
+    one_block_per_sm = False  # as for `FourBitLinearMethod`
 
     def __init__(self, upstream: Any) -> None:
         self._upstream, self._runs_kernels = upstream, True
@@ -61,8 +62,7 @@ class AwqLinearMethod(LinearMethodBase):
             return
         packed = layout.pack(weight, dtype)
         # vLLM offloads a parameter, and finds a layer's device, by the name that it had.
-        layer.qweight = nn.Parameter(packed.codes, requires_grad=False)
-        layer.scales = nn.Parameter(packed.scales, requires_grad=False)
+        set_parameters(layer, qweight=packed.codes, scales=packed.scales)
         del layer.qzeros
         tuned_paths(self._vllm_config).choose(_PATH)
 

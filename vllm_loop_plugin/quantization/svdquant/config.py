@@ -5,23 +5,19 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.quantization import NUNCHAKU
 from vllm_loop_plugin.quantization.base import FourBitConfig
 from vllm_loop_plugin.quantization.fp4.formats import REMEDY, split_layer
-from vllm_loop_plugin.quantization.on_disk import ModulesOnDisk
-from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat, Scheme, is_in_decoder
+from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat, Scheme
 from vllm_loop_plugin.quantization.svdquant.tensors import check_kinds
 
 
 class NunchakuConfig(FourBitConfig):
+    method_name = NUNCHAKU
+
     def __init__(self, stored: NunchakuFormat) -> None:
         super().__init__()
         self._format = stored
-
-    @override
-    def get_name(self) -> Any:
-        return NUNCHAKU
 
     @staticmethod
     @override
@@ -36,12 +32,6 @@ class NunchakuConfig(FourBitConfig):
     @override
     def from_config(cls, config: dict[str, Any]) -> "NunchakuConfig":
         return cls(NunchakuFormat.parse(config))
-
-    @override
-    def maybe_update_config(
-        self, model_name: str, hf_config: Any = None, revision: str | None = None
-    ) -> None:
-        self._on_disk = ModulesOnDisk(Checkpoint(model_name, revision).tensors)
 
     @override
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
@@ -65,7 +55,6 @@ class NunchakuConfig(FourBitConfig):
         for part in parts:
             self._check(part, scheme, layer.has_bias)
         if scheme is None:
-            self._check_unquantized(parts)
             return UnquantizedLinearMethod()
         names = [self._on_disk.names(part)[-1] for part in parts]
         return NunchakuLinearMethod(scheme, self._format.rank, names)
@@ -89,10 +78,3 @@ class NunchakuConfig(FourBitConfig):
                 f"The checkpoint has {name}.qweight, but that layer is unquantized: the config "
                 f"ignores it, or it is no linear layer of the decoder. {REMEDY}"
             )
-
-    def _check_unquantized(self, parts: list[str]) -> None:
-        """vLLM would leave a missing weight unset. Only a listed layer's name on disk is known."""
-        for part in filter(is_in_decoder, parts) if self._on_disk.has_tensors else ():
-            listed = set(self._on_disk.names(part)) & set(self._format.ignore)
-            if listed and "weight" not in self._on_disk.kinds(part):
-                raise ValueError(f"The checkpoint lacks {min(listed)}.weight. {REMEDY}")

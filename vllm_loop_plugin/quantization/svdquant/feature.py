@@ -1,16 +1,13 @@
 """Registers `nunchaku`, which vLLM selects by the checkpoint's `quant_method`."""
 
-from typing import TYPE_CHECKING
+import importlib
 
 from typing_extensions import override
 
-from vllm_loop_plugin.base import registry
+from vllm_loop_plugin.base.compat import ModelConfig
 from vllm_loop_plugin.base.feature import Feature
 from vllm_loop_plugin.quantization import NUNCHAKU
 from vllm_loop_plugin.quantization.exclusions import quant_method
-
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig
 
 
 class Nunchaku(Feature):
@@ -18,10 +15,8 @@ class Nunchaku(Feature):
 
     @override
     def register(self) -> None:
-        from vllm_loop_plugin.quantization.svdquant.config import NunchakuConfig
-
-        registry.register_quantization(NUNCHAKU, NunchakuConfig)
+        importlib.import_module(f"{__package__}.config")
 
     @override
-    def is_asked_for(self, model_config: "ModelConfig") -> bool:
+    def is_asked_for(self, model_config: ModelConfig) -> bool:
         return NUNCHAKU in (model_config.quantization, quant_method(model_config.hf_config))

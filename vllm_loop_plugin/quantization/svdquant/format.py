@@ -8,12 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from vllm_loop_plugin.base.validation import (
-    LayerPatterns,
-    StrictModel,
-    invalid,
-    json_object,
-)
+from vllm_loop_plugin.base.validation import LayerPatterns, StrictModel, invalid, json_object
 from vllm_loop_plugin.quantization import NUNCHAKU
 
 VERSIONS = (1, 2)  # they differ only in AWQ layers
@@ -34,7 +29,7 @@ _NUMBERS: dict[str, dict[str, dict[str, Any]]] = {
 _LISTS = ("ignore", "awq_layers", "unsigned_layers")
 _IN_A_NUMBERED_LAYER = re.compile(r"\.\d+\.")
 _BESIDE_THE_DECODER = re.compile(r"(^|[._])(visual|vision|audio|projector|mtp)[._]")
-_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate|mhc_\w+)(\.|$)")
+_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
 
 
 class Scheme(Enum):
@@ -104,7 +99,7 @@ class NunchakuFormat:
         return own | {"method": "svdquant", "rank": self.rank} | numbers | lists
 
     def scheme(self, *names: str) -> Scheme | None:
-        """That of a linear layer with these spellings, or None if it is dense."""
+        """That of a linear layer with these spellings, or None if it is unquantized."""
         if _is_listed(self.ignore, names) or not all(map(is_in_decoder, names)):
             return None
         if _is_listed(self.awq_layers, names):
@@ -135,9 +130,8 @@ class _Numbers(StrictModel):
 def _read_precision(config: _StoredConfig) -> str:
     """The weights' dtype decides every other value of `weight` and `activation`."""
     if (dtype := config.weight.get("dtype")) not in ("int4", "fp4_e2m1_all"):
-        raise invalid(
-            "quantization_config.weight.dtype", dtype, "Set it to 'int4' or 'fp4_e2m1_all'."
-        )
+        remedy = "Set it to 'int4' or 'fp4_e2m1_all'."
+        raise invalid("quantization_config.weight.dtype", dtype, remedy)
     precision = "int4" if dtype == "int4" else "nvfp4"
     for side, expected in _NUMBERS[precision].items():
         name, given = f"quantization_config.{side}", getattr(config, side)

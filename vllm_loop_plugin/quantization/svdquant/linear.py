@@ -4,17 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import override
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import LinearMethodBase
 
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.settings import Settings
 from vllm_loop_plugin.kernels.w4.svdquant import layout, reference
 from vllm_loop_plugin.kernels.w4.svdquant.linear import compile_kernels, svdquant_linear
 from vllm_loop_plugin.quantization.backends import Backend, current_context, why_no_nunchaku_kernels
-from vllm_loop_plugin.quantization.startup import join_engine
+from vllm_loop_plugin.quantization.linear import FourBitLinearMethod, Shards, set_parameters
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
 from vllm_loop_plugin.quantization.svdquant.loading import NunchakuLoader
 from vllm_loop_plugin.quantization.svdquant.tensors import read_codes
@@ -28,15 +26,11 @@ def _attribute(field: str, part: int) -> str:
     return _NAMES.get(field, field) + (f"_{part}" if part else "")
 
 
-class NunchakuLinearMethod(LinearMethodBase):
-    """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
-
-    one_block_per_sm = False  # as for `Fp4LinearMethod`
-
+class NunchakuLinearMethod(FourBitLinearMethod):
     def __init__(self, scheme: Scheme, rank: int, part_names: list[str]) -> None:
-        self.scheme, self._rank, self._part_names = scheme, rank, part_names
+        super().__init__(part_names)
+        self.scheme, self._rank = scheme, rank
         self.checks_its_tensors = True  # so `expected_tensors` leaves their shapes open
-        self._vllm_config = get_current_vllm_config()
         bits = Settings.of(self._vllm_config.additional_config).svdquant_activation_bits
         # Latent attention reads this layer's matrix by multiplying it with an identity.
         is_read_back = part_names[0].endswith(".kv_b_proj")
@@ -55,38 +49,17 @@ class NunchakuLinearMethod(LinearMethodBase):
         self._is_shifted = self._rounds and scheme is Scheme.UNSIGNED_INT4
         self._adds_shift = not self._rounds and scheme is Scheme.UNSIGNED_INT4
         self._layout: list[tuple[int, int]] = []  # outputs and rank of each GEMM
-        self._paths = join_engine(self, self._vllm_config)
 
-    @override
-    def create_weights(
-        self,
-        layer: nn.Module,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **extra_weight_attrs: Any,
-    ) -> None:
-        self._dtype, self._inputs = params_dtype, input_size_per_partition
-        self._paths.wait_for(layer)
-        context = current_context(None, params_dtype)
+    def _start_loading(self, layer: Any, shards: Shards, inputs: int) -> None:
+        context = current_context(None, self._dtype)
         self._why_not = why_no_nunchaku_kernels(context)
-        self.runs_kernels = self._why_not is None
-        self._is_invariant = context.batch_invariant
-        self._loader = NunchakuLoader(
-            layer,
-            self.scheme,
-            self._rank,
-            self._part_names,
-            output_partition_sizes,
-            input_size_per_partition,
-            extra_weight_attrs["weight_loader"],
-        )
+        self.runs_kernels, self._is_invariant = self._why_not is None, context.batch_invariant
+        self._inputs = shards.local_inputs
+        self._loader = NunchakuLoader(layer, self.scheme, self._rank, shards, self._widths)
 
     @override
     def process_weights_after_loading(self, layer: Any) -> None:
-        weights = self._loader.finish(layer, self._vllm_config.load_config.load_format == "dummy")
+        weights = self._loader.finish(layer, self._is_dummy)
         before, self._layout = self._layout, [(len(each.codes), each.rank) for each in weights]
         if before and before != self._layout:
             raise ValueError(
@@ -116,10 +89,8 @@ class NunchakuLinearMethod(LinearMethodBase):
         """
         zeros = layer.bias.new_zeros(self._inputs, dtype=torch.float32)
         shift = torch.cat([reference.linear(zeros, each) for each in weights])
-        for name, values in {"shift": shift, "shift_and_bias": shift + layer.bias}.items():
-            layer.register_parameter(
-                name, nn.Parameter(values.to(self._dtype), requires_grad=False)
-            )
+        with_bias = (shift + layer.bias).to(self._dtype)
+        set_parameters(layer, shift=shift.to(self._dtype), shift_and_bias=with_bias)
 
     def _compile(self, weights: list[reference.Weight]) -> None:
         try:
@@ -138,9 +109,7 @@ class NunchakuLinearMethod(LinearMethodBase):
         else:
             nibbles = reference.to_nibbles(reference.in_groups(weight.codes, 2).flatten(1))
             kept = {field: getattr(weight, field) for field in _PLAIN_FIELDS} | {"codes": nibbles}
-        for field, tensor in kept.items():
-            parameter = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
-            layer.register_parameter(_attribute(field, part), parameter)
+        set_parameters(layer, **{_attribute(field, part): tensor for field, tensor in kept.items()})
 
     @override
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

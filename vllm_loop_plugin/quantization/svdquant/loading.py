@@ -1,17 +1,15 @@
 """Loads one layer: unpacks each tensor as it arrives, and only then shards it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.utils import set_weight_attrs
 
-from vllm_loop_plugin.checkpoint.names import ShardId, module_of_shard, shard_rows, shards_of
 from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight, in_groups, to_nibbles
 from vllm_loop_plugin.quantization.fp4.formats import REMEDY
+from vllm_loop_plugin.quantization.linear import Shards
 from vllm_loop_plugin.quantization.svdquant import tensors
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
 from vllm_loop_plugin.quantization.svdquant.fusing import joined
@@ -24,30 +22,16 @@ class NunchakuLoader:
     """The parameters hold plain tensors, so that vLLM's own loader can shard them."""
 
     def __init__(
-        self,
-        layer: Any,
-        scheme: Scheme,
-        rank: int,
-        part_names: list[str],
-        widths: list[int],
-        local_inputs: int,
-        vllm_loader: Callable[..., None],
+        self, layer: Any, scheme: Scheme, rank: int, shards: Shards, widths: list[int]
     ) -> None:
-        self._scheme, self._rank, self._part_names = scheme, rank, part_names
-        self._vllm_loader, self._rows, self._widths = vllm_loader, shard_rows(layer), widths
-        self._inputs, self._local_inputs, self._dtype = (
-            layer.input_size,
-            local_inputs,
-            layer.params_dtype,
-        )
+        self._scheme, self._rank, self._shards, self._widths = scheme, rank, shards, widths
+        self._inputs, self._dtype = layer.input_size, layer.params_dtype
+        local_inputs = self._local_inputs = shards.local_inputs
         self._first_input = 0 if local_inputs == self._inputs else layer.tp_rank * local_inputs
         self._has_bias = layer.has_bias or scheme is Scheme.UNSIGNED_INT4
         self._arrived: set[tuple[str, Any]] = set()
-        if local_inputs != self._inputs and local_inputs % scheme.group:
-            raise ValueError(
-                f"{part_names[0]} has {local_inputs} inputs on each rank, but {scheme.value} needs "
-                f"a multiple of {scheme.group}. Use a smaller --tensor-parallel-size."
-            )
+        if local_inputs != self._inputs:
+            shards.require_whole_groups(scheme.value, scheme.group)
 
         n, groups, dtype = sum(widths), -(-local_inputs // scheme.group), self._dtype
         words = tensors.code_type(scheme)
@@ -73,15 +57,10 @@ class NunchakuLoader:
     ) -> nn.Parameter:
         kind = tensors.OLDER_NAMES.get(name, name)
 
-        # vLLM's reloading needs a function with a name, and an argument called `param`.
-        def load(param: Tensor, loaded_weight: Tensor, shard_id: ShardId = None) -> None:
-            self._load(
-                name, param if kind == name else getattr(layer, kind), loaded_weight, shard_id
-            )
+        def load(parameter: Tensor, tensor: Tensor, shards: list[Any]) -> None:
+            self._load(name, parameter if kind == name else getattr(layer, kind), tensor, shards)
 
-        parameter = nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
-        set_weight_attrs(parameter, dims | {"weight_loader": load})
-        return parameter
+        return self._shards.parameter(load, torch.empty(shape, dtype=dtype), **dims)
 
     @staticmethod
     def _claim_bias(layer: Any, bias: Any) -> None:
@@ -100,18 +79,12 @@ class NunchakuLoader:
         if layer.has_bias:
             layer.weight_loader = bias.weight_loader  # the layer passes this on to its own bias
 
-    def _module(self, shard: Any) -> str:
-        return module_of_shard(shard, self._rows, self._part_names)
-
-    def _load(self, suffix: str, parameter: Tensor, tensor: Tensor, shard_id: ShardId) -> None:
-        shards = shards_of(shard_id, self._rows)
-        rows, kind = (
-            [self._rows[shard] for shard in shards],
-            tensors.OLDER_NAMES.get(suffix, suffix),
-        )
+    def _load(self, suffix: str, parameter: Tensor, tensor: Tensor, shards: list[Any]) -> None:
+        kind = tensors.OLDER_NAMES.get(suffix, suffix)
         if kind == "smooth_factor_orig":
             return
-        module, sizes = self._module(shards[0]), (sum(rows), self._inputs)
+        rows = sum(self._shards.rows[shard] for shard in shards)
+        module, sizes = self._shards.module(shards[0]), (rows, self._inputs)
         tensors.check_sizes(module, self._scheme, *sizes)
         if not parameter.is_meta:
             tensor = tensor.to(parameter.device)
@@ -130,11 +103,10 @@ class NunchakuLoader:
         if kind in _BY_INPUT:
             own = values.narrow(-1, self._first_input, self._local_inputs)
             for shard in shards:
-                parameter.data[list(self._rows).index(shard)].copy_(own)
+                parameter.data[list(self._shards.rows).index(shard)].copy_(own)
         else:
-            pieces = (values.expand(sum(rows)) if kind == "wtscale" else values).split(rows)
-            for shard, piece in zip(shards, pieces, strict=True):
-                self._vllm_loader(parameter, piece, *([] if shard is None else [shard]))
+            by_row = values.expand(rows) if kind == "wtscale" else values
+            self._shards.place(parameter, by_row, shards)
         self._arrived |= {(kind, shard) for shard in shards}
 
     def finish(self, layer: Any, is_dummy: bool) -> list[Weight]:
@@ -148,10 +120,11 @@ class NunchakuLoader:
             _fill_for_dummy(loaded, self._local_inputs)
         shards = []
         for index, ends in enumerate(pairwise(accumulate(self._widths, initial=0))):
-            shard = list(self._rows)[index]
+            shard = list(self._shards.rows)[index]
             present = set(loaded) if is_dummy else {kind for kind, s in arrived if s == shard}
             if not is_dummy:
-                tensors.check_kinds(self._module(shard), present, self._scheme, self._has_bias)
+                module = self._shards.module(shard)
+                tensors.check_kinds(module, present, self._scheme, self._has_bias)
             own = {
                 kind: tensor[index] if kind in _BY_INPUT else tensor[slice(*ends)]
                 for kind, tensor in loaded.items()

@@ -8,7 +8,7 @@ from typing import NoReturn
 import safetensors.torch
 import torch
 
-from vllm_loop_plugin.base.validation import brief
+from vllm_loop_plugin.base.validation import short_repr
 from vllm_loop_plugin.speech.api.request import BadRequest
 from vllm_loop_plugin.speech.config import SpeechConfig
 from vllm_loop_plugin.speech.utterance import NO_TOKEN
@@ -84,7 +84,7 @@ class _Tensors:
             except Exception as error:  # safetensors raises several unrelated classes
                 _refuse(f"this is not a safetensors file in base64 ({error!s:.100})")
         if not isinstance(given, Mapping):
-            _refuse(f"{brief(given)} holds no tensors. Send a safetensors file in base64")
+            _refuse(f"{short_repr(given)} holds no tensors. Send a safetensors file in base64")
         self._given, self._max_rows = given, max_rows
 
     def __contains__(self, name: str) -> bool:
@@ -93,7 +93,9 @@ class _Tensors:
     def allow_only(self, *names: str) -> None:
         for name in self._given:
             if name not in names:
-                _refuse(f"{brief(name)} cannot be used with {names[0]}. Give {', '.join(names)}")
+                _refuse(
+                    f"{short_repr(name)} cannot be used with {names[0]}. Give {', '.join(names)}"
+                )
 
     def values(self, name: str, *shape: int | None) -> torch.Tensor:
         values = self._shaped(name, shape).float()
@@ -117,7 +119,7 @@ class _Tensors:
         try:
             tensor = torch.as_tensor(self._given[name]).detach().cpu()
         except (TypeError, ValueError, RuntimeError, OverflowError):
-            _refuse(f"{name} is {brief(self._given[name])}, which is not a tensor")
+            _refuse(f"{name} is {short_repr(self._given[name])}, which is not a tensor")
         fits = tensor.dim() == len(shape) and all(
             1 <= size <= self._max_rows if wanted is None else size == wanted
             for size, wanted in zip(tensor.shape, shape, strict=True)

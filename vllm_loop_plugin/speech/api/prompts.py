@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from vllm_loop_plugin.base.validation import brief
+from vllm_loop_plugin.base.validation import short_repr
 from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.api.context import Context, read_context
 from vllm_loop_plugin.speech.api.request import BadRequest, SpeechRequest
@@ -160,18 +160,16 @@ class Prompter:
         name = self.default_voice if voice is None else voice.lower()
         name = self.aliases.get(name, name)
         if name not in self.speech.voices:
-            raise BadRequest(
-                f"voice is {brief(voice)}. Use one of: {', '.join(sorted(self.speech.voices))}; "
-                f"or an alias: {', '.join(sorted(self.aliases))}.",
-                "voice",
-            )
+            voices, aliases = map(", ".join, (sorted(self.speech.voices), sorted(self.aliases)))
+            remedy = f"Use one of: {voices}; or an alias: {aliases}."
+            raise BadRequest(f"voice is {short_repr(voice)}. {remedy}", "voice")
         return self.speech.voices[name]
 
     def _banned(self, codes: list[int]) -> list[int]:
         size, end = self.speech.codebook_size, self.speech.codec_tokens["eos"]
         if not set(codes) < {*range(size), end}:
             raise BadRequest(
-                f"banned_codes is {brief(codes)}. List some, but not all, of the codes 0 to "
+                f"banned_codes is {short_repr(codes)}. List some, but not all, of the codes 0 to "
                 f"{size - 1} and the end code {end}.",
                 "banned_codes",
             )

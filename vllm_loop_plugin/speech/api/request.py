@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from vllm_loop_plugin.base.validation import brief, closest
+from vllm_loop_plugin.base.validation import closest, short_repr
 
 MAX_CHARACTERS = 4096  # OpenAI's limit
 
@@ -61,12 +61,12 @@ class SpeechRequest(BaseModel):
     def parse(cls: type[R], fields: object) -> R:
         """Validates `fields`, or raises `BadRequest`. A field that is None takes its default."""
         if not isinstance(fields, Mapping):
-            raise BadRequest(f"The request is {brief(fields)}. Send an object with `input`.")
+            raise BadRequest(f"The request is {short_repr(fields)}. Send an object with `input`.")
         for name in fields:
             if name not in cls.model_fields:
                 meant = closest(name, cls.model_fields)
                 remedy = f"Did you mean {meant!r}?" if meant else "Remove it."
-                raise BadRequest(f"The field {brief(name)} is unknown. {remedy}")
+                raise BadRequest(f"The field {short_repr(name)} is unknown. {remedy}")
         try:
             return cls(**{name: value for name, value in fields.items() if value is not None})
         except ValidationError as errors:
@@ -77,7 +77,7 @@ class SpeechRequest(BaseModel):
         remedy = error["msg"].removeprefix("Value error, ")
         if name == "input" and error["type"] == "string_too_long":
             remedy += ". Split it into several requests"
-        raise BadRequest(f"{name} is {brief(fields[name])}. {remedy}.", name)
+        raise BadRequest(f"{name} is {short_repr(fields[name])}. {remedy}.", name)
 
 
 class HttpSpeechRequest(SpeechRequest):

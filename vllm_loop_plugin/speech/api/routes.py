@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.requests import ClientDisconnect
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
-from vllm_loop_plugin.base.validation import brief
+from vllm_loop_plugin.base.validation import short_repr
 from vllm_loop_plugin.speech.api.prompts import require_talker
 from vllm_loop_plugin.speech.api.replies import Reply
 from vllm_loop_plugin.speech.api.request import BadRequest, HttpSpeechRequest
@@ -56,8 +56,8 @@ async def create_speech(raw_request: Request) -> Response:
         models = raw_request.app.state.openai_serving_models
         if request.model is not None and not models.is_base_model(request.model):
             message = (
-                f"model is {brief(request.model)}. Use {models.model_name()!r}, or give the server "
-                "that name with --served-model-name."
+                f"model is {short_repr(request.model)}. Use {models.model_name()!r}, or give the "
+                "server that name with --served-model-name."
             )
             return _refusal(BadRequest(message, "model"), HTTPStatus.NOT_FOUND)
         reply = await asyncio.to_thread(Reply, request, streams)

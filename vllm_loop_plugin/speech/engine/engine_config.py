@@ -1,10 +1,8 @@
 """Sets up the engine for the Talker, and refuses what would not work, before any worker starts."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from typing_extensions import override
-from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -12,13 +10,10 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.settings import Settings
-from vllm_loop_plugin.base.validation import brief, is_integer, refuse_flags
+from vllm_loop_plugin.base.validation import invalid, is_integer, refuse_flags
 from vllm_loop_plugin.kernels.runtime.card import platform_card
 from vllm_loop_plugin.kernels.runtime.support import uses_gpu_kernels
 from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 WORKER = "vllm_loop_plugin.speech.engine.worker.TalkerWorker"
 WHY_WEIGHTS_ARE_FIXED = "its embedding tables are precomputed at startup"
@@ -28,7 +23,7 @@ _REQUEST_CHECK = "vllm_loop_plugin.speech.utterance:RejectTextRequests"
 class TalkerEngineConfig(VerifyAndUpdateConfig):
     @staticmethod
     @override
-    def verify_and_update_config(vllm_config: "VllmConfig") -> None:
+    def verify_and_update_config(vllm_config: VllmConfig) -> None:
         Settings.of(vllm_config.additional_config)
         _refuse_unsupported(vllm_config)
         _check_capture_layers(vllm_config)
@@ -49,7 +44,7 @@ class TalkerEngineConfig(VerifyAndUpdateConfig):
             vllm_config.load_config.load_format = TALKER_CONFIG_FORMAT
 
 
-def _set_defaults_for_fusion(vllm_config: "VllmConfig") -> None:
+def _set_defaults_for_fusion(vllm_config: VllmConfig) -> None:
     """Sets the options that the fused backbone needs, if it can run and they are unset."""
     kernels, compilation = vllm_config.kernel_config, vllm_config.compilation_config
     if (
@@ -68,17 +63,15 @@ def _set_defaults_for_fusion(vllm_config: "VllmConfig") -> None:
         compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.FULL
 
 
-def _check_capture_layers(vllm_config: "VllmConfig") -> None:
+def _check_capture_layers(vllm_config: VllmConfig) -> None:
     config = vllm_config.model_config.hf_config
     layers, last = config.capture_layers, config.num_hidden_layers
     if not isinstance(layers, list) or not all(is_integer(n) and 0 <= n <= last for n in layers):
-        raise ValueError(
-            f"capture_layers is {brief(layers)}. Set it to a list of integers from 0 (the input) "
-            f"to {last} (the last layer's output)."
-        )
+        remedy = f"Set it to a list of integers from 0 (the input) to {last} (the last output)."
+        raise invalid("capture_layers", layers, remedy)
 
 
-def _refuse_unsupported(vllm_config: "VllmConfig") -> None:
+def _refuse_unsupported(vllm_config: VllmConfig) -> None:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     if parallel.worker_cls == "auto" and not current_platform.is_cuda():
         raise ValueError("The Talker needs an NVIDIA GPU, and vLLM found none.")

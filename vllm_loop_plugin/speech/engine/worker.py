@@ -2,29 +2,25 @@
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from typing_extensions import override
-from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_loop_plugin.base import registry
+from vllm_loop_plugin.base.compat import Mixin
 from vllm_loop_plugin.base.contracts import require_overrides
 from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.engine.engine_config import WHY_WEIGHTS_ARE_FIXED
 from vllm_loop_plugin.speech.utterance import RejectTextRequests
 from vllm_loop_plugin.speech.weights import read_part, talker_name
 
-if TYPE_CHECKING:
-    _AnyWorker = Any
-else:
-    _AnyWorker = object
-
 # Code2Wav runs in the front-end process, which vLLM's memory budget does not include.
 _CODE2WAV_BYTES = 4 << 30
 
 
+@register_model_loader(TALKER_CONFIG_FORMAT)
 class TalkerLoader(DefaultModelLoader):
     """Reads only the Talker's shards. vLLM's loader would also download the Thinker's 63 GB."""
 
@@ -34,10 +30,9 @@ class TalkerLoader(DefaultModelLoader):
         return read_part(model_config, self.load_config, talker_name)
 
 
-class TalkerWorkerMixin(_AnyWorker):
+class TalkerWorkerMixin(Mixin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_overrides(type(self), TalkerLoader, RejectTextRequests)
-        registry.register_model_loader(TALKER_CONFIG_FORMAT, TalkerLoader)
         super().__init__(*args, **kwargs)
 
     @override

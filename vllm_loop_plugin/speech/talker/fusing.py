@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
+from vllm_loop_plugin.base.tuned_paths import first_reason
 from vllm_loop_plugin.kernels.dense.few_tokens import MOST_TOKENS, most_tokens
 from vllm_loop_plugin.kernels.fusion import Norm
 from vllm_loop_plugin.kernels.runtime.support import why_no_cuda_kernels, why_no_gpu_kernels
@@ -19,17 +20,15 @@ def is_plain(layer: Any) -> bool:
 def why_not_fusable(modules: Iterable[Any], vllm_config: Any) -> str | None:
     """Why the few-token kernel cannot run the linear layers among `modules`, if it cannot."""
     layers = [module for module in modules if isinstance(module, LinearBase)]
-    if reason := why_no_cuda_kernels(vllm_config):
-        return reason
-    if vllm_config.parallel_config.tensor_parallel_size > 1:
-        return "the model is split over ranks"
-    if not all(map(is_plain, layers)):
-        return "its layers are quantized or have biases"
-    fits = all(
+    fits = (
         w.dtype == torch.bfloat16 and w.is_contiguous() and most_tokens(*w.shape) == MOST_TOKENS
-        for w in (layer.weight for layer in layers)
+        for w in (layer.weight for layer in layers if is_plain(layer))
     )
-    return None if fits else "its kernels need BF16 weights of the published sizes"
+    return why_no_cuda_kernels(vllm_config) or first_reason(
+        (vllm_config.parallel_config.tensor_parallel_size > 1, "the model is split over ranks"),
+        (not all(map(is_plain, layers)), "its layers are quantized or have biases"),
+        (not all(fits), "its kernels need BF16 weights of the published sizes"),
+    )
 
 
 def why_no_fused_code2wav(vllm_config: Any) -> str | None:

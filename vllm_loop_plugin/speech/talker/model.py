@@ -1,7 +1,6 @@
 """The Talker's modules, named as in the checkpoint. `engine/state.py` runs them frame by frame."""
 
 import copy
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 from vllm_loop_plugin.base.compile_key import require_config_hook
 from vllm_loop_plugin.base.tuned_paths import tuned_paths
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
+from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.checkpoint.names import FUSED_LAYERS
 from vllm_loop_plugin.speech.config import SpeechConfig
 from vllm_loop_plugin.speech.talker.backbone import Backbone
@@ -126,7 +126,7 @@ class Qwen3OmniTalkerForSpeech(nn.Module, SupportsMRoPE, SupportsQuant):
     def first_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return self.logits_processor(self.talker.codec_head, hidden_states)
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+    def load_weights(self, weights: Weights) -> set[str]:
         own = ((renamed, tensor) for name, tensor in weights if (renamed := talker_name(name)))
         loader = AutoWeightsLoader(self)
         return self._audit.load(lambda each: loader.load_weights(each, mapper=_RENAMES), own)

@@ -57,10 +57,6 @@ class Architecture:
     def unused_modules(self) -> tuple[str, ...]:
         return self.family.unused_modules if self.family else ()
 
-    @property
-    def is_tied(self) -> bool:
-        return any(getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text))
-
     def tower_shapes(self) -> dict[str, torch.Size]:
         """The tensors of the vision tower and its projector. Empty for a text-only model."""
         if not self.names.towers:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from vllm_loop_plugin.checkpoint.tied_head import ties_head
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.inventory import read_checked
 from vllm_loop_plugin.tools.quantize.source import Source
@@ -116,7 +117,7 @@ class Decoder:
                 setattr(module, name, nn.Parameter(tensor, requires_grad=False))
             _compute_buffers(shell, module)
         # As in transformers, a stored head wins over `tie_word_embeddings`.
-        is_tied = self.architecture.is_tied and self._names.head not in self.source
+        is_tied = ties_head(self.architecture.config) and self._names.head not in self.source
         name = self._names.embedding if is_tied else self._names.head
         shell.lm_head = _Head(self._read(name, shell.lm_head.weight.shape), self.device)
 

@@ -8,23 +8,24 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vllm_loop_plugin.checkpoint.headers import PLAIN_DTYPES
+from vllm_loop_plugin.checkpoint.tied_head import ties_head
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.source import Source
 
-_REMEDY = "Check that config.json describes these weights, or download them again."
+_MISMATCH = "Check that config.json describes these weights, or download them again."
 
 
 def use_published_names(source: Source, architecture: Architecture) -> None:
     names = architecture.names
     source.rename(lambda name: names.published(name, architecture.unused_modules))
     # Of two tied tensors, a writer may keep either.
-    if architecture.is_tied and names.embedding not in source:
+    if ties_head(architecture.config) and names.embedding not in source:
         source.rename(lambda name: names.embedding if name == names.head else name)
 
 
 def read_checked(source: Source, name: str, shape: torch.Size) -> Tensor:
     if name not in source:
-        raise ValueError(f"The checkpoint lacks {name}. {_REMEDY}")
+        raise ValueError(f"The checkpoint lacks {name}. {_MISMATCH}")
     tensor = source[name]
     if tensor.dtype not in PLAIN_DTYPES:
         raise ValueError(
@@ -34,7 +35,7 @@ def read_checked(source: Source, name: str, shape: torch.Size) -> Tensor:
     if tensor.shape != shape:
         raise ValueError(
             f"Tensor {name} has shape {list(tensor.shape)}, but the config needs "
-            f"{list(shape)}. {_REMEDY}"
+            f"{list(shape)}. {_MISMATCH}"
         )
     return tensor
 
@@ -56,7 +57,7 @@ def check_beside_decoder(
     unused = (*names.unused, *(f"{names.decoder}{name}." for name in architecture.unused_modules))
     for name in source.names:
         if name not in in_decoder and name not in tower and not name.startswith(unused):
-            raise ValueError(f"Tensor {name} is unexpected. {_REMEDY}")
+            raise ValueError(f"Tensor {name} is unexpected. {_MISMATCH}")
 
 
 def is_finite(tensor: Tensor, dtype: torch.dtype = torch.float32) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vllm_loop_plugin.quantization.svdquant.format import HIGHEST_RANK, NunchakuFormat
 from vllm_loop_plugin.quantization.svdquant.tensors import stored_bytes
+from vllm_loop_plugin.tools.quantize import inventory
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.calibration.chats import Document
 from vllm_loop_plugin.tools.quantize.calibration.columns import quoted_list
@@ -21,12 +22,6 @@ from vllm_loop_plugin.tools.quantize.calibration.windows import (
 from vllm_loop_plugin.tools.quantize.companions import PROCESSORS, companion_files, left_behind
 from vllm_loop_plugin.tools.quantize.decoder import Decoder
 from vllm_loop_plugin.tools.quantize.evaluation import kl_divergence
-from vllm_loop_plugin.tools.quantize.inventory import (
-    check_beside_decoder,
-    check_values,
-    lacks_tower,
-    use_published_names,
-)
 from vllm_loop_plugin.tools.quantize.layers import quantize_layer
 from vllm_loop_plugin.tools.quantize.output import Output, new_output
 from vllm_loop_plugin.tools.quantize.progress import Progress
@@ -83,16 +78,16 @@ def quantize(
         windows = make_windows(documents, tokenizer, architecture.text)
         held_out = make_windows(built_in("held_out"), tokenizer, architecture.text)
 
-        use_published_names(source, architecture)  # downloads the weights
+        inventory.use_published_names(source, architecture)  # downloads the weights
         decoder = Decoder(source, architecture, device)
-        check_beside_decoder(source, architecture, decoder.tensor_names)
+        inventory.check_beside_decoder(source, architecture, decoder.tensor_names)
         output.require_space(_expected_size(decoder, target))
         copied = _copy_companions(source, output, progress)
         flags = _serving_flags(source, architecture)
         for flag, reason in flags.items():
             progress.say(f"The result will need {flag}: {reason}.")
         progress.say(f"Checking {source.weight_bytes / 1e6:,.1f} MB of weights.")
-        check_values(source, copied, architecture.dtype)
+        inventory.check_values(source, copied, architecture.dtype)
 
         where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
         progress.say(f"Calibrating on {windows.numel():,} tokens, on {where}.")
@@ -118,7 +113,7 @@ def _copy_companions(source: Source, output: Output, progress: Progress) -> list
 def _serving_flags(source: Source, architecture: Architecture) -> dict[str, str]:
     """The flags that vLLM needs to serve the original and the result, each with its reason."""
     flags = {}
-    if lacks_tower(source, architecture):
+    if inventory.lacks_tower(source, architecture):
         flags["--language-model-only"] = "the config has a vision tower, and the weights have none"
     elif architecture.names.towers and not any((source.folder / n).is_file() for n in PROCESSORS):
         flags["--language-model-only"] = f"the model has no {PROCESSORS[0]} to read images with"

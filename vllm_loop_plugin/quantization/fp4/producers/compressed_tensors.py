@@ -90,7 +90,7 @@ class CompressedTensors:
         fp4 = _FORMATS[scheme.weights.strategy, scheme.weights.group_size]
         return replace(fp4, fp4_inputs=_is_fp4(scheme.input_activations))
 
-    def stock_config(self, prefix: str, scheme: Any) -> Any:
+    def upstream_config(self, prefix: str, scheme: Any) -> Any:
         """vLLM's own config for one layer, with nothing left for its rules on names to decide."""
         from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
             CompressedTensorsConfig,

@@ -27,7 +27,7 @@ class ExpertsOnly:
     def scheme(self, names: Sequence[str]) -> Fp4Format:
         return PLAIN_MXFP4
 
-    def stock_config(self, prefix: str, scheme: Any) -> Any:
+    def upstream_config(self, prefix: str, scheme: Any) -> Any:
         """vLLM's own config for all other layers."""
         from vllm.model_executor.layers.quantization import get_quantization_config
 

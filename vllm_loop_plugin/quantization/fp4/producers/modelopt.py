@@ -92,7 +92,7 @@ class ModelOpt:
         weight_only = groups and all(group.get("input_activations") is None for group in groups)
         return replace(MODELOPT_NVFP4, fp4_inputs=_algorithm(recipe) == "NVFP4" and not weight_only)
 
-    def stock_config(self, prefix: str, scheme: Fp4Format | dict[str, Any] | None) -> Any:
+    def upstream_config(self, prefix: str, scheme: Fp4Format | dict[str, Any] | None) -> Any:
         """vLLM's own config for one layer, with nothing left for its rules on names to decide."""
         from vllm.model_executor.layers.quantization import modelopt
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any, NamedTuple
 
-from vllm_loop_plugin.base.validation import brief
+from vllm_loop_plugin.base.validation import short_repr
 
 ROLES = ("system", "user", "assistant", "tool")
 MESSAGE_PARTS = ("reasoning_content", "content", "tool_calls")  # in the order of a reply
@@ -28,7 +28,7 @@ def is_chat(value: object) -> bool:
 
 def read_message(given: dict[str, Any]) -> dict[str, Any]:
     if not {"content", "value", "tool_calls"} & set(given):
-        raise ValueError(f"the message {brief(given)} has no content")
+        raise ValueError(f"the message {short_repr(given)} has no content")
     # Arrow tables give every message every key, and fill the missing ones with None.
     message = {key: value for key, value in given.items() if value is not None}
     role = str(message.pop("from", message.get("role"))).strip().lower()

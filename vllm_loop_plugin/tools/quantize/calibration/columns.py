@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from vllm_loop_plugin.base.validation import brief
+from vllm_loop_plugin.base.validation import short_repr
 from vllm_loop_plugin.tools.quantize.calibration.chats import Chat, Document, is_chat, read_message
 
 Row = tuple[str, Any]  # where it is, such as "line 3", and its value
@@ -80,7 +80,9 @@ def _record(name: str, place: str, value: Any) -> Record:
         return {_key(column): cell for column, cell in value.items()}
     if isinstance(value, str) or is_chat(value):
         return {"text" if isinstance(value, str) else "messages": value}
-    raise ValueError(f'{name}, {place}: {brief(value)} is not a record. Write {{"text": "..."}}.')
+    raise ValueError(
+        f'{name}, {place}: {short_repr(value)} is not a record. Write {{"text": "..."}}.'
+    )
 
 
 def _only_text(columns: list[str], records: list[Record]) -> list[str]:
@@ -126,7 +128,7 @@ def _document(record: Record, keys: list[str]) -> Document:
     tools = cells.pop(_TOOLS, None)
     for key, cell in cells.items():
         if not (isinstance(cell, str) or is_chat(cell) or _is_number(cell)):
-            raise ValueError(f"{key!r} holds {brief(cell)}, which is neither text nor a chat")
+            raise ValueError(f"{key!r} holds {short_repr(cell)}, which is neither text nor a chat")
     last = next(reversed(cells), "text")
     is_prose = last in _TEXT or (len(cells) == 1 and last not in _QUESTION)
     if is_prose and not any(map(is_chat, cells.values())):

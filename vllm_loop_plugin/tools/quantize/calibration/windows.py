@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
-from vllm_loop_plugin.base.validation import brief, one_line
-from vllm_loop_plugin.checkpoint.diagnose import read_json_file
+from vllm_loop_plugin.base.validation import one_line, short_repr
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.tools.quantize.calibration.chats import MESSAGE_PARTS, ROLES, Document
 
 WINDOW, MIN_TOKENS, MAX_TOKENS = 512, 256, 65536
@@ -37,7 +37,7 @@ def load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
 
 def tokenizer_needs_code(folder: Path, config: PreTrainedConfig) -> bool:
     """Whether transformers, and so vLLM, loads it only with `--trust-remote-code`."""
-    if "auto_map" not in read_json_file(folder / "tokenizer_config.json"):
+    if "auto_map" not in Checkpoint(str(folder)).json("tokenizer_config.json"):
         return False
     try:
         AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
@@ -68,12 +68,12 @@ def _render(document: Document, tokenizer: Any) -> str:
         text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
     except Exception as error:  # a Jinja template can raise anything
         raise ValueError(
-            f"The model's chat template refuses {brief(messages)}: {error}. {remedy}"
+            f"The model's chat template refuses {short_repr(messages)}: {error}. {remedy}"
         ) from None
     for message in messages:  # many templates silently drop roles that they do not know
         if message["role"] not in ROLES and message["content"].strip() not in text:
             raise ValueError(
-                f"The model's chat template drops the message {brief(message)}. "
+                f"The model's chat template drops the message {short_repr(message)}. "
                 f"Give it one of the roles {', '.join(ROLES)}."
             )
     return text

@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from vllm_loop_plugin.families.sensenova.kernels.routing import one_pass, triton_kernels
+from vllm_loop_plugin.families.sensenova.kernels.routing.one_pass import Inputs, Settings
 from vllm_loop_plugin.kernels.runtime.ops import custom_op, pdl_options
 
 # Up to this many (token, router row) pairs, reading the router once per token is cheaper
@@ -54,16 +55,16 @@ def route(
     if (variant, settings) not in _compiled:  # vLLM's warm-up may skip a range of tokens
         first = [x if x is None else x[:1] for x in operands]
         for launch in (_route_few, _route_tiled):
-            launch((*first, *router), [x[:1] for x in outputs], *settings)
+            launch((*first, *router), [x[:1] for x in outputs], settings)
         _compiled.add((variant, settings))
 
     inputs = (*operands, *router)
     if len(update) * len(weight) <= FEW_TOKEN_ROWS and not batch_invariant:
-        _route_few(inputs, outputs, *settings)
+        _route_few(inputs, outputs, settings)
     elif one_pass.takes(inputs, outputs[1]) and not batch_invariant:
-        one_pass.route(inputs, outputs, *settings)
+        one_pass.route(inputs, outputs, settings)
     else:
-        _route_tiled(inputs, outputs, *settings)
+        _route_tiled(inputs, outputs, settings)
     return outputs
 
 
@@ -73,27 +74,16 @@ def _sizes(outputs: Sequence[Tensor]) -> dict[str, Any]:
     return sizes | _launch_options(streams)
 
 
-def _route_few(
-    inputs: Sequence[Tensor | None],
-    outputs: Sequence[Tensor],
-    norm_eps: float,
-    pre_scale: float,
-    iterations: int,
-) -> None:
+def _route_few(inputs: Inputs, outputs: Sequence[Tensor], settings: Settings) -> None:
     sizes = _sizes(outputs)
     triton_kernels.route_few[len(outputs[0]), sizes["ROWS"] // sizes["S"]](
-        *inputs, *outputs, norm_eps, pre_scale, iterations,
+        *inputs, *outputs, *settings,
         BLOCK_H=triton.next_power_of_2(sizes["H"]), num_warps=8, **sizes,
     )  # fmt: skip
 
 
-def _route_tiled(
-    inputs: Sequence[Tensor | None],
-    outputs: Sequence[Tensor],
-    norm_eps: float,
-    pre_scale: float,
-    iterations: int,
-) -> None:
+def _route_tiled(inputs: Inputs, outputs: Sequence[Tensor], settings: Settings) -> None:
+    norm_eps, pre_scale, iterations = settings
     *operands, weight, bias, norm_weight = inputs
     (normed, streams, logits), sizes = outputs, _sizes(outputs)
     (tokens, rows), block_h = logits.shape, triton.next_power_of_2(sizes["H"])

@@ -10,6 +10,9 @@ from vllm_loop_plugin.kernels.runtime.card import Card, card_of
 from vllm_loop_plugin.kernels.runtime.program import Program, defines
 from vllm_loop_plugin.kernels.runtime.support import find_cuda_fault
 
+Inputs = Sequence[Tensor | None]  # the tensors that `reference.route` takes
+Settings = tuple[float, float, int]  # and its `norm_eps`, `pre_scale` and `iterations`
+
 FEWEST_TOKENS = 2048  # below this, loading the router into every SM costs more than it saves
 _WIDEST = 4096  # the largest hidden size whose router fits an SM
 
@@ -18,7 +21,7 @@ def fits(num_streams: int, hidden: int, dtype: torch.dtype) -> bool:
     return (num_streams, hidden % 256, dtype) == (2, 0, torch.bfloat16) and hidden <= _WIDEST
 
 
-def takes(inputs: Sequence[Tensor | None], streams: Tensor) -> bool:
+def takes(inputs: Inputs, streams: Tensor) -> bool:
     """`inputs` are the tensors that `route` is given, and `streams` is its output."""
     tokens, num_streams, hidden = streams.shape
     return (
@@ -36,14 +39,8 @@ def program(hidden: int, rows: int, iterations: int, card: Card) -> Program:
     return Program(source, "route_one_pass", card, macros, hidden // 8, (rows - 2) * 2 * hidden * 4)
 
 
-def route(
-    inputs: Sequence[Tensor | None],
-    outputs: Sequence[Tensor],
-    norm_eps: float,
-    pre_scale: float,
-    iterations: int,
-) -> None:
-    normed, _, logits = outputs
+def route(inputs: Inputs, outputs: Sequence[Tensor], settings: Settings) -> None:
+    (normed, _, logits), (norm_eps, pre_scale, iterations) = outputs, settings
     (tokens, hidden), card = normed.shape, card_of(normed.device)
     blocks = min(max(card.sms, -(-tokens // (hidden // 8))), tokens)
     kernel = program(hidden, logits.shape[1], iterations, card)
