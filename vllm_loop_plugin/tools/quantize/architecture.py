@@ -18,7 +18,7 @@ from vllm_loop_plugin.features import families, family_of
 from vllm_loop_plugin.loop.family import Family
 from vllm_loop_plugin.loop.overrides import refuse_stray_settings
 from vllm_loop_plugin.loop.plan import Plan
-from vllm_loop_plugin.tools.quantize.names import Names, names_of
+from vllm_loop_plugin.tools.quantize.names import NAMES_BY_MODEL_TYPE, Names
 
 # The families that have a `model_type` of their own, and a model in transformers to calibrate on.
 _FAMILIES: dict[str, Any] = {
@@ -51,7 +51,7 @@ class Architecture:
 
     @property
     def names(self) -> Names:
-        return names_of(_reference_type(self.config.model_type))
+        return NAMES_BY_MODEL_TYPE.get(_reference_type(self.config.model_type), Names())
 
     @property
     def unused_modules(self) -> tuple[str, ...]:

@@ -80,7 +80,9 @@ class Decoder:
 
     def run(self, layer: nn.Module, index: int, states: States) -> None:
         """Replaces each batch by the layer's output."""
-        _, args, kwargs = self._calls_for(states[0].shape[1])[index]
+        # No window is padded, so one window's masks and RoPE tables serve every batch.
+        window = torch.zeros(1, states[0].shape[1], dtype=torch.long)
+        _, args, kwargs = self._call_layers(window)[index]
         args, kwargs = tree_map_only(Tensor, lambda t: t.to(self.device), (args, kwargs))
         for batch, state in enumerate(states):
             states[batch] = layer(state.to(self.device), *args, **kwargs).cpu()
@@ -102,10 +104,6 @@ class Decoder:
         model, self._calls = self._shell.model, {}
         model(inputs_embeds=model.embed_tokens(tokens).float(), use_cache=False)
         return self._calls
-
-    def _calls_for(self, length: int) -> dict[int, tuple[Tensor, Any, Any]]:
-        """No window is padded, so one window's masks and RoPE tables serve every batch."""
-        return self._call_layers(torch.zeros(1, length, dtype=torch.long))
 
     def _fill_shell(self) -> None:
         shell, model = self._shell, self._shell.model

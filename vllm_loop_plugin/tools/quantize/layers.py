@@ -25,7 +25,6 @@ class QuantizedLayer:
     unquantized: list[str]
     weights: int = 0
     bits: int = 0  # without the layout's padding and copies
-    stored_bits: int = 0
 
 
 def quantize_layer(
@@ -66,4 +65,3 @@ def _add(
         bias = None if linear.bias is None else linear.bias.to(dtype)
         for kind, tensor in pack(replace(weight.rows(rows), bias=bias)).items():
             result.tensors[f"{name}.{kind}"] = tensor.cpu()
-            result.stored_bits += 8 * tensor.nbytes

@@ -43,7 +43,7 @@ class Names:
         return name
 
 
-_BY_MODEL_TYPE = {
+NAMES_BY_MODEL_TYPE = {
     "gemma3": Names(
         "language_model.model.",
         "language_model.lm_head.weight",
@@ -52,7 +52,3 @@ _BY_MODEL_TYPE = {
     "qwen3_5_text": Names(unused=("mtp.",)),
     "qwen3_5": Names("model.language_model.", towers=("model.visual.",), unused=("mtp.",)),
 }
-
-
-def names_of(model_type: str) -> Names:
-    return _BY_MODEL_TYPE.get(model_type, Names())

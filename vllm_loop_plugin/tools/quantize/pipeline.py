@@ -164,8 +164,8 @@ def _write(
         ignored += [prefix + module for module in result.unquantized]
         report.weights += result.weights
         report.bits += result.bits
-        report.stored_bits += result.stored_bits
         advance()
+    report.stored_bits = 8 * output.tensor_bytes  # so far, it has only the quantized modules
     if not report.weights:
         raise ValueError("AWQ supports none of the layer shapes. Use --format svdquant-int4.")
     for name in unchanged:  # cloned, since tensors from a .bin file may share memory

@@ -1,11 +1,12 @@
 """The values that a group of weights can take in each format, and the scales worth trying.
 
 A group is [inputs, N]. Scales are FP32 [candidates, N], exact in the dtype that stores them.
-A level is a weight in units of its scale.
+A level is a weight in units of its scale. Each grid's `encode` builds the weight from rounded
+levels [N, K] and the chosen scales [N, groups].
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,15 +20,6 @@ _CANDIDATES = 12
 class Candidates(NamedTuple):
     scales: Tensor
     zero_points: Tensor | None = None
-
-
-class Grid(Protocol):
-    group: ClassVar[int]
-
-    def candidates(self, group: Tensor, is_thorough: bool) -> Candidates: ...
-
-    def encode(self, levels: Tensor, chosen: Candidates) -> Weight:
-        """Builds the weight from rounded levels [N, K] and the chosen scales [N, groups]."""
 
 
 def _scale_factors(like: Tensor, is_thorough: bool) -> Tensor:
@@ -103,3 +95,6 @@ class Nvfp4:
         codes = sizes.to(torch.int8) + 8 * (levels < 0).to(torch.int8)
         scales = (chosen.scales / self.factor).to(torch.float8_e4m3fn)
         return Weight(codes, scales, factors=levels.new_full(levels.shape[:1], self.factor))
+
+
+Grid = Int4 | Int4WithZeroPoint | Nvfp4
