@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import pad_vocab_size
 
+from vllm_loop_plugin.base.tuned_paths import first_reason
 from vllm_loop_plugin.kernels.runtime.card import Card
 
 
@@ -45,7 +46,7 @@ def choose_attention(config: Any, card: Card) -> Latent | str:
     has_own_sizes = all(getattr(model, name) == size for name, size in _SIZES.items())
     rotated_share = (model.rope_parameters or {}).get("partial_rotary_factor", 1)
     load_format = config.load_config.load_format
-    for applies, reason in [
+    if reason := first_reason(
         (config.lora_config, "an adapter on kv_b_proj cannot be absorbed"),
         (config.kv_transfer_config, "a KV connector expects keys and values"),
         (speculation and "ngram" not in speculation.method, "the draft has a cache of its own"),
@@ -62,9 +63,8 @@ def choose_attention(config: Any, card: Card) -> Latent | str:
             f"--load-format {load_format} has upstream vLLM's parameter names",
         ),
         (asked and asked not in Latent.__members__, f"--attention-backend is {asked}"),
-    ]:
-        if applies:
-            return reason
+    ):
+        return reason
     cache = config.cache_config.cache_dtype
     if not card.capability:
         return Latent.CPU_MLA if cache == "auto" else f"--kv-cache-dtype is {cache}"

@@ -1,6 +1,7 @@
 """Loads one layer: unpacks each tensor as it arrives, and only then shards it."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -49,18 +50,10 @@ class NunchakuLoader:
         self._kinds = [name for name in self._names if name in plain]
         for name in self._names:  # vLLM needs a parameter even for a tensor that is not kept
             shape, kind_of_number, dims = plain.get(name, ((0,), dtype, {}))
-            layer.register_parameter(name, self._new(layer, name, shape, kind_of_number, dims))
-        self._claim_bias(layer, self._new(layer, "bias", (n,), dtype, by_row))
-
-    def _new(
-        self, layer: Any, name: str, shape: tuple[int, ...], dtype: Any, dims: dict[str, int]
-    ) -> nn.Parameter:
-        kind = tensors.OLDER_NAMES.get(name, name)
-
-        def load(parameter: Tensor, tensor: Tensor, shards: list[Any]) -> None:
-            self._load(name, parameter if kind == name else getattr(layer, kind), tensor, shards)
-
-        return self._shards.parameter(load, torch.empty(shape, dtype=dtype), **dims)
+            load, data = partial(self._load, layer, name), torch.empty(shape, dtype=kind_of_number)
+            layer.register_parameter(name, shards.parameter(load, data, **dims))
+        load = partial(self._load, layer, "bias")
+        self._claim_bias(layer, shards.parameter(load, torch.empty(n, dtype=dtype), **by_row))
 
     @staticmethod
     def _claim_bias(layer: Any, bias: Any) -> None:
@@ -79,10 +72,14 @@ class NunchakuLoader:
         if layer.has_bias:
             layer.weight_loader = bias.weight_loader  # the layer passes this on to its own bias
 
-    def _load(self, suffix: str, parameter: Tensor, tensor: Tensor, shards: list[Any]) -> None:
+    def _load(
+        self, layer: Any, suffix: str, parameter: Tensor, tensor: Tensor, shards: list[Any]
+    ) -> None:
         kind = tensors.OLDER_NAMES.get(suffix, suffix)
         if kind == "smooth_factor_orig":
             return
+        if kind != suffix:
+            parameter = getattr(layer, kind)
         rows = sum(self._shards.rows[shard] for shard in shards)
         module, sizes = self._shards.module(shards[0]), (rows, self._inputs)
         tensors.check_sizes(module, self._scheme, *sizes)

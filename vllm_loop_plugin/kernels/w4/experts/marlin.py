@@ -1,5 +1,6 @@
 """Both GEMMs on vLLM's Marlin, with sizes padded to its tiles."""
 
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,19 +36,15 @@ def _padded(projection: Projection, group: int, rows: int, inputs: int) -> list[
 
 def pack(experts: Experts, dtype: torch.dtype) -> Experts:
     """Packs in place, and leaves the tensors of `experts` empty."""
-
-    def pack_slab(gate_up: Projection, down: Projection) -> tuple[Projection, Projection]:
-        return _pack(experts._replace(gate_up=gate_up, down=down), dtype)[:2]
-
-    gate_up, down = pack_in_slabs(pack_slab, *experts[:2])
+    gate_up, down = pack_in_slabs(partial(_pack, experts, dtype), *experts[:2])
     return experts._replace(gate_up=gate_up, down=down)
 
 
-def _pack(experts: Experts, dtype: torch.dtype) -> Experts:
+def _pack(experts: Experts, dtype: torch.dtype, *slab: Projection) -> tuple[Projection, Projection]:
     """`common_factors` become the global scales as Marlin wants them, and `factors` the rest."""
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4 as upstream
 
-    gate_up, down, group = experts.gate_up, experts.down, experts.group
+    (gate_up, down), group = slab, experts.group
     hidden = experts.hidden + -experts.hidden % PAD_HIDDEN
     width = experts.width + -experts.width % PAD_WIDTH
     w13, w13_scale = _padded(gate_up, group, 2 * width, hidden)
@@ -59,7 +56,7 @@ def _pack(experts: Experts, dtype: torch.dtype) -> Experts:
             layer, w13, w2, w13_scale, w2_scale, None, None
         )
         gate_up = gate_up._replace(codes=w13, scales=w13_scale)
-        return experts._replace(gate_up=gate_up, down=down._replace(codes=w2, scales=w2_scale))
+        return gate_up, down._replace(codes=w2, scales=w2_scale)
 
     first, second = gate_up.smallest_factors(), down.smallest_factors()
     w13_scale, w2_scale = (scales.view(torch.float8_e4m3fn) for scales in (w13_scale, w2_scale))
@@ -68,11 +65,9 @@ def _pack(experts: Experts, dtype: torch.dtype) -> Experts:
             layer, w13, w13_scale, first, w2, w2_scale, second, is_act_and_mul=True
         )
     )
-    return experts._replace(
-        gate_up=Projection(
-            w13, w13_scale, gate_up.factors / first[:, None], gate_up.bias, w13_global
-        ),
-        down=Projection(w2, w2_scale, down.factors / second[:, None], down.bias, w2_global),
+    return (
+        Projection(w13, w13_scale, gate_up.factors / first[:, None], gate_up.bias, w13_global),
+        Projection(w2, w2_scale, down.factors / second[:, None], down.bias, w2_global),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_loop_plugin.base.contracts import agrees
 from vllm_loop_plugin.kernels.fusion import NO_FUSION
 from vllm_loop_plugin.kernels.runtime.card import card_of
 from vllm_loop_plugin.kernels.runtime.ops import custom_op
@@ -123,9 +124,8 @@ def find_fault(group: int, dtype: torch.dtype, device: torch.device) -> str | No
     weight = reference.Fp4Weight(codes, scales, factors)
     x = torch.randn(5, shape.k, generator=generator, device=device, dtype=dtype)
     try:
-        got = few_tokens.multiply(x, pack(weight, dtype), shape, None).float()
+        got = few_tokens.multiply(x, pack(weight, dtype), shape, None)
     except (ImportError, RuntimeError) as error:
         return str(error)
-    expected = reference.linear(x.float(), weight)
-    is_right = (got - expected).norm() < 0.01 * expected.norm()
+    is_right = agrees(got, reference.linear(x.float(), weight), 0.01)
     return None if is_right else "this version of Humming has another layout"
