@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from vllm_loop_plugin.cli.errors import fail
+from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -60,7 +61,6 @@ def _validate_before_startup(model: str, fields: dict[str, Any]) -> None:
     from vllm import EngineArgs
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
     from vllm_loop_plugin.speech.api.prompts import Prompter
     from vllm_loop_plugin.speech.api.request import SpeechRequest
     from vllm_loop_plugin.speech.audio.tempo import Tempo
@@ -74,7 +74,6 @@ def _validate_before_startup(model: str, fields: dict[str, Any]) -> None:
 def _start_engine(model: str) -> "LLM":
     from vllm import LLM
 
-    from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
     from vllm_loop_plugin.speech.config import MAX_FRAMES
 
     return LLM(

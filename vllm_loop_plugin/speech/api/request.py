@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -11,7 +11,6 @@ from vllm_loop_plugin.base.validation import closest, short_repr
 MAX_CHARACTERS = 4096  # OpenAI's limit
 
 Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]
-R = TypeVar("R", bound="SpeechRequest")
 
 
 class BadRequest(ValueError):
@@ -58,7 +57,7 @@ class SpeechRequest(BaseModel):
         return voice.get("id", voice) if isinstance(voice, dict) else voice
 
     @classmethod
-    def parse(cls: type[R], fields: object) -> R:
+    def parse(cls, fields: object) -> Self:
         """Validates `fields`, or raises `BadRequest`. A field that is None takes its default."""
         if not isinstance(fields, Mapping):
             raise BadRequest(f"The request is {short_repr(fields)}. Send an object with `input`.")

@@ -1,6 +1,5 @@
 """Per-request state on the GPU, and the backbone's input embeddings ("rows") built from it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,6 @@ from vllm_loop_plugin.speech.utterance import Utterance
 _ROWS_PER_LOOKUP = 8192
 
 
-def _whole_table(lookup: Callable[[torch.Tensor], torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
-    return torch.cat([lookup(part) for part in ids.split(_ROWS_PER_LOOKUP)])
-
-
 class Slots:
     """Tensors indexed by vLLM's request slot. An extra slot absorbs writes from padding rows."""
 
@@ -31,10 +26,8 @@ class Slots:
 
         with device:
             # Unsharded tables, with the text projection applied and a last row of zeros (NO_TOKEN).
-            text = _whole_table(
-                lambda ids: talker.text_projection(talker.text_embedding(ids)),
-                torch.arange(speech.text_vocab_size),
-            )
+            parts = torch.arange(speech.text_vocab_size).split(_ROWS_PER_LOOKUP)
+            text = torch.cat([talker.text_projection(talker.text_embedding(ids)) for ids in parts])
             zeros = torch.zeros_like(text[:1])
             self._text = torch.cat([text, zeros])
             embeddings = [talker.model.embed_tokens, *talker.code_predictor.model.codec_embedding]
