@@ -285,12 +285,18 @@ def test_a_broken_method_refuses_its_checkpoints(method, package, break_import, 
             engine_config(tmp_path, **flags)
 
 
-def test_a_family_that_cannot_be_imported_never_runs_unlooped(llama, monkeypatch, warnings):
-    hf_config(llama)
-    monkeypatch.setattr(features, "FAMILIES", ("families.absent:Family",))
-    with pytest.raises(ValueError, match="could not be imported"):
-        hf_config(llama, loop_settings=LOOP)
-    assert "cannot import families.absent" in warnings.text
+@pytest.mark.parametrize(
+    ("table", "entry"), [("FAMILIES", "families.absent:F"), ("FEATURES", "quantization.absent:F")]
+)
+def test_what_cannot_be_imported_is_never_left_out(table, entry, tmp_path, monkeypatch, warnings):
+    """Without its family a model would run unlooped, and without its method on inexact scales."""
+    damage.write("loop_fp4", tmp_path)
+    hf_config(tmp_path)
+    monkeypatch.setattr(features, "_not_imported", [])
+    monkeypatch.setattr(features, table, (entry,))
+    with pytest.raises(ValueError, match=f"could not import {entry}"):
+        hf_config(tmp_path, loop_settings={"slices": [[0, 1], [0, 1]]})
+    assert f"cannot import {entry}" in warnings.text
 
 
 def test_minicpm3_keeps_vllms_class_if_it_cannot_register(break_import, tmp_path, warnings):

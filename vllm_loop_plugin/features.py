@@ -33,6 +33,7 @@ FEATURES = (
 )
 
 logger = compat.get_logger(__name__)
+_not_imported: list[str] = []  # entries of the tables, which then cannot say who needs them
 
 
 @functools.cache
@@ -42,6 +43,7 @@ def _load(table: tuple[str, ...]) -> list[Any]:
         try:
             features.append(pkgutil.resolve_name(f"{__package__}.{path}")())
         except Exception as error:  # raising here would stop every model, also vLLM's own
+            _not_imported.append(path)
             logger.warning("vllm-loop-plugin cannot import %s: %r", path, error)
     return features
 
@@ -102,8 +104,11 @@ def _select(model_config: ModelConfig) -> None:
 def _verify(model_config: ModelConfig) -> None:
     """Proves that `_select` ran. If it did not, a looped model would run without its loop."""
     config = model_config.hf_config
-    if getattr(config, "loop_settings", None) is not None and family_of(config) is None:
-        raise BrokenContractError("the family that reads its loop_settings could not be imported")
+    is_unclaimed = getattr(config, "loop_settings", None) is not None and not family_of(config)
+    is_quantized = model_config.quantization and registry.names_our_class(config)
+    for package, is_needed in {"families.": is_unclaimed, "quantization.": is_quantized}.items():
+        if is_needed and any(path.startswith(package) for path in _not_imported):
+            raise BrokenContractError(f"the plugin could not import {', '.join(_not_imported)}")
     for feature in _features_for(model_config):
         if feature.fault:
             _is_needed(feature, model_config)

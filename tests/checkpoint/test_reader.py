@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.torch import save_file
 
 from tests.support import hub
@@ -56,6 +56,25 @@ def test_each_refusal_of_the_hub_has_its_own_message(folder, tmp_path):
         constants.HF_HUB_OFFLINE = True  # The mock puts it back.
         with pytest.raises(ValueError, match="offline mode"):
             _ = Checkpoint(hub.NAME).files
+
+
+def test_a_download_dir_follows_a_branch_that_moved(folder, tmp_path, monkeypatch):
+    with hub.mock_hub_in_process(folder, tmp_path / "cache"):
+        snapshot_download(hub.NAME, cache_dir=tmp_path / "own")
+        monkeypatch.setattr(hub, "COMMIT", "d1" * 20)
+        (folder / "config.json").write_text('{"model_type": "newer"}')
+        stored = Checkpoint(hub.NAME, cache=str(tmp_path / "own"))
+        assert stored.json("config.json") == {"model_type": "newer"}
+
+
+def test_an_index_is_read_where_the_hub_lists_no_files(folder, tmp_path, monkeypatch, warnings):
+    index = dict.fromkeys(TENSORS, "model.safetensors")
+    (folder / reader.INDEX).write_text(json.dumps({"weight_map": index}))
+    monkeypatch.setattr(hub, "LISTS_FILES", False)
+    with hub.mock_hub_in_process(folder, tmp_path / "cache"):
+        hf_hub_download(hub.NAME, "config.json")  # as vLLM has by then
+        assert Checkpoint(hub.NAME).tensors == index
+    assert "has no list of files" in warnings.text
 
 
 def test_offline_the_cache_is_read(folder, tmp_path):

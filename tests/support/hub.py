@@ -14,6 +14,7 @@ from huggingface_hub import close_session, constants, hf_api
 
 NAME = "example/loop"
 COMMIT, TAG = "c0" * 20, "v1"
+LISTS_FILES = True  # some mirrors give files, but no list of them
 
 
 def _entry(folder, path):
@@ -32,6 +33,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(401, b"", {"X-Error-Code": "GatedRepo"})
         elif re.search(rf"{NAME}/(resolve|tree|revision)/(?!main|{TAG}|{COMMIT})", route):
             self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif "/tree/" in route and not LISTS_FILES:
+            self._send(403, b"")
         elif is_file:
             self._send_file(folder / route.split("/", 5)[5])
         elif route.startswith(f"/api/models/{NAME}/tree/"):

@@ -12,7 +12,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from vllm_loop_plugin.base.compat import ModelConfig
+from vllm_loop_plugin.base.compat import ModelConfig, get_logger
 from vllm_loop_plugin.base.validation import one_line
 from vllm_loop_plugin.checkpoint.diagnose import read_json
 from vllm_loop_plugin.checkpoint.headers import Headers, meta_tensor, read_header
@@ -25,6 +25,7 @@ MISTRAL: Layout = ("consolidated.safetensors.index.json", "consolidated*.safeten
 SAFETENSORS: Layout = (INDEX, "*.safetensors")
 _VLLM_ORDER = (MISTRAL, SAFETENSORS, (PICKLE_INDEX, "*model*.bin"), ("", "*.pt"))
 
+logger = get_logger(__name__)
 # vLLM gives a quantization config the model's name, but not its `--hf-token`.
 _tokens: dict[str, str | bool | None] = {}
 
@@ -70,11 +71,14 @@ class Checkpoint:
                     if not (config := self._cached(CONFIG)):
                         raise
                     folder, self.hub_fault = config.parent, self._cause(error)
+                    logger.warning_once("%s has no list of files: %s", self.name, self.hub_fault)
         found = (path for depth in ("*", "[!.]*/*") for path in folder.glob(depth))
         return sorted(path.relative_to(folder).as_posix() for path in found if not path.is_dir())
 
     def _cached(self, file: str) -> Path | None:
-        path = hub.try_to_load_from_cache(self.name, file, self._cache, self._revision)
+        # A cache's own record of a branch may be stale, so look for the commit if it is known.
+        revision = getattr(self._revision, "resolved", self._revision)
+        path = hub.try_to_load_from_cache(self.name, file, self._cache, revision)
         return Path(path) if isinstance(path, str) else None
 
     def path(self, file: str) -> Path:
@@ -89,11 +93,15 @@ class Checkpoint:
     def json(self, file: str) -> dict[str, Any]:
         """Returns an empty dict if there is no such file."""
         is_there = file in self.files
+        if self.hub_fault and not is_there:  # the Hub may give a file, though it gave no list
+            with contextlib.suppress(ValueError):
+                is_there = self.path(file).is_file()
         return read_json(f"{self.name}/{file}", self.path(file).read_bytes()) if is_there else {}
 
     def index(self, file: str) -> dict[str, str]:
         """Maps each tensor that an index lists to its file."""
-        files = self.json(file).get("weight_map") if file in self.files else {}
+        content = self.json(file) if file else {}
+        files = content.get("weight_map") if content or file in self.files else {}
         if not isinstance(files, dict):
             raise ValueError(f"{self.name}/{file} is no index of tensors. Download it again.")
         return {tensor: str(file) for tensor, file in files.items()}
@@ -112,8 +120,9 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, str]:
         """Maps each tensor to its file. Empty for pickles, and for Mistral's own files."""
-        files = [] if INDEX in self.files else self.weight_files([SAFETENSORS])
-        return self.index(INDEX) or self.tensors_in(set(files) - set(self.weight_files([MISTRAL])))
+        return self.index(INDEX) or self.tensors_in(
+            set(self.weight_files([SAFETENSORS])) - set(self.weight_files([MISTRAL]))
+        )
 
     def tensors_in(self, files: Iterable[str]) -> dict[str, str]:
         return {name: file for file in sorted(files) for name in self._header(file)}

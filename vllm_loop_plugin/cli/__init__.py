@@ -1,4 +1,4 @@
-"""The `vllm-loop` command. vLLM is imported only by the commands that start an engine."""
+"""The `vllm-loop` command. A subcommand imports vLLM only when it runs."""
 
 from typing import Annotated
 

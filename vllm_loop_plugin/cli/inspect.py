@@ -126,6 +126,7 @@ def _show(console: Console, report: "Report") -> None:
         console.print(f"  {report.command}")
     for warning in report.warnings:
         console.print(f"\nWarning: {warning}")
-    console.print("\nProblems" if report.problems else "\nNo problem found.", style="bold")
+    verdict = "No problem found" + (", but see the warnings." if report.warnings else ".")
+    console.print("\nProblems" if report.problems else f"\n{verdict}", style="bold")
     for problem in report.problems:
         console.print(f"  - {problem}")

@@ -29,7 +29,7 @@ class Depth(StrictModel):
 
     total_ut_steps: int = Field(4, description="the number of passes, an integer")
     early_exit_step: int | None = Field(None, description="the index of a pass, or null")
-    early_exit_threshold: float | None = Field(1.0, description="a probability, or null")
+    early_exit_threshold: float | None = Field(1.0, ge=0, description="a probability, or null")
 
     @field_validator("total_ut_steps")
     @classmethod

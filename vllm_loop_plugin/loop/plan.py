@@ -80,7 +80,7 @@ class Plan:
 
 def check_passes(passes: int, num_repeated: int, num_stored: int) -> int:
     """A pydantic validator's check that so many passes keep a plan within `MAX_VISITS`."""
-    most = 1 + (MAX_VISITS - num_stored) // num_repeated
+    most = 1 + (MAX_VISITS - num_stored) // max(num_repeated, 1)
     if not 1 <= passes <= most:
         choices = f"Set it to an integer from 1 to {most}" if most > 0 else "Use slices"
         raise ValueError(f"{choices} ({_LIMIT})")
@@ -116,7 +116,7 @@ class RepeatedRange(LayerRange):
     @field_validator("eval_count")
     @classmethod
     def _fits_a_plan(cls, passes: int, info: Any) -> int:
-        repeated = max(info.data.get("end", 0) - info.data.get("start", 0), 1)
+        repeated = info.data.get("end", 0) - info.data.get("start", 0)
         return check_passes(passes, repeated, info.context["num_layers"])
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models import registry
 
 from tests.quantization.fp4.test_experts_engine import write_gpt_oss
 from tests.support import families, family_goldens, goldens, nunchaku, oracle, published
@@ -251,3 +252,43 @@ def test_what_needs_a_device_is_null_with_the_reason(tmp_path):
         report = inspect(tmp_path)
     assert (report.problems, report.weight_bytes, report.cache_bytes_per_token) == ([], None, None)
     assert (report.stored_layers, str(error) in report.warnings[0]) == (1, True)
+
+
+def test_a_scheme_that_vllm_has_not_implemented_is_a_problem(tmp_path):
+    families.write_model("llama", tmp_path, num_hidden_layers=1)
+    six_bits = {"num_bits": 6, "type": "int", "symmetric": True, "strategy": "tensor"}
+    group = {"targets": ["Linear"], "weights": six_bits, "input_activations": six_bits}
+    group["format"] = "int-quantized"
+    q.update_config(tmp_path, quantization_config=q.compressed_config(group))
+    (problem,) = inspect(tmp_path).problems
+    assert "scheme" in problem
+
+
+def test_a_multimodal_model_needs_its_processor(tmp_path):
+    write_looped("qwen3_5", tmp_path)
+    for file in tmp_path.glob("*processor_config.json"):
+        file.unlink()
+    (problem,) = inspect(tmp_path).problems
+    assert "has no preprocessor_config.json" in problem
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=() if f == "qwen3" else pytest.mark.full) for f in DECODERS]
+)
+def test_a_tensor_that_vllm_would_not_miss_is_named(family, tmp_path):
+    families.write_model(family, tmp_path)
+    report = inspect(tmp_path)
+    assert (report.problems, report.warnings) == ([], [])
+    tensors = oracle.read_tensors(tmp_path)
+    del tensors[min(name for name in tensors if name.endswith("up_proj.weight"))]
+    q.replace_tensors(tmp_path, tensors)
+    report = inspect(tmp_path)
+    assert "up_proj.weight" in "".join(report.problems + report.warnings)
+
+
+def test_no_engine_reads_what_inspect_found_on_the_cpu_platform(tmp_path, monkeypatch):
+    families.write_model("llama", tmp_path / "model", num_hidden_layers=1)
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    registry._try_inspect_model_cls.cache_clear()
+    assert inspect(tmp_path / "model").problems == []
+    assert list(tmp_path.glob("cache/modelinfos/*")) == []

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from transformers import PROCESSOR_MAPPING
 from vllm.tokenizers import get_tokenizer
 
 from vllm_loop_plugin.base.validation import one_line
@@ -45,3 +46,14 @@ def check_tokenizer(stored: Checkpoint, trust_remote_code: bool = False) -> str 
         if "tokenizer_config.json" in stored.files:
             return f"The tokenizer of {stored.name} does not load: {one_line(error, 400)}"
     return NO_VOCABULARY.format(stored.name)
+
+
+def check_processor(stored: Checkpoint, hf_config: Any) -> None:
+    """A multimodal model whose processor is transformers' does not start without its config."""
+    has_config = any(file.endswith("processor_config.json") for file in stored.files)
+    needs_one = any(kind in PROCESSOR_MAPPING for kind in type(hf_config).__mro__)
+    if needs_one and not has_config and "params.json" not in stored.files:
+        raise ValueError(
+            f"{stored.name} has no preprocessor_config.json to read images with. Download it, or "
+            "serve text alone with --language-model-only."
+        )

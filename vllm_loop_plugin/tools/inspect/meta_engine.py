@@ -23,6 +23,7 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.checkpoint import dry_run
 from vllm_loop_plugin.checkpoint.arrivals import is_plugin_class
+from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.headers import Headers
 
 _SUPPORT_CHECKS = ("is_supported", "can_implement")
@@ -56,6 +57,8 @@ def without_hardware() -> Iterator[None]:
             mock.patch.object(type(current_platform), "check_and_update_config"),
             # vLLM would import itself again in a subprocess, to keep CUDA out of this one.
             mock.patch.object(registry, "_run_in_subprocess", lambda function: function()),
+            # An engine would read this cache, and some classes differ on the CPU platform.
+            mock.patch.object(registry._LazyRegisteredModel, "_save_modelinfo_to_cache"),
             mock.patch.dict(rotary_embedding._ROPE_DICT, clear=True),
             mock.patch.dict(os.environ),
         ):
@@ -94,3 +97,10 @@ def load_headers(model: Any, config: VllmConfig, headers: Headers) -> None:
             # Our methods first check that every tensor arrived. Packing them then needs values.
             with contextlib.suppress(NotImplementedError):
                 layer.quant_method.process_weights_after_loading(layer)
+
+
+def audit_headers(model: Any, config: VllmConfig, headers: Headers) -> None:
+    """Holds one of vLLM's own models to the checks that the plugin's models get."""
+    mapper, names = getattr(model, "hf_to_vllm_mapper", None), set(model.state_dict())
+    audit = TensorAudit(model, config, mapper, decoder="model.layers.", unused=())
+    audit.load(lambda weights: names | dict(weights).keys(), headers.items())

@@ -21,7 +21,7 @@ from vllm_loop_plugin.base import registry, settings
 from vllm_loop_plugin.base.validation import one_line
 from vllm_loop_plugin.checkpoint.headers import Headers
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
-from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
+from vllm_loop_plugin.families.ordinary import DECODERS, OrdinaryDecoders
 from vllm_loop_plugin.features import family_of
 from vllm_loop_plugin.loop import LOOPED
 from vllm_loop_plugin.loop.plan import MAX_VISITS, Plan
@@ -32,10 +32,9 @@ from vllm_loop_plugin.speech import TALKER_CONFIG_FORMAT
 from vllm_loop_plugin.speech.config import OMNI, is_talker
 from vllm_loop_plugin.speech.engine.engine_config import WORKER
 from vllm_loop_plugin.speech.weights import code2wav_name, shards_of_part, talker_name
-from vllm_loop_plugin.tools.inspect import files, memory
+from vllm_loop_plugin.tools.inspect import files, memory, meta_engine
 from vllm_loop_plugin.tools.inspect.formats import bytes_by_format
 from vllm_loop_plugin.tools.inspect.memory import GIB, Cache
-from vllm_loop_plugin.tools.inspect.meta_engine import load_headers, meta_model, without_hardware
 
 # An error with one of these words comes from the lack of a device or of values.
 _NEEDS_HARDWARE = re.compile(r"\b(CPU|CUDA|[Mm]eta tensors?|(Magic)?Mock)\b")
@@ -78,8 +77,8 @@ def _noting(notes: list[str], prefix: str = "", limits: list[str] | None = None)
         elif not isinstance(error, OSError | ValueError):
             file = Path(traceback.extract_tb(error.__traceback__)[-1].filename).name
             cause = f"The start fails in {file} with {type(error).__name__}: {cause}"
-        is_limit = isinstance(error, ImportError | NotImplementedError)
-        if limits is not None and (is_limit or _NEEDS_HARDWARE.search(cause)):
+        cause = cause.replace("`trust_remote_code=True`", "--trust-remote-code")
+        if limits is not None and (isinstance(error, ImportError) or _NEEDS_HARDWARE.search(cause)):
             limits.append(f"Only a real start can check this model. On the meta device: {cause}")
         else:
             notes.append(prefix + cause)
@@ -174,7 +173,7 @@ def _command(name: str, flags: dict[str, Any]) -> str:
 
 def _fill(report: Report, stored: Checkpoint, flags: dict[str, Any], length: int | None) -> None:
     config = _configure(stored, flags)
-    model_config = config.model_config
+    model_config, is_ours = config.model_config, registry.is_ours(config.model_config)
     plan = _describe_plan(report, model_config)
     report.max_model_len = model_config.max_model_len
     if length:
@@ -184,7 +183,7 @@ def _fill(report: Report, stored: Checkpoint, flags: dict[str, Any], length: int
     headers: Headers = {}
     with _noting(report.problems):
         headers = _read_headers(report, stored, model_config)
-    with _noting(report.problems, limits=report.warnings), meta_model(config) as model:
+    with _noting(report.problems, limits=report.warnings), meta_engine.meta_model(config) as model:
         report.weight_bytes, caches = memory.weight_bytes(model, config), memory.caches_of(config)
         for layer in range(plan.num_stored):
             kinds = sorted({cache.kind for cache in caches if cache.layer == layer})
@@ -199,10 +198,15 @@ def _fill(report: Report, stored: Checkpoint, flags: dict[str, Any], length: int
             report.weight_bytes += memory.weight_bytes(code2wav, config)
         _describe_fit(report, caches, flags)
         if headers:
-            load_headers(model, config, headers)
+            meta_engine.load_headers(model, config, headers)
+        if headers and model_config.hf_config.model_type in DECODERS and not is_ours:
+            with _noting(report.warnings, "vLLM would load it without an error, but: "):
+                meta_engine.audit_headers(model, config, headers)
     with _noting(report.problems):
         if absent := files.check_tokenizer(stored, flags["trust_remote_code"]):
-            (report.problems if registry.is_ours(model_config) else report.warnings).append(absent)
+            (report.problems if is_ours else report.warnings).append(absent)
+        elif model_config.is_multimodal_model:
+            files.check_processor(stored, model_config.hf_config)
     report.command = _command(report.model, flags)
 
 
@@ -221,7 +225,7 @@ def inspect_model(
         "hf_overrides": {**overrides},
     }
     register()
-    with _noting(report.problems), without_hardware():
+    with _noting(report.problems), meta_engine.without_hardware():
         _fill(report, Checkpoint(name, revision), flags, max_model_len)
     report.problems = list(dict.fromkeys(report.problems))
     return report

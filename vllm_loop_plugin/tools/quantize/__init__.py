@@ -1,1 +1,1 @@
-"""Makes checkpoints in Nunchaku's formats. It runs models in transformers, and imports no vLLM."""
+"""`vllm-loop quantize`: calibrates a model in transformers, and writes it in 4 bits."""
