@@ -67,8 +67,8 @@ def register_all() -> None:
             feature.register()
             feature.fault = None
         except Exception as error:  # raising here would stop every model, also vLLM's own
-            feature.fault = repr(error)
-            logger.warning_once("vllm-loop-plugin cannot add %s: %s", feature.title, feature.fault)
+            name, feature.fault = type(feature).__name__, repr(error)
+            logger.warning_once("vllm-loop-plugin cannot add %s: %s", name, feature.fault)
     count_visits_in_metrics()
 
 

@@ -11,7 +11,6 @@ class Feature(ABC):
     Every vLLM process imports a feature's module, so import vLLM's layers only inside methods.
     """
 
-    title: str
     fault: str | None = None  # why `register` failed, if it did
 
     @abstractmethod

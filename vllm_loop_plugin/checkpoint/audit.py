@@ -4,7 +4,7 @@ A model with a weight left out still writes fluent text, and vLLM's loader lets 
 faults pass: a missing matrix, a matrix that is too large, a bias with no place to go.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -26,7 +26,7 @@ class TensorAudit:
     """`mapper` renames checkpoint tensors to parameter names.
 
     `decoder` and `unused` are prefixes of those names: an unknown weight under `decoder` is an
-    error, and tensors under `unused` are skipped. `explain` may say what an unknown weight is.
+    error, and tensors under `unused` are skipped. `meanings` explain an unknown weight by its name.
     """
 
     def __init__(
@@ -36,9 +36,9 @@ class TensorAudit:
         mapper: Any,
         decoder: str,
         unused: Iterable[str],
-        explain: Callable[[str], str | None] = lambda _: None,
+        meanings: Mapping[str, str] | None = None,
     ) -> None:
-        self._decoder, self._unused, self._explain = decoder, tuple(unused), explain
+        self._decoder, self._unused, self._meanings = decoder, tuple(unused), meanings or {}
         self._towers = tower_prefixes(model)
         self._quant_config = quant_config = vllm_config.quant_config
         self._expected = expected = list(expected_tensors(model, vllm_config))
@@ -98,7 +98,8 @@ class TensorAudit:
             is_zero_bias = is_quantized and name.endswith(".bias") and not tensor.any()
             # Online rotations keep their weights in modules that are created during the load.
             has_rotations = getattr(self._quant_config, "transform_config", None)
-            if (what := self._explain(name)) or not (is_zero_bias or has_rotations):
+            what = next((text for part, text in self._meanings.items() if part in name), None)
+            if what or not (is_zero_bias or has_rotations):
                 fault = f"(shape {list(tensor.shape)}) is {what or 'unexpected'}"
         if fault:
             raise ValueError(f"Tensor {name} {fault}. {MISMATCH_REMEDY}")

@@ -21,13 +21,11 @@ if TYPE_CHECKING:
 
 def _json_object(text: str) -> dict[str, Any]:
     try:
-        values = json.loads(text)
+        values, cause = json.loads(text), "it must be a JSON object."
     except (ValueError, RecursionError) as error:
-        raise typer.BadParameter(
-            f"it is not JSON ({error}).", param_hint="--hf-overrides"
-        ) from None
+        values, cause = None, f"it is not JSON ({error})."
     if not isinstance(values, dict):
-        raise typer.BadParameter("it must be a JSON object.", param_hint="--hf-overrides")
+        raise typer.BadParameter(cause, param_hint="--hf-overrides")
     return values
 
 

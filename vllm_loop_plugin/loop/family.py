@@ -43,6 +43,7 @@ class UpstreamModel:
 class Family(Feature):
     """All that the engine and the commands need to know about one kind of looped model."""
 
+    title: str  # for messages
     # The family's names for `architectures`, each with the model that it is built on.
     architectures: Mapping[str, UpstreamModel]
     # Classes that go before `LoopedModel` and the upstream model in the looped class's bases.
@@ -58,6 +59,8 @@ class Family(Feature):
     draft_architectures: Mapping[str, str] = {}
     # Modules of the decoder that checkpoints hold and inference never reads.
     unused_modules: tuple[str, ...] = ()
+    # By a part of its name, what a tensor is that a checkpoint holds and the config does not use.
+    unexpected_tensors: Mapping[str, str] = {}
 
     def claims(self, config: PreTrainedConfig) -> bool:
         """Whether a config is this family's. It need not be valid."""
@@ -92,10 +95,6 @@ class Family(Feature):
     def details(self, config: PreTrainedConfig) -> dict[str, Any]:
         """Further fields for the report of `inspect`."""
         return {}
-
-    def explain_unexpected(self, tensor_name: str) -> str | None:
-        """Says what a tensor is that the checkpoint holds and the model has no place for."""
-        return None
 
     def name_class(self, config: PreTrainedConfig, architecture: str, *allowed: str) -> None:
         """Sets `architectures` to the looped class, which vLLM resolves, and its upstream model.

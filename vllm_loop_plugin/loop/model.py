@@ -43,8 +43,8 @@ class LoopedModel(Mixin):
         skipped = (f"layers.{i}" for i in range(plan.num_stored) if i not in plan.visits)
         unused = (f"{path}.{name}." for name in (*self.family.unused_modules, *skipped))
         mapper = getattr(self, "hf_to_vllm_mapper", None)
-        explain = self.family.explain_unexpected
-        self._audit = TensorAudit(self, vllm_config, mapper, f"{path}.", unused, explain)
+        meanings = self.family.unexpected_tensors
+        self._audit = TensorAudit(self, vllm_config, mapper, f"{path}.", unused, meanings)
 
     def _decoder(self) -> Any:
         language_model: Any = getattr(self, "language_model", self)

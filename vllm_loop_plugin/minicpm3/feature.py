@@ -11,8 +11,6 @@ from vllm_loop_plugin.minicpm3.parsers import register_parsers
 
 
 class LatentMiniCPM3(Feature):
-    title = "MiniCPM3's latent cache"
-
     @override
     def register(self) -> None:
         registry.register_model(ARCHITECTURE, f"{__package__}.model:{ARCHITECTURE}")

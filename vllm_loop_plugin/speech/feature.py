@@ -9,8 +9,6 @@ from vllm_loop_plugin.speech import TALKER
 
 
 class Speech(Feature):
-    title = "Qwen3-Omni speech"
-
     @override
     def register(self) -> None:
         from vllm_loop_plugin.speech import config  # noqa: F401 (it registers the config format)

@@ -70,18 +70,13 @@ def _prepare_mtp(target: Any, draft: Any, is_dummy: bool) -> None:
     target.hf_text_config.mtp_num_hidden_layers = 1
     if draft.model == target.model:
         draft.revision = target.revision
-    tensors = {} if is_dummy else find_mtp_head(Checkpoint.of(draft))
+    tensors = {} if is_dummy else Checkpoint.of(draft).mtp_head()
+    if not (tensors or is_dummy):
+        raise ValueError(
+            f"--speculative-config asks for MTP, but {draft.model} has no mtp.* tensors: not in "
+            "its index, in a file beside it, or in mtp/. Remove the flag, or download the head: "
+            "vLLM fetches it by itself only when MTP is asked for online. Offline, it must be in "
+            "HF_HUB_CACHE, not in --download-dir."
+        )
     draft.hf_config.mtp_files = sorted(set(tensors.values()))
     exclude_unquantized_layers(target.hf_config, tensors)
-
-
-def find_mtp_head(checkpoint: Checkpoint) -> dict[str, str]:
-    """Returns the file of each MTP tensor, from the index, `mtp/` or a file beside the shards."""
-    if head := checkpoint.mtp_head():
-        return head
-    raise ValueError(
-        f"--speculative-config asks for MTP, but {checkpoint.name} has no mtp.* tensors: not in "
-        "its index, in a file beside it, or in mtp/. Remove the flag, or download the head: "
-        "vLLM fetches it by itself only when MTP is asked for online. Offline, it must be in "
-        "HF_HUB_CACHE, not in --download-dir."
-    )

@@ -42,6 +42,7 @@ class SenseNova(Family):
     draft_methods = ("mtp", "dflash", "ngram")
     draft_architectures = {MTP: f"{__package__}.mtp:{MTP}"}
     unused_modules = ("loop_gate",)
+    unexpected_tensors = {".mhc_": "a router that mhc does not use"}
 
     @override
     def model_class(self, architecture: str) -> str:
@@ -113,10 +114,6 @@ class SenseNova(Family):
     def details(self, config: PreTrainedConfig) -> dict[str, Any]:
         routers = RouterSettings.of(config)
         return {"routed_layers": list(routers.layers) if routers else []}
-
-    @override
-    def explain_unexpected(self, tensor_name: str) -> str | None:
-        return "a router that mhc does not use" if ".mhc_" in tensor_name else None
 
 
 def _drop_stale_counts(config: PreTrainedConfig, stored: dict[str, Any]) -> None:

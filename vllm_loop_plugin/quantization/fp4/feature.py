@@ -19,8 +19,6 @@ def _stored_quantization(model_config: ModelConfig) -> dict[str, Any]:
 
 
 class LoopFp4(Feature):
-    title = LOOP_FP4
-
     @override
     def register(self) -> None:
         importlib.import_module(f"{__package__}.config")

@@ -11,8 +11,6 @@ from vllm_loop_plugin.quantization.exclusions import quant_method
 
 
 class Nunchaku(Feature):
-    title = NUNCHAKU
-
     @override
     def register(self) -> None:
         importlib.import_module(f"{__package__}.config")

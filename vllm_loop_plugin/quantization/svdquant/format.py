@@ -29,7 +29,7 @@ _NUMBERS: dict[str, dict[str, dict[str, Any]]] = {
 _LISTS = ("ignore", "awq_layers", "unsigned_layers")
 _IN_A_NUMBERED_LAYER = re.compile(r"\.\d+\.")
 _BESIDE_THE_DECODER = re.compile(r"(^|[._])(visual|vision|audio|projector|mtp)[._]")
-_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
+_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate|mhc_\w+)(\.|$)")
 
 
 class Scheme(Enum):
