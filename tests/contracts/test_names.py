@@ -24,7 +24,7 @@ ATTRIBUTES = {
         "word_embeddings_untied_by_checkpoint"
     ),
     "vllm.model_executor.models.interfaces:SupportsMultiModal": "_tower_model_names",
-    "vllm.model_executor.models.registry": "_run_in_subprocess",
+    "vllm.model_executor.models.registry": "_run_in_subprocess _LazyRegisteredModel",
     "vllm.model_executor.kernels.linear": "_POSSIBLE_KERNELS _POSSIBLE_FP8_KERNELS",
     f"{LAYERS}.rotary_embedding": "_ROPE_DICT",
     "vllm.platforms.interface:Platform": "_enum check_and_update_config",
