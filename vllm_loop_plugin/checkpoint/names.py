@@ -25,7 +25,9 @@ def is_stored(layer: Any, kind: str) -> bool:
     if kind == "input_scale":  # 4-bit weights can run without it; 8-bit ones cannot
         dtype = getattr(getattr(layer, "weight", None), "dtype", None)
         return dtype in (torch.int8, torch.float8_e4m3fn) and not quantizes_on_load
-    return kind in (*MATRICES, "bias") or (kind in _SCALES and not quantizes_on_load)
+    if kind == "bias":  # GPTQ gives experts an optional bias, even where the model has none
+        return not hasattr(layer, "moe_config") or layer.moe_config.has_bias
+    return kind in MATRICES or (kind in _SCALES and not quantizes_on_load)
 
 
 def checkpoint_names(prefix: str, mappers: Iterable[Any]) -> list[str]:

@@ -23,7 +23,7 @@ from tests.support import (
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model
 from tests.support.engine import run_engine
-from tests.support.sensenova_checkpoint import byte_tokenizer
+from tests.support.sensenova_checkpoint import byte_tokenizer, write_processor
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
 from vllm_loop_plugin.speech.config import talker_config
 from vllm_loop_plugin.tools.inspect.report import inspect_model
@@ -131,6 +131,8 @@ def without_weights(config, folder):
     """The pickle is empty, as if it were on the Hub, where it has no list of tensors."""
     PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer()).save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(config))
+    if "vision_config" in config:
+        write_processor(config["vision_config"], folder)
     torch.save({}, folder / "pytorch_model.bin")
     return folder
 

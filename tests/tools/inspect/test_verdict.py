@@ -132,7 +132,12 @@ def test_the_verdict_is_the_loaders(name, tmp_path):
         q.replace_tensors(tmp_path, tensors)
         found, loaded = inspect(tmp_path), load(tmp_path, report.command)
         is_refused = isinstance(loaded, Exception)
-        assert (bool(found.problems), found.warnings) == (is_refused, []), (fault, loaded)
+        assert bool(found.problems) == is_refused, (fault, loaded)
+        # The only warning is for damage that the loader overlooks, and it names the tensor.
+        for warning in found.warnings:
+            assert not is_refused, (fault, warning)
+            assert warning.startswith("vLLM would load it without an error")
+            assert fault.split()[-1] in warning
         if is_refused and "The checkpoint lacks" in str(loaded):
             assert found.problems[0] in str(loaded)
         refusals += is_refused
@@ -160,11 +165,19 @@ GPU_FORMATS = {
         },
     ),
     "fp8": (
-        {"activation_scheme": "static"},
+        {"activation_scheme": "static", "ignored_layers": ["model.layers.0.mlp.gate"]},
         lambda n, k: {
             "weight": torch.zeros(n, k, dtype=torch.float8_e4m3fn),
             "weight_scale": torch.ones(()),
             "input_scale": torch.ones(()),
+        },
+    ),
+    "awq": (
+        {"bits": 4, "group_size": 128, "zero_point": True, "modules_to_not_convert": ["mlp.gate"]},
+        lambda n, k: {
+            "qweight": torch.zeros(k, n // 8, dtype=torch.int32),
+            "qzeros": torch.zeros(k // 128, n // 8, dtype=torch.int32),
+            "scales": torch.ones(k // 128, n, dtype=torch.float16),
         },
     ),
     "gptq": (
@@ -178,8 +191,9 @@ GPU_FORMATS = {
 }
 
 
+@pytest.mark.parametrize("is_looped", [False, True])
 @pytest.mark.parametrize("method", GPU_FORMATS)
-def test_a_sound_moe_model_in_a_format_of_vllms_is_clean(method, tmp_path):
+def test_a_sound_moe_model_in_a_format_of_vllms_is_clean(method, is_looped, tmp_path):
     config, layer = GPU_FORMATS[method]
     families.write_model("qwen3_moe", tmp_path, num_hidden_layers=1)
     tensors = oracle.read_tensors(tmp_path)
@@ -188,6 +202,8 @@ def test_a_sound_moe_model_in_a_format_of_vllms_is_clean(method, tmp_path):
         tensors |= {name.removesuffix("weight") + kind: t for kind, t in parts.items()}
     q.replace_tensors(tmp_path, tensors)
     q.update_config(tmp_path, quantization_config={"quant_method": method} | config)
+    if is_looped:
+        q.update_config(tmp_path, loop_settings={"slices": [[0, 1], [0, 1]]})
     report = inspect(tmp_path)
     assert (report.problems, report.warnings) == ([], [])
     assert report.weight_bytes == pytest.approx(sum(report.formats.values()), rel=0.03)
