@@ -45,8 +45,10 @@ def expected_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[ExpectedTe
         is_plain = leaf in ("weight", "bias") and parameter.dtype in PLAIN_DTYPES
         if isinstance(module, RoutedExperts):
             kind = leaf.partition("_")[2]
-            if is_stored(module, kind) and not parallel.enable_ep_weight_filter:
-                yield from _expert_tensors(module, path, leaf)
+            is_optional = not is_stored(module, kind)
+            if (kind == "bias" or not is_optional) and not parallel.enable_ep_weight_filter:
+                tensors = _expert_tensors(module, path, leaf)
+                yield from (replace(tensor, is_optional=is_optional) for tensor in tensors)
         elif not hasattr(module, "quant_method"):
             is_sharded = parallel.tensor_parallel_size > 1 and hasattr(parameter, "weight_loader")
             shape = None if is_sharded else tuple(parameter.shape)

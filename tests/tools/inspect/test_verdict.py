@@ -16,6 +16,7 @@ from tests.support import quantize as q
 from tests.support.configs import TRANSFORMERS_BACKEND, engine_config, single_rank
 from tests.support.sensenova_checkpoint import byte_tokenizer
 from vllm_loop_plugin.base import compat
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.families.ordinary import DECODERS
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
 from vllm_loop_plugin.tools.inspect.report import inspect_model
@@ -191,19 +192,35 @@ GPU_FORMATS = {
 }
 
 
-@pytest.mark.parametrize("is_looped", [False, True])
-@pytest.mark.parametrize("method", GPU_FORMATS)
-def test_a_sound_moe_model_in_a_format_of_vllms_is_clean(method, is_looped, tmp_path):
+def write_moe(method, folder, is_looped):
     config, layer = GPU_FORMATS[method]
-    families.write_model("qwen3_moe", tmp_path, num_hidden_layers=1)
-    tensors = oracle.read_tensors(tmp_path)
+    families.write_model("qwen3_moe", folder, num_hidden_layers=1)
+    tensors = oracle.read_tensors(folder)
     for name in [name for name in tensors if "_proj" in name]:
         parts = layer(*tensors.pop(name).shape)
         tensors |= {name.removesuffix("weight") + kind: t for kind, t in parts.items()}
-    q.replace_tensors(tmp_path, tensors)
-    q.update_config(tmp_path, quantization_config={"quant_method": method} | config)
+    q.replace_tensors(folder, tensors)
+    q.update_config(folder, quantization_config={"quant_method": method} | config)
     if is_looped:
-        q.update_config(tmp_path, loop_settings={"slices": [[0, 1], [0, 1]]})
+        q.update_config(folder, loop_settings={"slices": [[0, 1], [0, 1]]})
+    return tensors
+
+
+def test_gptq_experts_may_have_biases_that_the_model_lacks(tmp_path):
+    tensors = write_moe("gptq", tmp_path, is_looped=True)
+    for name in [name for name in tensors if ".experts." in name and name.endswith(".scales")]:
+        tensors[name.removesuffix("scales") + "bias"] = tensors[name][0].clone()
+    q.replace_tensors(tmp_path, tensors)
+    # With headers alone, any bias would pass as one of zeros.
+    with mock.patch.object(Checkpoint, "headers", lambda _, files: tensors if files else {}):
+        report = inspect(tmp_path)
+    assert (report.problems, report.warnings) == ([], [])
+
+
+@pytest.mark.parametrize("is_looped", [False, True])
+@pytest.mark.parametrize("method", GPU_FORMATS)
+def test_a_sound_moe_model_in_a_format_of_vllms_is_clean(method, is_looped, tmp_path):
+    write_moe(method, tmp_path, is_looped)
     report = inspect(tmp_path)
     assert (report.problems, report.warnings) == ([], [])
     assert report.weight_bytes == pytest.approx(sum(report.formats.values()), rel=0.03)
