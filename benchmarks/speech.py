@@ -128,7 +128,7 @@ async def _load(url: str, fields: dict[str, Any], streams: int, label: str) -> t
 def _measure(url: str, model: Any, spoken: omni.Spoken, work: Workload, rounds: int) -> float:
     """Prints the table, and returns the speed of one stream."""
     fields = {"max_frames": work.frames, "banned_codes": [spoken.arguments["eos_token_id"]]}
-    for streams in 2 * work.streams:  # vLLM compiles its experts' kernel for each new kind of batch
+    for streams in 2 * work.streams:
         asyncio.run(_load(url, fields, streams, "Warm-up"))
     baselines, runs = [], {streams: [] for streams in work.streams}
     for label in (f"Round {number + 1}" for number in range(rounds)):

@@ -156,3 +156,15 @@ def test_no_two_threads_build_the_same_humming_kernel(config_of, monkeypatch):
     with loaded(config_of("gpt-oss")):
         assert KernelRuntime.compile_many([(build, {"tile": tile}) for tile in tiles], -1) == tiles
     assert sorted(built) == [8, 16, 32]
+
+
+@pytest.mark.parametrize("most", [512, 2048, 8192])
+def test_the_talkers_warm_up_meets_every_variant_of_vllms_expert_kernel(most):
+    from vllm.model_executor.layers.fused_moe.fused_moe import get_default_config
+
+    from vllm_loop_plugin.speech.talker.backbone import warm_up_sizes
+
+    def variant(tokens):  # Triton specializes an integer argument that is a multiple of 16
+        return str(get_default_config(tokens, 128, 384, 1024, 6, None)), 6 * tokens % 16 == 0
+
+    assert set(map(variant, warm_up_sizes(most))) == set(map(variant, range(1, most + 1)))

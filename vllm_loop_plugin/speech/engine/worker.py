@@ -59,3 +59,8 @@ class TalkerWorker(TalkerWorkerMixin, Worker):
         available = self.init_snapshot.free_memory - _CODE2WAV_BYTES
         self.requested_memory: int = min(self.requested_memory, available)
         return super().determine_available_memory()
+
+    @override
+    def compile_or_warm_up_model(self) -> Any:
+        self.get_model().talker.model.warm_up_experts()
+        return super().compile_or_warm_up_model()

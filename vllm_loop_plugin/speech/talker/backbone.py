@@ -20,6 +20,15 @@ from vllm_loop_plugin.speech.talker.fusing import head_norms_of, is_plain, norm_
 _MOST_EXPERT_ROWS = 8
 
 
+def warm_up_sizes(most_tokens: int) -> set[int]:
+    """vLLM's expert kernel is compiled for each range of token counts, and again for counts that
+    are no multiple of 8. vLLM's own warm-up meets only some of these.
+    """
+    shifts = range(most_tokens.bit_length())
+    ends = {min(n << shift, most_tokens) for n in (8, 12) for shift in shifts}
+    return {*ends, *(max(end - 1, 1) for end in ends)}
+
+
 def _rotate(attn: Any, qkv: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     """The queries and keys, normed and rotated."""
     axes = positions, attn.rotary_emb.mrope_section, attn.rotary_emb.cos_sin_cache
@@ -40,6 +49,13 @@ class Backbone(Qwen3MoeModel):
         """Call it once the weights are loaded."""
         why_not = self._why_not_fusable() or self._find_fault()
         self._can_fuse = tuned_paths(self._engine_config).choose("fused backbone", why_not)
+
+    @torch.inference_mode()
+    def warm_up_experts(self) -> None:
+        """Keeps Triton's compiler out of requests, where it would stall all streams."""
+        for tokens in warm_up_sizes(self._engine_config.scheduler_config.max_num_batched_tokens):
+            with set_forward_context(None, self._engine_config, num_tokens=tokens):
+                self.layers[0].mlp(self.norm.weight.expand(tokens, -1).contiguous())
 
     def fuses(self, rows: torch.Tensor) -> bool:
         return self._can_fuse and len(rows) <= MOST_TOKENS
