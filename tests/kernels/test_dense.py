@@ -5,7 +5,7 @@ import torch
 
 from tests.support import DEVICE, HAS_GPU
 from tests.support.chains import replayed_chain
-from vllm_loop_plugin.kernels.dense import few_tokens, reference
+from vllm_loop_plugin.kernels.dense import few_tokens, reference, streaming
 from vllm_loop_plugin.kernels.dense.linear import normed_linear, scaled_linear
 from vllm_loop_plugin.kernels.fusion import Fusion
 from vllm_loop_plugin.kernels.runtime.card import card_of
@@ -96,3 +96,24 @@ def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(tokens):
 def test_too_many_tokens_for_long_rows_are_refused():
     with pytest.raises(ValueError, match="at most 4 tokens here, not 5"):
         few_tokens.linear(draw(5, 6400), draw(8, 6400))
+
+
+@pytest.mark.gpu
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    ("rows", "k", "gated", "dtype"),
+    [
+        (24576, 4096, True, torch.bfloat16),
+        (4096, 12288, False, torch.bfloat16),
+        (12288 // 8, 4096, False, torch.bfloat16),  # one of eight ranks
+        (4096, 12288 // 8, False, torch.bfloat16),
+        (40016, 320, False, torch.bfloat16),  # many waves; some warps and tiles have no work
+        (2160, 576, True, torch.float16),
+    ],
+)
+def test_streaming(rows, k, gated, dtype):
+    weight = (draw(rows, k) / k**0.5).to(dtype)
+    for tokens in (*range(1, 10), streaming.VARIANTS[-1]):
+        x, added = draw(tokens, k).to(dtype), draw(tokens, rows // 2).to(dtype)
+        fusion = Fusion(gated=True, scale=3, output_residual=added) if gated else Fusion()
+        assert_close(streaming.linear(x, weight, fusion), reference.linear(x, weight, fusion))

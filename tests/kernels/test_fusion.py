@@ -34,7 +34,7 @@ def make_fusion(parts, tokens, n, k):
     return Fusion(input_sum=draw(tokens, k), **{part: given[part] for part in parts})
 
 
-def make_layer(decoder, n, k):
+def make_layer(decoder, n, k, **options):
     """The kernel, as a function of the inputs and a fusion, then the FP32 weight and the bias."""
     if decoder == "bf16":
         weight = draw(n, k) / k**0.5
@@ -43,9 +43,13 @@ def make_layer(decoder, n, k):
         shape = Shape(n, k, 16 if decoder == "nvfp4" else 32, BF16)
         weight, values = test_fp4.random_weight(n, k, shape.group, factors=0.02 / k**0.5)
         packed, bias = humming_layout.pack(weight, BF16), draw(n)
-        return lambda x, fusion: fp4.multiply(x, packed, shape, bias, fusion), values.float(), bias
+        return (
+            lambda x, fusion: fp4.multiply(x, packed, shape, bias, fusion, **options),
+            values.float(),
+            bias,
+        )
     weight = nunchaku.random_weight(decoder, n, k, device=DEVICE)
-    packed, spec = layout.pack(weight, BF16), layout.spec_of(weight, BF16)
+    packed, spec = layout.pack(weight, BF16), layout.spec_of(weight, BF16, **options)
 
     def kernel(x, fusion):
         plan = svdquant.plan(spec, card_of(x.device), len(x) + -len(x) % 8, fusion.defines())
@@ -54,20 +58,14 @@ def make_layer(decoder, n, k):
     return kernel, reference.dequantize(weight), weight.bias
 
 
-def assert_matches(decoder, parts, n, k, token_counts):
-    kernel, weight, bias = make_layer(decoder, n, k)
-
-    def linear(x):
-        y = x @ weight.T + bias
-        is_interleaved = "gated" in parts and decoder != "bf16"
-        return torch.cat([y[:, ::2], y[:, 1::2]], 1) if is_interleaved else y
-
+def assert_matches(decoder, parts, n, k, token_counts, **options):
+    kernel, weight, bias = make_layer(decoder, n, k, **options)
     for tokens in token_counts:
         x, fusion = 3 * draw(tokens, k), make_fusion(parts, tokens, n, k)
         y = kernel(x, fusion)
         if "input_residual" in parts:
             assert torch.equal(fusion.input_sum, x + fusion.input_residual)
-        expected = fusion.reference(x, linear)
+        expected = fusion.reference(x, lambda normed: normed @ weight.T + bias)
         assert ((y - expected).norm(dim=1) < 0.008 * expected.norm(dim=1)).all(), tokens
 
 
@@ -81,14 +79,25 @@ DECODERS = pytest.mark.parametrize(
 @DECODERS
 @pytest.mark.parametrize("parts", [ALL, ["norm"], ["gated"], ["output_residual"]], ids="+".join)
 def test_each_fusion_on_each_decoder(decoder, parts):
-    assert_matches(decoder, parts, 1008, 2048, token_counts=(1, 3, 8))
+    assert_matches(decoder, parts, 1152 if "gated" in parts else 1008, 2048, token_counts=(1, 3, 8))
 
 
 @pytest.mark.gpu
 @DECODERS
-@pytest.mark.parametrize(("n", "k"), [(208, 1152), (6144, 1024), (24576, 640), (40000, 384)])
+@pytest.mark.parametrize(("n", "k"), [(384, 1152), (6144, 1024), (24576, 640), (40064, 384)])
 def test_each_schedule(decoder, n, k):
     assert_matches(decoder, ALL, n, k, token_counts=(5, 13, 32))
+
+
+@pytest.mark.gpu
+@pytest.mark.smoke
+@pytest.mark.parametrize("decoder", ["nvfp4", "mxfp4", Scheme.AWQ, Scheme.INT4], ids=str)
+@pytest.mark.parametrize("ranks", [1, 2, 8])
+def test_an_mlp_with_one_block_on_each_sm(decoder, ranks):
+    """SenseNova-Loop's sizes. Up to 8 tokens, warps then push their sums to the other blocks."""
+    counts, options = (*range(1, 10), 32), {"one_block_per_sm": True}
+    assert_matches(decoder, ["gated"], 24576 // ranks, 4096, counts, **options)
+    assert_matches(decoder, ["output_residual"], 4080, 12288 // ranks, counts, **options)
 
 
 def test_the_reference_is_the_layers_of_pytorch():

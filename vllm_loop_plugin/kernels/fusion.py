@@ -33,8 +33,7 @@ class Fusion:
     norm: Norm | None = None
     input_residual: Tensor | None = None
     input_sum: Tensor | None = None  # receives x + input_residual; must not alias either
-    # SiLU and multiply. A BF16 weight holds the gate projection's rows and then the up
-    # projection's, as in vLLM. In a 4-bit weight they alternate, so that one thread gets both.
+    # SiLU and multiply. As in vLLM, the weight has the gate projection's rows, then the up one's.
     gated: bool = False
     scale: float = 1.0
     output_residual: Tensor | None = None
@@ -69,6 +68,15 @@ class Fusion:
 
 
 NO_FUSION = Fusion()
+GATED = Fusion(gated=True)
+
+
+def is_gated(fusion: Defines) -> bool:
+    return defines(gated=True)[0] in fusion
+
+
+def is_normed(fusion: Defines) -> bool:
+    return defines(normed=True)[0] in fusion
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -2,8 +2,8 @@
 #pragma once
 #include "kernels/include/numbers.cuh"
 
-// With programmatic dependent launch (PDL), a kernel starts before the previous one has ended. It
-// may read only weights until this returns.
+// With programmatic dependent launch (PDL), a kernel starts before the previous one has ended. Until
+// this returns, it may read only what no running kernel writes, such as weights.
 __device__ __forceinline__ void wait_for_previous_kernel() {
   if (HAS_PDL) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
@@ -40,6 +40,31 @@ __device__ __forceinline__ void prefetch(const void* from, int bytes, int share 
   }
 }
 
+// The same by one thread, which hands its share to Hopper's copy engine. `from` and `bytes` are
+// multiples of 16.
+__device__ __forceinline__ void prefetch_in_bulk(const void* from, int bytes, int share = 0,
+                                                 int shares = 1) {
+  const int each = ceiling(bytes, 128 * shares) * 128, own = min(each, bytes - share * each);
+  if (!HAS_CLUSTERS || own <= 0) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                   static_cast<const char*>(from) + share * each),
+               "r"(own));
+}
+
+// Four 8 x 8 matrices of 16-bit values from shared memory. Each lane names one row.
+template <bool TRANSPOSED = false>
+__device__ __forceinline__ void load_matrices(u32 (&x)[4], u32 from) {
+  if (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(from));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(from));
+  }
+}
+
 __device__ __forceinline__ void accumulate(float4& total, const float4& part) {
   total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
 }
@@ -60,15 +85,15 @@ __device__ __forceinline__ void store_eight(char* to, const float (&v)[8]) {
                                    narrow(v[6], v[7])};
 }
 
-// Stores a token's outputs from `n` on, as far as its row of WIDTH outputs goes.
-template <int WIDTH, int COUNT>
+// Stores a token's outputs from `n` on, SPACING apart, as far as its row of WIDTH outputs goes.
+template <int WIDTH, int SPACING = 1, int COUNT>
 __device__ __forceinline__ void store_outputs(u16* to, int n, const float (&out)[COUNT]) {
-  if constexpr (COUNT == 4 && WIDTH % 4 == 0) {
+  if constexpr (COUNT == 4 && SPACING == 1 && WIDTH % 4 == 0) {
     if (n < WIDTH) *reinterpret_cast<uint2*>(to) = {narrow(out[0], out[1]), narrow(out[2], out[3])};
   } else {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
-      if (n + i < WIDTH) to[i] = narrow(out[i], 0.0f);
+      if (n + i * SPACING < WIDTH) to[i * SPACING] = narrow(out[i], 0.0f);
     }
   }
 }

@@ -36,6 +36,12 @@ def custom_op(fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P
     return register
 
 
+def aligned(rows: torch.Tensor) -> torch.Tensor:
+    """Contiguous and at a multiple of 16 bytes, as the GEMMs read their inputs."""
+    is_aligned = rows.is_contiguous() and rows.data_ptr() % 16 == 0
+    return rows if is_aligned else rows.clone(memory_format=torch.contiguous_format)
+
+
 def pdl_options(device: torch.device) -> dict[str, Any]:
     """Launch options for a Triton kernel that calls `triton_pdl.await_inputs`."""
     return {"PDL": True, "launch_pdl": True} if card_of(device).has("pdl") else {"PDL": False}

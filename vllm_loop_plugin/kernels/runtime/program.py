@@ -30,7 +30,7 @@ class Program(NamedTuple):
     """One variant of a kernel, for one GPU. It is compiled and loaded at its first launch.
 
     The source gets the GPU's features as macros, like HAS_FP8. It must call `await_inputs` or
-    `wait_for_previous_kernel` (include/memory.cuh) before it touches anything but weights.
+    `wait_for_previous_kernel` (include/memory.cuh) before it writes, or reads its inputs.
     """
 
     source: str

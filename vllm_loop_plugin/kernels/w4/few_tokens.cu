@@ -10,12 +10,11 @@
 // its sums, from pointers to the lane's own codes and scales. `factor` gives a sum its true size.
 #include "kernels/w4/decoders/fp4.cuh"
 #include "kernels/w4/decoders/integer.cuh"
+#include "kernels/w4/sums.cuh"
 #include "kernels/w4/svdquant/low_rank.cuh"
 
 using Decoder = DECODER;
 
-constexpr int THREADS = 32 * WARPS_N * WARPS_K;
-constexpr int COLUMNS = 64 * WARPS_N;
 constexpr int TILES_PER_SCALE = GROUP / 16;
 constexpr int STEP_TILES = WARPS_K * DEPTH;
 constexpr int K_TILES = K / 16;
@@ -31,9 +30,6 @@ constexpr int WARP_BYTES = WARP_CODE_BYTES + WARP_SCALE_BYTES + WARP_SMOOTHING_B
 constexpr int INPUT_OFFSET = WARPS_N * WARPS_K * WARP_BYTES;
 constexpr int INPUT_ROW_BYTES = STEP_TILES * 32 + 16;
 constexpr int STAGE_BYTES = INPUT_OFFSET + TOKENS * INPUT_ROW_BYTES;
-// The partial sums [WARPS_K][TOKENS][SUM_ROW] reuse the stages' memory. A row's padding holds the
-// norm's sum of squares.
-constexpr int SUM_ROW = COLUMNS + 4;
 
 static_assert(DEPTH % 2 == 0 && WARP_SCALE_BYTES + WARP_SMOOTHING_BYTES <= 32 * 16,
               "a lane copies 16 bytes of scales or reciprocals");
@@ -43,22 +39,15 @@ struct Inputs {
   static constexpr int TILES = DEPTH, IS_SMOOTHED = SMOOTHS;
   u32 values, reciprocals;
 
-  // Eight rows of two tiles, as second operands of `mma`.
-  static __device__ __forceinline__ void load_rows(u32 (&x)[4], u32 from) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(from));
-  }
-
   // All tokens' inputs for `tile` and the next one, divided by the smoothing if there is any.
   __device__ __forceinline__ void load(u32 (&x)[TOKENS / 8][4], int tile) const {
 #pragma unroll
     for (int t = 0; t < TOKENS / 8; t++) {
-      load_rows(x[t], values + 8 * t * INPUT_ROW_BYTES + 32 * tile);
+      load_matrices(x[t], values + 8 * t * INPUT_ROW_BYTES + 32 * tile);
     }
     if (!SMOOTHS) return;
     u32 own[4];  // loaded as eight equal rows, so that each lane gets those of its own inputs
-    load_rows(own, reciprocals + 32 * tile);
+    load_matrices(own, reciprocals + 32 * tile);
 #pragma unroll
     for (int i = 0; i < TOKENS / 2; i++) x[i / 4][i % 4] = multiply(x[i / 4][i % 4], own[i % 4]);
   }
@@ -72,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
                   const char* x,         // [tokens, ROW]
                   const char* codes,     // [K / 16, PADDED_N / 64, 512]
                   const char* scales,    // [K / GROUP, PADDED_N / 64, 64]
-                  const float* factors,  // [N]
+                  const float* factors,  // [N], or [1]
                   const u16* bias,       // [N], or null
                   int tokens,
                   const char* reciprocals,  // [K], of the smoothing
@@ -85,14 +74,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const int warp_n = warp % WARPS_N, warp_k = warp / WARPS_N;
   LowRank low_rank{x, down, up, mailbox, tokens};
   if (PRODUCERS && (int)blockIdx.x < PRODUCERS) return low_rank.project_down(shared, fusion);
-  const int part = blockIdx.x % SPLIT, first_column = (blockIdx.x - PRODUCERS) / SPLIT * COLUMNS;
+  const int part = blockIdx.x % SPLIT, first_column = (blockIdx.x - PRODUCERS) / SPLIT * OUTPUTS;
+  const Sums all_sums(shared, STAGES * STAGE_BYTES, part, tokens);
   const int first_step = part * STEPS / SPLIT;
   const int steps = (part + 1) * STEPS / SPLIT - first_step;
 
   // Each fetch advances its source pointer by one step.
   int weight_tile = first_step * STEP_TILES + warp_k * DEPTH;
   // A warp past the last output repeats the last column of tiles, and stores nothing.
-  const int column = min(first_column + 64 * warp_n, PADDED_N - 64);
+  const int column = min(first_column + 64 * warp_n % OUTPUTS + 64 * warp_n / OUTPUTS * WIDTH,
+                         PADDED_N - 64);
   codes += ((size_t)weight_tile * PADDED_N + column) * 8 + 16 * lane;
   scales += (size_t)(weight_tile / TILES_PER_SCALE + lane / 4) * PADDED_N + column + lane % 4 * 16;
   int scale_stride = STEP_TILES / TILES_PER_SCALE * PADDED_N;
@@ -118,8 +109,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     scales += scale_stride;
   };
 
-  constexpr int ROW_COPIES = 2 * STEP_TILES, ROWS_AT_ONCE = THREADS / ROW_COPIES;
-  static_assert(THREADS % ROW_COPIES == 0, "threads take whole rows of the input");
   const int input_row = threadIdx.x / ROW_COPIES, input_byte = threadIdx.x % ROW_COPIES * 16;
   int input_offset = first_step * STEP_TILES * 32 + input_byte;
   x += (size_t)input_row * ROW * 2 + input_offset;
@@ -157,21 +146,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   for (int step = 0; step < STAGES - 1; step++) {
     if (step < steps) fetch_weights(step);
   }
-  // A thread finishes the same four outputs of every token that it is given.
-  constexpr int QUADS = COLUMNS / SPLIT / 4;
-  static_assert(COLUMNS % (4 * SPLIT) == 0 && THREADS % QUADS == 0, "and whole rows of the output");
-  const int own_column = (part * QUADS + threadIdx.x % QUADS) * 4, n = first_column + own_column;
-  float factor[4], offset[4];
+  const int n = first_column + all_sums.own_output();
+  float factor[4 * PARTS], offset[4 * PARTS];
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
-    factor[i] = EARLY_FACTORS ? 1 / UNSCALE : factors[min(n + i, N - 1)];
-    offset[i] = bias ? widen(bias[min(n + i, N - 1)]) : 0.0f;
+  for (int i = 0; i < 4 * PARTS; i++) {
+    const int row = min(n + i % 4 * Sums::SPACING + i / 4 * WIDTH, N - 1);
+    factor[i] = EARLY_FACTORS ? 1 / UNSCALE : factors[ONE_FACTOR ? 0 : row];
+    offset[i] = bias ? widen(bias[row]) : 0.0f;
   }
-  const int columns = min(COLUMNS, PADDED_N - first_column);
-  if (EARLY_FACTORS && !INTEGER) prefetch(factors + first_column, columns * 4);
+#pragma unroll
+  for (int i = 0; i < PARTS; i++) {
+    const int first = first_column + i * WIDTH, columns = min(OUTPUTS, PADDED_N - first);
+    if (EARLY_FACTORS && !INTEGER) prefetch(factors + first, columns * 4);
+    if (RANK) prefetch(up + (size_t)first * RANK * 2, columns * RANK * 2, part, SPLIT);
+  }
   if (SMOOTHS) prefetch(reciprocals, K * 2, blockIdx.x - PRODUCERS, gridDim.x - PRODUCERS);
-  if (RANK) prefetch(up + (size_t)first_column * RANK * 2, columns * RANK * 2, part, SPLIT);
   low_rank.count_launch();
+  all_sums.get_ready();
   await_inputs();
 #pragma unroll
   for (int step = 0; step < STAGES - 1; step++) {
@@ -207,63 +198,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   }
   low_rank.project_up(sums, column, part * WARPS_K + warp_k);
 
-  // Add up the warps, then the blocks, always in the same order.
-  __syncthreads();
-  float* partials = reinterpret_cast<float*>(shared);
-#pragma unroll
-  for (int i = 0; i < 2 * (TOKENS / 8); i++) {
-    const int token = i / 2 * 8 + lane % 4 * 2 + i % 2;
-    if (token < tokens) {
-      float* row = partials + (warp_k * TOKENS + token) * SUM_ROW + 64 * warp_n + lane / 4;
-#pragma unroll
-      for (int j = 0; j < 8; j++) row[8 * j] = sums[j / 2][i / 2][j % 2 * 2 + i % 2];
-    }
-  }
-#pragma unroll
-  for (int i = 0; NORMED && i * ROWS_AT_ONCE < TOKENS; i++) {  // 2 * DEPTH lanes fetch for a warp_k
-    const int token = input_row + i * ROWS_AT_ONCE, k = input_byte / (32 * DEPTH);
-    const float sum = sum_lanes<2 * DEPTH>(squares[i]);
-    if (token < tokens) partials[(k * TOKENS + token) * SUM_ROW + COLUMNS] = sum;
-  }
-  auto sum_warps = [&](const float* first) {
-    float4 total = *reinterpret_cast<const float4*>(first);
-#pragma unroll
-    for (int k = 1; k < WARPS_K; k++) {
-      accumulate(total, *reinterpret_cast<const float4*>(first + k * TOKENS * SUM_ROW));
-    }
-    return total;
-  };
-  if (SPLIT == 1 || WARPS_K > 1) __syncthreads();
-  if (SPLIT > 1) {
-    constexpr int ROW_QUADS = COLUMNS / 4 + NORMED;
-    for (int i = threadIdx.x; WARPS_K > 1 && i < tokens * ROW_QUADS; i += THREADS) {
-      float* first = partials + i / ROW_QUADS * SUM_ROW + i % ROW_QUADS * 4;
-      *reinterpret_cast<float4*>(first) = sum_warps(first);
-    }
-    sync_cluster();
-  }
-  auto sum_all = [&](const float* first) {
-    float4 total = SPLIT == 1 ? sum_warps(first) : load_from_block(first, 0);
-#pragma unroll
-    for (int block = 1; block < SPLIT; block++) accumulate(total, load_from_block(first, block));
-    return total;
-  };
-  constexpr int PARTS = 1 + GATED, WIDTH = N / PARTS;  // a gate's row is followed by its up row
+  all_sums.add(sums, squares, warp_n, warp_k);
   for (int token = threadIdx.x / QUADS; token < tokens; token += THREADS / QUADS) {
-    const float* row = partials + token * SUM_ROW;
-    const float4 total = sum_all(row + own_column);
-    const float unit = NORMED ? fusion.inverse_rms(sum_all(row + COLUMNS).x) : 1.0f;
-    float values[4] = {total.x, total.y, total.z, total.w}, out[4 / PARTS];
+    const float4 total = all_sums.own_quad(token, 0);
+    const float4 ups = GATED ? all_sums.own_quad(token, 1) : float4{};
+    const float unit = NORMED ? fusion.inverse_rms(all_sums.squares_of(token)) : 1.0f;
+    float values[8] = {total.x, total.y, total.z, total.w, ups.x, ups.y, ups.z, ups.w}, out[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) values[i] = values[i] * UNSCALE * unit * factor[i] + offset[i];
-#pragma unroll
-    for (int i = 0; i < 4 / PARTS; i++) {
-      const int at = token * WIDTH + min(n / PARTS + i, WIDTH - 1);
-      const u16 added = ADDS_OUTPUT ? fusion.output_residual[at] : 0;
-      out[i] = fusion.epilogue(values[PARTS * i], values[PARTS * i + GATED], added);
+    for (int i = 0; i < 4 * PARTS; i++) {
+      values[i] = values[i] * UNSCALE * unit * factor[i] + offset[i];
     }
-    store_outputs<WIDTH>(y + (size_t)token * WIDTH + n / PARTS, n / PARTS, out);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const int at = token * WIDTH + min(n + i * Sums::SPACING, WIDTH - 1);
+      const u16 added = ADDS_OUTPUT ? fusion.output_residual[at] : 0;
+      out[i] = fusion.epilogue(values[i], values[4 + i], added);
+    }
+    store_outputs<WIDTH, Sums::SPACING>(y + (size_t)token * WIDTH + n, n, out);
   }
-  // A block's shared memory must outlive the others' reads of it.
-  if (SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  all_sums.leave();
 }

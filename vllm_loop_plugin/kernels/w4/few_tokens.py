@@ -1,7 +1,8 @@
 """Builds `few_tokens.cu` from a weight decoder, a schedule, and any prologue and epilogue."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from vllm_loop_plugin.kernels.fusion import is_normed
 from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.kernels.runtime.program import Defines, Program, defines
 from vllm_loop_plugin.kernels.w4.schedule import Schedule
@@ -11,6 +12,7 @@ _DEFAULTS: dict[str, int | str] = {
     "decoder": "Fp4Decoder",
     "integer": False,
     "early_factors": False,  # apply the decoder's factors before the low-rank correction
+    "one_factor": False,  # all outputs share their factor
     "smooths": False,  # divide the inputs by a smoothing vector
     "rank": 0,  # this and the next two are explained in svdquant/low_rank.cuh
     "slices": 1,
@@ -21,10 +23,20 @@ _DEFAULTS: dict[str, int | str] = {
 
 
 def program(
-    constants: Mapping[str, int | str], schedule: Schedule, fusion: Defines, card: Card, shared: int
+    constants: Mapping[str, int | str],
+    schedule: Schedule,
+    fusion: Defines,
+    card: Card,
+    shared_bytes: Callable[[Schedule], int],
+    reserved_bytes: int = 0,
 ) -> Program:
-    if not constants["bf16"] and defines(normed=True)[0] in fusion:
+    """`reserved_bytes` keep a block alone on its SM, which leaves room for `Schedule.pushes`."""
+    if not constants["bf16"] and is_normed(fusion):
         raise ValueError("A fused RMSNorm could overflow in FP16. Use BF16, or a separate norm.")
+    if reserved_bytes and schedule.tokens == 8 and schedule.split > 1 and not is_normed(fusion):
+        schedule = schedule._replace(pushes=True)
     macros = defines(**{**_DEFAULTS, **constants, **schedule._asdict()}) + fusion
     threads = 32 * schedule.warps_n * schedule.warps_k
-    return Program("kernels/w4/few_tokens.cu", "w4_few_tokens", card, macros, threads, shared)
+    sizes = threads, max(shared_bytes(schedule), reserved_bytes)
+    source = "kernels/w4/few_tokens.cu"
+    return Program(source, "w4_few_tokens", card, macros, *sizes)

@@ -18,6 +18,11 @@ class Shape(NamedTuple):
     def padded_k(self) -> int:
         return self.k + -self.k % PAD_K
 
+    @property
+    def can_be_gated(self) -> bool:
+        """A warp's 64 outputs must not lie in both halves of a `gate_up_proj`."""
+        return self.n % 128 == 0
+
     def constants(self) -> dict[str, int]:
         """What every 4-bit kernel is compiled with."""
         padded = {"padded_n": self.n + -self.n % PAD_N, "padded_k": self.padded_k}
@@ -32,12 +37,18 @@ class Schedule(NamedTuple):
     split: int  # the blocks of a cluster, which divide the inputs
     depth: int = 4  # a warp's tiles in one stage of the copy pipeline
     stages: int = 3
+    # Which of the two reductions in `sums.cuh`. Pushing saves 0.7 us, but needs more shared memory,
+    # and is slower beyond 8 tokens.
+    pushes: bool = False
 
     def shared_bytes(self, shape: Shape) -> int:
         warps, tile = self.warps_n * self.warps_k, 512 + 64 * 16 // shape.group
         inputs = self.tokens * (self.warps_k * self.depth * 32 + 16)
-        sums = self.warps_k * self.tokens * (64 * self.warps_n + 4) * 4
-        return max(self.stages * (warps * self.depth * tile + inputs), sums)
+        stages = self.stages * (warps * self.depth * tile + inputs)
+        rows = self.warps_k * self.tokens
+        if self.pushes:
+            return stages + rows * (256 * self.warps_n + 32 * self.split)
+        return max(stages, rows * (256 * self.warps_n + 16))
 
     def blocks(self, shape: Shape) -> int:
         return -(-shape.n // (64 * self.warps_n)) * self.split
@@ -57,7 +68,7 @@ def shared_bytes_for_one_block_per_sm(card: Card, blocks: int, split: int) -> in
     return (card.shared_bytes + 5 * 1024) // 2 if blocks <= usable_sms(card, split) else 0
 
 
-def choose_schedule(shape: Shape, tokens: int, card: Card) -> Schedule:
+def choose_schedule(shape: Shape, tokens: int, card: Card, *, gated: bool = False) -> Schedule:
     """At most one block for each SM, with as little work for each block as that allows.
 
     Decoding takes almost as long as reading the weights, so an SM with two blocks finishes late.
@@ -69,11 +80,9 @@ def choose_schedule(shape: Shape, tokens: int, card: Card) -> Schedule:
         has_work = shape.k >= 16 * schedule.depth * schedule.warps_k * schedule.split
         return schedule.blocks(shape) <= usable and (schedule.split == 1 or has_work)
 
-    candidates = [
-        Schedule(tokens, warps_n, warps_k, split)
-        for split in (1, 2, 4, 8)
-        for warps_n, warps_k in ((1, 8), (2, 4), (3, 4), (4, 2))
-    ]
+    # A gate needs pairs of warps.
+    blocks = ((2, 4), (4, 2), (6, 2)) if gated else ((1, 8), (2, 4), (3, 4), (4, 2))
+    candidates = [Schedule(tokens, *warps, split) for split in (1, 2, 4, 8) for warps in blocks]
     many_waves = Schedule(tokens, warps_n=4, warps_k=2 if tokens < 32 else 1, split=1)
     best = min(filter(fits, candidates), key=lambda s: s.warps_n / s.split, default=many_waves)
     pairs = Schedule(tokens, warps_n=2, warps_k=4, split=2)

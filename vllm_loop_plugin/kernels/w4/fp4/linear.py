@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_loop_plugin.base.contracts import agrees
 from vllm_loop_plugin.kernels.fusion import NO_FUSION
 from vllm_loop_plugin.kernels.runtime.card import card_of
-from vllm_loop_plugin.kernels.runtime.ops import custom_op
+from vllm_loop_plugin.kernels.runtime.ops import aligned, custom_op
 from vllm_loop_plugin.kernels.runtime.program import load
 from vllm_loop_plugin.kernels.w4.fp4 import few_tokens, many_tokens, reference
 from vllm_loop_plugin.kernels.w4.fp4.humming_layout import (
@@ -53,11 +53,9 @@ def fp4_linear(
     `bias` must be a stored weight: it may be read before the previous kernel has ended.
     """
     weight = Packed(codes, scales, factors, factor_runs, common_factor, locks)
-    rows = x.reshape(-1, x.shape[-1])
+    rows = aligned(x.reshape(-1, x.shape[-1]))
     if len(rows) == 0:
         return _output(x, *weight)
-    if not rows.is_contiguous() or rows.data_ptr() % 16:
-        rows = rows.clone(memory_format=torch.contiguous_format)
     shape = Shape(len(factors), rows.shape[1], weight.group, x.dtype)
     if use_own_kernels and len(rows) <= few_tokens.VARIANTS[-1]:
         y = few_tokens.multiply(rows, weight, shape, bias, one_block_per_sm=one_block_per_sm)
@@ -105,12 +103,8 @@ def prepare_own_kernels(
     """Compiles the plugin's kernels for a layer, or says why they cannot be used."""
     if fault := find_fault(shape.group, shape.dtype, device):
         return fault
-    card, plain = card_of(device), NO_FUSION.defines()
-    variants = (
-        few_tokens.variant(shape, size, plain, card, one_block_per_sm=one_block_per_sm)[0]
-        for size in few_tokens.VARIANTS
-    )
-    load([*variants, many_tokens.decoder(shape, card)])
+    few_tokens.compile_kernels(shape, NO_FUSION, device, one_block_per_sm=one_block_per_sm)
+    load([many_tokens.decoder(shape, card_of(device))])
     return None
 
 

@@ -4,7 +4,7 @@ import functools
 
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.fusion import NO_FUSION, Fusion
+from vllm_loop_plugin.kernels.fusion import NO_FUSION, Fusion, is_gated
 from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.kernels.runtime.program import Defines
 from vllm_loop_plugin.kernels.w4.few_tokens import program
@@ -33,9 +33,9 @@ def _shared_bytes(layer: LayerSpec, schedule: Schedule) -> int:
     return max(schedule.shared_bytes(layer.shape) + smoothing, projections)
 
 
-def _schedule_with_clusters(layer: LayerSpec, card: Card, tokens: int) -> Schedule:
+def _schedule_with_clusters(layer: LayerSpec, card: Card, tokens: int, gated: bool) -> Schedule:
     """The FP4 schedule, but with twice as many blocks where that one leaves SMs idle."""
-    best = choose_schedule(layer.shape, tokens, card)
+    best = choose_schedule(layer.shape, tokens, card, gated=gated)
     is_one_wave = best.split == 1 and best.blocks(layer.shape) <= card.sms
     if is_one_wave and tokens <= 16 and best.warps_n == 4:
         return Schedule(tokens, warps_n=2, warps_k=4, split=1)
@@ -44,8 +44,8 @@ def _schedule_with_clusters(layer: LayerSpec, card: Card, tokens: int) -> Schedu
     return best
 
 
-def _schedule_without_clusters(layer: LayerSpec, card: Card, tokens: int) -> Schedule:
-    shapes = [(1, 8), (1, 4)] if layer.n <= 128 * card.sms else [(2, 4)]
+def _schedule_without_clusters(layer: LayerSpec, card: Card, tokens: int, gated: bool) -> Schedule:
+    shapes = [(1, 8), (1, 4)] if layer.n <= 128 * card.sms and not gated else [(2, 4)]
     candidates = (Schedule(tokens, *warps, 1, stages=n) for warps in shapes for n in (3, 2))
     room = card.shared_bytes - 1024  # the rest is for the kernel's static variables
     return next(each for each in candidates if _shared_bytes(layer, each) <= room)
@@ -54,14 +54,14 @@ def _schedule_without_clusters(layer: LayerSpec, card: Card, tokens: int) -> Sch
 @functools.cache
 def plan(layer: LayerSpec, card: Card, size: int, fusion: Defines = _PLAIN) -> KernelPlan:
     choose = _schedule_with_clusters if card.has("clusters") else _schedule_without_clusters
-    schedule = choose(layer, card, min(size, MOST_TOKENS))
-    blocks, shared, producers = schedule.blocks(layer.shape), _shared_bytes(layer, schedule), 0
+    schedule = choose(layer, card, min(size, MOST_TOKENS), is_gated(fusion))
+    blocks, reserved, producers = schedule.blocks(layer.shape), 0, 0
     if layer.rank and not layer.rounds:  # producers come in whole clusters
         has_room = blocks + MOST_PRODUCERS <= card.sms
         producers = max(MOST_PRODUCERS if has_room else MOST_PRODUCERS // 2, schedule.split)
     blocks += producers
     if card.has("pdl") and (layer.one_block_per_sm or layer.rounds):  # `prepare` occupies SMs too
-        shared = max(shared, shared_bytes_for_one_block_per_sm(card, blocks, schedule.split))
+        reserved = shared_bytes_for_one_block_per_sm(card, blocks, schedule.split)
     before = prepare.plan(layer, card, MOST_TOKENS) if layer.rounds else None
     slices = before.blocks if before else max(producers, 1)
     constants: dict[str, int | str] = {
@@ -74,7 +74,8 @@ def plan(layer: LayerSpec, card: Card, size: int, fusion: Defines = _PLAIN) -> K
         "producers": producers,
         "resident": 2 if schedule.tokens * schedule.warps_n * schedule.warps_k <= 128 else 1,
     }
-    gemm = program(constants, schedule, fusion, card, shared)
+    shared = functools.partial(_shared_bytes, layer)
+    gemm = program(constants, schedule, fusion, card, shared, reserved)
     return KernelPlan(layer, gemm, schedule.tokens, blocks, before)
 
 

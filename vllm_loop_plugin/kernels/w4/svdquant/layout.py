@@ -31,12 +31,12 @@ class Codes(Enum):
 class Packed(NamedTuple):
     codes: Tensor  # int32 [K / 16, N / 64, 32, 4]
     scales: Tensor
-    factors: Tensor | None  # FP32 [N], with FP4 codes
-    smoothing: Tensor | None  # [K]
-    reciprocals: Tensor | None  # of the smoothing, times the boosts of decoders/integer.cuh
-    down: Tensor | None  # [rank, K]
-    up: Tensor | None  # [N, rank]
-    mailbox: Tensor | None  # int64; see low_rank.cuh
+    factors: Tensor | None = None  # FP32 [N], with FP4 codes
+    smoothing: Tensor | None = None  # [K]
+    reciprocals: Tensor | None = None  # of the smoothing, times the boosts of decoders/integer.cuh
+    down: Tensor | None = None  # [rank, K]
+    up: Tensor | None = None  # [N, rank]
+    mailbox: Tensor | None = None  # int64; see low_rank.cuh
 
 
 class LayerSpec(NamedTuple):

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vllm_loop_plugin.kernels.fusion import GATED
 from vllm_loop_plugin.kernels.runtime.card import Card, card_of
-from vllm_loop_plugin.kernels.runtime.ops import custom_op
+from vllm_loop_plugin.kernels.runtime.ops import aligned, custom_op
 from vllm_loop_plugin.kernels.runtime.program import Program, load
 from vllm_loop_plugin.kernels.w4.svdquant import few_tokens, layout, many_tokens, via_cublas
 from vllm_loop_plugin.kernels.w4.svdquant.layout import Codes, LayerSpec, Packed
+from vllm_loop_plugin.kernels.w4.svdquant.prepare import KernelPlan
 from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight
 
 # A call uses the plan for the smallest of these sizes that holds its tokens, or else the largest.
@@ -90,11 +92,29 @@ def svdquant_linear(
         return _output(x, n)
     if rows.shape[1] < layer.k:
         rows = pad(rows, (0, layer.k - rows.shape[1]))
-    if not rows.is_contiguous() or rows.data_ptr() % 16:
-        rows = rows.clone(memory_format=torch.contiguous_format)
     size = next((most for most in SIZES if most >= len(rows)), SIZES[-1])
     size = _INVARIANT_SIZE if batch_invariant else size
     card = card_of(x.device).portable_unless_tuned()
     kernel = choose_kernel(layer, card, size, batch_invariant=batch_invariant)
-    y = kernel.multiply(rows, weight, bias, kernel.plan(layer, card, size))
+    y = kernel.multiply(aligned(rows), weight, bias, kernel.plan(layer, card, size))
     return y.view(*x.shape[:-1], n)
+
+
+def _gated_plan(layer: LayerSpec, device: torch.device, tokens: int) -> KernelPlan:
+    size = next(most for most in SIZES if most >= tokens)
+    return few_tokens.plan(layer, card_of(device).portable_unless_tuned(), size, GATED.defines())
+
+
+def compile_gate(layer: LayerSpec, inputs: int, device: torch.device) -> bool:
+    """Returns whether `gated_linear` takes this layer, which has `inputs` before padding."""
+    if not layer.shape.can_be_gated or inputs != layer.k:
+        return False
+    sizes = (size for size in SIZES if size <= layout.MOST_TOKENS)
+    load(_gated_plan(layer, device, size).program for size in sizes)
+    return True
+
+
+def gated_linear(x: Tensor, weight: Packed, layer: LayerSpec) -> Tensor:
+    """A `gate_up_proj`, and SiLU and multiply, for at most `layout.MOST_TOKENS` tokens."""
+    plan = _gated_plan(layer, x.device, len(x))
+    return few_tokens.multiply(aligned(x), weight, None, plan, GATED)

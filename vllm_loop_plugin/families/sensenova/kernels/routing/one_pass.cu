@@ -19,10 +19,6 @@ struct __align__(16) Eight {  // BF16 values
   }
 };
 
-__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // Outputs should leave L2 before the tokens that were fetched ahead.
 __device__ __forceinline__ void store_streaming(Eight* to, const Eight& x) {
   asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x.pairs[0]),
@@ -108,8 +104,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   auto token = [&](int index) { return (size_t)(first + min(index, count - 1)); };
   auto fetch_ahead = [&](int index) {
     if (index >= count) return;
-    prefetch_bulk(residual + token(index) * 2 * THREADS, 4 * H);
-    prefetch_bulk(update + token(index) * THREADS, 2 * H);
+    prefetch_in_bulk(residual + token(index) * 2 * THREADS, 4 * H);
+    prefetch_in_bulk(update + token(index) * THREADS, 2 * H);
   };
   if (thread < AHEAD) fetch_ahead(thread);  // safe before the wait, since writes go through L2
 
