@@ -30,6 +30,7 @@ def qwen3_5(layers: int) -> Config:
             "linear_value_head_dim": 128,
             "linear_conv_kernel_dim": 4,
             "mamba_ssm_dtype": "float32",
+            "mtp_num_hidden_layers": 1,
             "max_position_embeddings": 524288,
             "rope_parameters": {
                 "rope_type": "yarn",
@@ -98,6 +99,35 @@ _AWQ = _INT4 | {
 }
 # Stock vLLM has no packed embedding, so the twin's is dense.
 AWQ = {"quantization_config": _AWQ | {"embedding": _INT4 | {"layout": "row_major"}}}
+
+# The sizes of the publisher's draft for SenseNova-Loop.
+DFLASH2 = {
+    "architectures": ["DFlash2DraftModel"],
+    "model_type": "qwen3",
+    "dtype": "bfloat16",
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention"] * 4 + ["full_attention"],
+    "use_sliding_window": True,
+    "sliding_window": 2048,
+    "hidden_size": 4096,
+    "intermediate_size": 8192,
+    "vocab_size": 248320,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 262144,
+    "is_causal": False,
+    "target_feature_sources": [3, 27, 51, 54, "final_postnorm"],
+    "dflash_config": {
+        "target_layer_ids": [3, 27, 51, 54],
+        "mask_token_id": 248044,
+        "block_size": 8,
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 256,
+        "selector_top_k": 16,
+    },
+}
 
 _MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
 # Qwen3-30B-A3B's sizes, with MXFP4 experts.

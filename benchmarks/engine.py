@@ -21,7 +21,7 @@ WORKLOADS = {
     "decode, batch 64": ("decode_ms", 64),
     f"prefill, {worker.PREFILL_TOKENS} tokens": ("prefill_ms",),
 }
-ONE_REQUEST = {"max_num_seqs": 1, "kv_cache_memory_bytes": 3 << 29}
+ONE_REQUEST = {"max_num_seqs": 1, "kv_cache_memory_bytes": 7 << 28}
 # BF16 noise over 56 layers stays below this; a wrong cache or kernel is several times it.
 DECODE_ERROR_LIMIT = 0.1
 
@@ -46,8 +46,8 @@ class RemoteEngine:
 
 
 def print_profiles(engine: RemoteEngine) -> None:
-    for workload in [(1, 1, 20), (64, 1, 20), (1, worker.PREFILL_TOKENS, 1)]:
-        print(f"batch, prompt, steps = {workload}\n{engine.call('profile', *workload)}")
+    for call in [("profile_steps", 1), ("profile_steps", 64), ("profile_prefill",)]:
+        print(*call, "\n", engine.call(*call))
 
 
 def median_times(

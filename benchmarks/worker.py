@@ -8,6 +8,7 @@ import random
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from benchmarks.configs import Config
 
 PREFILL_TOKENS = 8192
 DECODE_PROMPT_TOKENS = 128
+_TIMED_STEPS = 100
 
 
 def _draw_int4_codes(model: torch.nn.Module) -> None:
@@ -43,6 +45,10 @@ class Engine:
             "kv_cache_memory_bytes": (9 if "vision_config" in config else 4) << 30,
             "gpu_memory_utilization": 0.05,
         }
+        if draft := changes.get("speculative_config", {}).pop("config", None):
+            (folder / "draft").mkdir()
+            (folder / "draft/config.json").write_text(json.dumps(draft))
+            changes["speculative_config"]["model"] = str(folder / "draft")
         if "vision_config" in config:
             options["language_model_only"] = True
             if importlib.util.find_spec("flashinfer") is None:
@@ -85,6 +91,7 @@ class Engine:
         return 1000 * (long - short) / tokens
 
     def tokens_per_draft(self) -> float:
+        """The tokens that a step with drafts has given so far, on average."""
         values = {metric.name: getattr(metric, "value", None) for metric in self.llm.get_metrics()}
         accepted = values["vllm:spec_decode_num_accepted_tokens"]
         return 1 + accepted / values["vllm:spec_decode_num_drafts"]
@@ -112,21 +119,83 @@ class Engine:
 
         return self.llm.apply_model(count)[0]
 
-    def profile(self, batch: int, prompt_tokens: int, new_tokens: int) -> str:
-        """GPU time by kernel. A kernel that starts early counts from the end of the one before."""
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            self._seconds(batch, prompt_tokens, new_tokens)
-        kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]
-        times, calls, busy_until = Counter(), Counter(), 0.0
-        for kernel in sorted(kernels, key=lambda event: event.time_range.end):
-            times[kernel.name] += kernel.time_range.end - max(kernel.time_range.start, busy_until)
-            calls[kernel.name] += 1
-            busy_until = kernel.time_range.end
-        return f"{times.total() / new_tokens:9.0f} us a step in kernels\n" + "\n".join(
-            f"{total / new_tokens:9.0f} us = {calls[name] / new_tokens:6.1f} x "
+    def bytes_moved_per_step(self, batch: int, context: int) -> int:
+        """Of a Qwen3.5-like model: the weights, the caches, and with MTP the draft for each token.
+
+        A DeltaNet state is read once, and written once for each token that the step verifies.
+        """
+        config = self.llm.llm_engine.vllm_config
+        text, drafts = config.model_config.hf_text_config, config.num_speculative_tokens
+        state = 4 * text.linear_num_value_heads * text.linear_key_head_dim**2
+        keys_and_values = 4 * text.num_key_value_heads * text.head_dim * context
+        caches = {"linear_attention": (2 + drafts) * state, "full_attention": keys_and_values}
+
+        def count(worker: Any) -> int:
+            visits = worker.get_model().language_model.model.layers
+            total = batch * sum(caches[visit.layer_type] for visit in visits)
+            if drafts:
+                draft = worker.get_draft_model()
+                parts = (draft.model.layers, draft.model.fc, draft.lm_head)
+                weights = sum(p.nbytes for part in parts for p in part.parameters())
+                total += drafts * (weights + batch * keys_and_values)
+            return total
+
+        return self.bytes_read_per_token() + self.llm.collective_rpc(count)[0]
+
+    @contextlib.contextmanager
+    def _decoding(self, batch: int, prompt_tokens: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function that runs steps, once all requests are decoding."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        engine, names = self.llm.llm_engine, [str(self.random.random()) for _ in range(batch)]
+        endless = {"max_tokens": None, "ignore_eos": True, "output_kind": RequestOutputKind.DELTA}
+        for name in names:
+            prompt = {"type": "token", "prompt_token_ids": self._prompt(prompt_tokens)}
+            engine.add_request(name, prompt, SamplingParams(temperature=0, **endless))
+
+        def run(steps: int) -> None:
+            while steps:
+                assert engine.get_num_unfinished_requests() == batch
+                steps -= len(engine.step()) == batch
+
+        run(5)
+        yield run
+        engine.abort_request(names)
+
+    def step_ms(self, batch: int, prompt_tokens: int = DECODE_PROMPT_TOKENS) -> float:
+        with self._decoding(batch, prompt_tokens) as run:
+            start = time.perf_counter()
+            run(_TIMED_STEPS)
+            return 1000 * (time.perf_counter() - start) / _TIMED_STEPS
+
+    def profile_steps(self, batch: int, prompt_tokens: int = DECODE_PROMPT_TOKENS) -> str:
+        with self._decoding(batch, prompt_tokens) as run:
+            return _profile(lambda: run(20), 20)
+
+    def profile_prefill(self) -> str:
+        return _profile(self.prefill_ms, 1)
+
+
+def _profile(work: Callable[[], object], steps: int) -> str:
+    """GPU time by kernel. A kernel that starts early counts from the end of the one before."""
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        work()
+        torch.cuda.synchronize()
+    kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+    times, calls, busy_until = Counter(), Counter(), 0.0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.end):
+        times[kernel.name] += kernel.time_range.end - max(kernel.time_range.start, busy_until)
+        calls[kernel.name] += 1
+        busy_until = kernel.time_range.end
+    return (
+        f"{times.total() / steps:9.0f} us a step in {calls.total() / steps:.0f} kernels\n"
+        + "\n".join(
+            f"{total / steps:9.0f} us = {calls[name] / steps:6.1f} x "
             f"{total / calls[name]:7.1f}  {name[:80]}"
             for name, total in times.most_common(18)
         )
+    )
 
 
 def serve(config: Config, with_plugin: bool, options: Config, pipe: Connection) -> None:

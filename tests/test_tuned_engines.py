@@ -4,6 +4,8 @@ Each must match its oracle, log its tuned paths as on, and launch their kernels.
 """
 
 import functools
+import re
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -27,6 +29,7 @@ from tests.support import (
 )
 from tests.support import quantize as q
 from tests.support.engine import answer, run_engine
+from tests.support.paths import LINEAR_16_BIT, SENSENOVA
 from tests.support.requests import (
     BF16_LIMIT,
     assert_match,
@@ -46,8 +49,8 @@ pytestmark = [
 ]
 
 REQUESTS = unequal_prompts(200, 11)
-SENSENOVA = {"fused routers", "one-pass routing of long prompts", "steady decode"}
 ROUTERS = {"route_few", "merge_and_project", "merge_and_average"}
+DECODING = {"deltanet_decode", "attention_decode", "attention_merge"}
 CAN_SLEEP = {"enable_sleep_mode": True}
 
 
@@ -56,6 +59,7 @@ class Seen(NamedTuple):
     answers: list
     refreshes: int  # of DeltaNet's metadata, once it is trusted
     reloaded: list | None
+    of_one_token: set[str]  # the kernels of a request whose steps have one token each
 
 
 def watch(llm, requests=REQUESTS):
@@ -67,14 +71,20 @@ def watch(llm, requests=REQUESTS):
         state._refresh = lambda *args: refreshes.append(refresh(*args))
     with probes.recording_kernels() as kernels:
         again = answer(llm, requests)[0]
+    with probes.recording_kernels() as of_one_token:
+        answer(llm, unequal_prompts(1, decode_only=True))
     can_sleep = llm.model_config.enable_sleep_mode
     reloaded = probes.after_sleep_and_reload(llm, requests) if can_sleep else None
-    return Seen(kernels, again, len(refreshes), reloaded)
+    return Seen(kernels, again, len(refreshes), reloaded, of_one_token)
 
 
 def assert_tuned(run, on, kernels):
     assert paths.logged(run.log) == (on, {})
     assert kernels - run.probed.kernels == set()
+    if "fused SiLU" in on:
+        unfused = re.compile("act_and_mul|silu", re.I)
+        assert not any(map(unfused.search, run.probed.of_one_token))
+        assert any(map(unfused.search, run.probed.kernels))  # in a prefill
     assert (run.probed.refreshes > 0) == ("steady decode" in on)
 
 
@@ -92,7 +102,19 @@ def test_sensenova(tmp_path):
         tmp_path, goldens.requests("release"), probe=probe, max_num_batched_tokens=4096
     )
     assert_within(goldens.errors("release", *run.answers), BF16_LIMIT)
-    assert_tuned(run, SENSENOVA, {"route_few", "route_one_pass", "merge_and_average"})
+    kernels = {"route_few", "route_one_pass", "merge_and_average", "dense_streaming", *DECODING}
+    assert_tuned(run, SENSENOVA | {LINEAR_16_BIT}, kernels)
+
+
+def test_sensenova_after_a_prefix_hit(tmp_path):
+    twin = oracle.sensenova(goldens.write_case("release", tmp_path))
+    (first,) = unequal_prompts(600, steps=12, decode_only=True)
+    second = replace(first, prompt=[*first.prompt[:590], *range(30)])
+    run = run_engine(tmp_path, [second], earlier=[first], probe=watch, **CAN_SLEEP)
+    assert run.cached_tokens[0] >= 512
+    assert_match(run.answers, oracle.answer(twin, [second]))
+    assert_tuned(run, SENSENOVA | {LINEAR_16_BIT}, DECODING)
+    assert_match(run.probed.reloaded, oracle.answer(twin, REQUESTS))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +129,7 @@ def test_sensenova_in_4_bits(layout, on, kernels, tmp_path):
     twin = oracle.sensenova(tmp_path, published.WRITERS[layout](tmp_path))
     run = run_engine(tmp_path, REQUESTS, probe=watch, **CAN_SLEEP)
     assert_match(run.answers, oracle.answer(twin, REQUESTS))
-    assert_tuned(run, SENSENOVA | on, ROUTERS | kernels)
+    assert_tuned(run, SENSENOVA | on, ROUTERS | DECODING | kernels)
     assert_a_reload_changes_nothing(run)
 
 
@@ -117,7 +139,8 @@ def test_sensenova_with_mtp(tmp_path):
     probe = functools.partial(watch, requests=requests[:2])
     run = run_engine(tmp_path, requests, probe=probe, speculative_config=draft)
     test_drafts.assert_the_target_is_unchanged(run, twin, tmp_path)
-    assert_tuned(run, SENSENOVA, {"route_few"})
+    kernels = {"route_few", "dense_streaming", "w4_few_tokens", *DECODING}  # the draft's head
+    assert_tuned(run, SENSENOVA | {LINEAR_16_BIT, "4-bit draft head"}, kernels)
 
 
 def test_a_looped_moe_in_nvfp4(tmp_path):

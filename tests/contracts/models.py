@@ -93,6 +93,11 @@ _GPU_WORK = {
     "vllm_loop_plugin.quantization.svdquant.linear.compile_kernels": None,
     "vllm_loop_plugin.quantization.fp4.experts.Fp4ExpertsMethod._trials": [],
     "vllm_loop_plugin.quantization.fp4.experts.find_fault": None,
+    "vllm_loop_plugin.families.sensenova.decode_kernels.find_fault": None,
+    "vllm_loop_plugin.kernels.dense.streaming.compile_kernels": None,
+    "vllm_loop_plugin.kernels.w4.fp4.few_tokens.compile_kernels": None,
+    "vllm_loop_plugin.kernels.w4.svdquant.linear._gated_plan": mock.MagicMock(),
+    "vllm_loop_plugin.kernels.w4.svdquant.linear.load": None,
     "vllm_loop_plugin.speech.talker.backbone.Backbone._find_fault": None,
     "vllm.model_executor.layers.quantization.auto_awq.AutoAWQMarlinLinearMethod."
     "process_weights_after_loading": None,

@@ -1,18 +1,22 @@
 """The line that each start logs on a Hopper GPU, and the warning for a path that is off."""
 
+import json
 import re
 from unittest import mock
 
 import pytest
 import torch
+from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.v1.worker.gpu.model_states import init_model_state
 
 from tests.contracts import hopper
 from tests.contracts.models import build, loaded
-from tests.support import paths
+from tests.support import ROOT, paths
+from tests.support.paths import DECODE_KERNELS, LINEAR_16_BIT, SENSENOVA
+from tests.support.published import INT4_HEAD
+from vllm_loop_plugin.quantization.few_tokens import few_tokens_of
 
-SENSENOVA = {"fused routers", "one-pass routing of long prompts", "steady decode"}
 TALKER = {
     "fused backbone",
     "fused sampling",
@@ -22,7 +26,11 @@ TALKER = {
 }
 LATENT = "latent cache (FlashAttention 3)"
 NO_DECODE_GRAPHS = {"decode_cudagraph_capture_request_sizes": []}
-ADAPTIVE = {"method": "mtp", "num_speculative_tokens": 2, "enable_adaptive_verification": True}
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
+ADAPTIVE = MTP | {"enable_adaptive_verification": True}
+DELTANET, ATTENTION = "fused DeltaNet decode", "fused attention decode"
+IN_PIECES = {"steady decode": "whole CUDA graphs", DELTANET: "piecewise", ATTENTION: "piecewise"}
+NO_GATE = {"fused SiLU": "not on one of the plugin's kernels"}
 
 
 @pytest.fixture
@@ -50,7 +58,7 @@ def without_nvrtc(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "on"),
     [
-        ("sensenova", SENSENOVA),
+        ("sensenova", SENSENOVA | {LINEAR_16_BIT}),
         ("sensenova-nvfp4", SENSENOVA | {"NVFP4 linear kernels"}),
         ("sensenova-awq", SENSENOVA | {"AWQ kernels", "INT4 embedding"}),
         ("looped-qwen3", set()),
@@ -95,9 +103,23 @@ def assert_off(logged, reasons):
     ("name", "flags", "reasons"),
     [
         ("sensenova", {"enforce_eager": True}, {"steady decode": "CUDA graphs"}),
-        ("sensenova", {"compilation_config": NO_DECODE_GRAPHS}, {"steady decode": "CUDA graphs"}),
+        ("sensenova", {"compilation_config": NO_DECODE_GRAPHS}, IN_PIECES),
+        ("sensenova", {"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, IN_PIECES),
         ("sensenova", {"speculative_config": ADAPTIVE}, {"steady decode": "adaptive verification"}),
-        ("sensenova-awq", {"linear_backend": "marlin"}, {"AWQ kernels": "asks for marlin"}),
+        ("sensenova", {"enable_lora": True}, {LINEAR_16_BIT: "LoRA", "fused SiLU": "LoRA"}),
+        ("sensenova", {"kv_cache_dtype": "fp8"}, {ATTENTION: "KV cache is not in the model's"}),
+        ("sensenova", {"attention_backend": "TRITON_ATTN"}, {ATTENTION: "not FlashAttention"}),
+        ("sensenova", {"mamba_ssm_cache_dtype": "float16"}, {DELTANET: "dtype"}),
+        (
+            "sensenova",
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}},
+            {DELTANET: "at most 7 draft tokens", ATTENTION: "too many draft tokens"},
+        ),
+        (
+            "sensenova-awq",
+            {"linear_backend": "marlin"},
+            {"AWQ kernels": "asks for marlin", **NO_GATE},
+        ),
         ("nvfp4-qwen3", {"linear_backend": "humming"}, {"NVFP4 linear kernels": "run on Humming"}),
         ("minicpm3", {"enable_lora": True}, {"latent cache": "adapter", "fused layers": "latent"}),
         ("talker", {"compilation_config": {"mode": 3}}, {"fused backbone": "torch.compile"}),
@@ -109,7 +131,7 @@ def test_a_flag_that_turns_a_path_off_is_named(name, flags, reasons, start):
 
 
 OWN_CUDA = [
-    ("sensenova", ["one-pass routing of long prompts"]),
+    ("sensenova", ["one-pass routing of long prompts", LINEAR_16_BIT, *DECODE_KERNELS]),
     ("minicpm3", ["fused layers"]),
     ("talker", ["fused backbone", "fused code predictor"]),
 ]
@@ -118,6 +140,64 @@ OWN_CUDA = [
 @pytest.mark.parametrize(("name", "off"), OWN_CUDA, ids=dict(OWN_CUDA))
 def test_without_nvrtc_a_model_falls_back(name, off, start, without_nvrtc):
     assert_off(start(name), dict.fromkeys(off, "NVRTC does not work here .no cuda"))
+
+
+HEAD = "draft_lm_head_quantization"
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "flags", "chosen", "why_not"),
+    [
+        ("sensenova", {}, {}, "nvfp4", None),
+        ("sensenova", {HEAD: "fp8"}, {}, "fp8", None),
+        ("sensenova", {HEAD: None}, {}, None, None),
+        ("sensenova", {}, INT4_HEAD, None, None),
+        ("sensenova-mixed", {}, {}, None, None),
+        ("sensenova-awq", {}, {}, None, None),  # its head has 4 bits already
+        ("sensenova", {}, {"enable_lora": True}, None, "LoRA"),
+        ("sensenova", {}, {"hf_overrides": {"head_dtype": "float32"}}, None, "not 16-bit"),
+    ],
+)
+def test_mtp_gets_a_4_bit_head_unless_it_cannot_or_the_user_chose(
+    name, given, flags, chosen, why_not, config_of, warnings
+):
+    config = config_of(name, speculative_config=MTP | given, **flags)
+    build(config)
+    assert getattr(config.speculative_config, HEAD) == chosen
+    reasons = re.findall("off: 4-bit draft head, because (.*)", warnings.text)
+    assert [why_not in reason for reason in reasons] == [True] * bool(why_not)
+
+
+def test_the_manual_shows_the_flag_for_a_4_bit_head_that_is_tested():
+    flag = f"--quantization-config '{json.dumps(INT4_HEAD['quantization_config'])}'"
+    assert flag in (ROOT / "docs/sensenova-loop.md").read_text()
+
+
+def test_the_awq_head_is_on_the_plugins_kernel(config_of):
+    with loaded(config_of("sensenova-awq", max_num_seqs=4)) as model:
+        assert few_tokens_of(model.language_model.lm_head) == 32
+
+
+def test_the_mtp_layer_gets_the_decode_kernels(config_of):
+    config = config_of("sensenova", speculative_config=MTP, max_num_seqs=4)
+    with loaded(config):
+        draft_config = config.speculative_config.draft_model_config
+        draft = get_model(vllm_config=config, model_config=draft_config).model
+    (layer,) = draft.layers
+    assert [type(m).__name__ for m in (layer.self_attn, layer.mlp)] == [
+        "FusedAttention",
+        "FusedMLP",
+    ]
+    assert few_tokens_of(draft.fc) == few_tokens_of(layer.mlp.down_proj) == 16
+
+
+def test_a_fused_layer_that_vllm_has_changed_is_left_alone(config_of, warnings, monkeypatch):
+    from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
+
+    monkeypatch.setattr(Qwen3NextAttention, "forward", lambda self, positions, x, mask: None)
+    with loaded(config_of("sensenova", max_num_seqs=4)) as model:
+        assert type(model.language_model.model.layers[3].self_attn) is Qwen3NextAttention
+    assert_off(paths.logged(warnings.text), {ATTENTION: "whose arguments vLLM has changed"})
 
 
 def test_another_gpu_is_named(start):
@@ -135,7 +215,7 @@ def test_stock_minicpm3_is_never_chosen_in_silence(config_of, warnings, monkeypa
 
 def test_direct_reloading_when_asked_for(start, config_of, monkeypatch):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
-    assert_off(start("sensenova-awq"), {"AWQ kernels": "VLLM_RELOAD_MODE=direct"})
+    assert_off(start("sensenova-awq"), {"AWQ kernels": "VLLM_RELOAD_MODE=direct", **NO_GATE})
     with pytest.raises(ValueError, match=r"VLLM_RELOAD_MODE=direct .* nunchaku repacks"):
         build(config_of("svdquant"))
 

@@ -3,6 +3,11 @@
 import re
 from typing import NamedTuple
 
+DECODE_KERNELS = {"fused DeltaNet decode", "fused attention decode", "fused SiLU"}
+LINEAR_16_BIT = "16-bit linear kernels"
+# What SenseNova-Loop has on in every format, on a Hopper GPU.
+SENSENOVA = {"fused routers", "one-pass routing of long prompts", "steady decode", *DECODE_KERNELS}
+
 
 class Paths(NamedTuple):
     on: set[str]

@@ -16,7 +16,7 @@ def _runner(llm):
     return llm.collective_rpc(lambda worker: worker.model_runner)[0]
 
 
-def _draft(llm):
+def draft(llm):
     runner = _runner(llm)
     return (getattr(runner, "speculator", None) or runner.drafter).model
 
@@ -34,24 +34,22 @@ def _rows_of_prompt(calls):
 
 
 def mtp_logits(llm):
-    draft, calls = _draft(llm), []
+    head, calls = draft(llm), []
 
     def record(*args, **kwargs):
-        hidden_states = type(draft).forward(draft, *args, **kwargs)
+        hidden_states = type(head).forward(head, *args, **kwargs)
         if len(hidden_states) > 8:  # not a further draft token
-            calls.append(draft.compute_logits(hidden_states))
+            calls.append(head.compute_logits(hidden_states))
         return hidden_states
 
-    draft.forward = record
+    head.forward = record
     _prefill(llm)
     return _rows_of_prompt(calls)
 
 
 def dflash_features(llm):
     calls = []
-    _draft(llm).model.fc.register_forward_pre_hook(
-        lambda _, inputs: calls.append(inputs[0].clone())
-    )
+    draft(llm).model.fc.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].clone()))
     _prefill(llm)
     return _rows_of_prompt(calls)
 

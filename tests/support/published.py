@@ -200,3 +200,6 @@ def dflash2(folder, features, **changes):
     q.replace_tensors(folder, {name: layout.draw(name, shape, 0) for name, shape in shapes.items()})
     layout.write_json(folder / "config.json", config | changes)
     return str(folder)
+
+
+INT4_HEAD = {"quantization_config": {"targets": {"*lm_head": {"weight": "int4_per_group_32_asym"}}}}

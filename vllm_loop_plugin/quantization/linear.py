@@ -11,6 +11,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_loop_plugin.checkpoint.names import ShardId, part_of_shard, shard_rows
+from vllm_loop_plugin.quantization.few_tokens import FewTokenMethod
 from vllm_loop_plugin.quantization.startup import join_engine
 
 Loader = Callable[[Tensor, Tensor, list[Any]], None]  # takes a parameter, a tensor and its shards
@@ -53,10 +54,8 @@ class Shards:
             self._vllm_loader(parameter, piece, *([] if shard is None else [shard]))
 
 
-class FourBitLinearMethod(LinearMethodBase):
+class FourBitLinearMethod(FewTokenMethod, LinearMethodBase):
     """One for each layer. `part_names` are the checkpoint's modules that vLLM fuses into it."""
-
-    one_block_per_sm = False  # a model may set it before loading; see `kernels/w4/schedule.py`
 
     def __init__(self, part_names: list[str]) -> None:
         self._part_names, self._vllm_config = part_names, get_current_vllm_config()

@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import torch
 from safetensors.torch import load
 
 from tests.support import HAS_GPU, families, goldens, hub, oracle, probes, published
@@ -33,8 +34,10 @@ def speculation(method, tokens, **more):
     )
 
 
+# On a GPU the default head is a 4-bit copy, whose logits are too far from the oracle's.
+EXACT_HEAD = {"draft_lm_head_quantization": None} if HAS_GPU else {}
 MTP = {
-    "speculative_config": speculation("mtp", 2),
+    "speculative_config": speculation("mtp", 2, **EXACT_HEAD),
     "probe": probes.mtp_logits,
 }
 
@@ -68,6 +71,32 @@ def test_mtp(layout, tmp_path):
     twin, run = oracle.sensenova(tmp_path, tensors), run_engine(tmp_path, REQUESTS, **MTP)
     assert_the_target_is_unchanged(run, twin, tmp_path)
     assert_head(run.probed, twin, tensors)
+
+
+def head_errors(llm):
+    """How far the draft's head is from the target's, at sizes of the plugin's kernel and beyond."""
+    target, draft = llm.apply_model(lambda model: model)[0], probes.draft(llm)
+    x = torch.randn(40, llm.model_config.get_hidden_size(), device="cuda", dtype=torch.bfloat16)
+    both = ([model.compute_logits(x[:n]).float() for model in (draft, target)] for n in (1, 9, 40))
+    return [distance(*pair) for pair in both]
+
+
+def head_errors_before_and_after_a_reload(llm):
+    before = head_errors(llm)
+    llm.apply_model(lambda model: model.language_model.lm_head.weight.data.zero_())
+    for tensor in probes.draft(llm).lm_head.parameters():
+        tensor.data.zero_()
+    llm.collective_rpc("reload_weights")
+    return before + head_errors(llm)
+
+
+@gpu
+def test_the_default_4_bit_draft_head(tmp_path):
+    twin = oracle.sensenova(goldens.write_case("release", tmp_path))
+    draft, probe = speculation("mtp", 3), head_errors_before_and_after_a_reload
+    run = run_engine(tmp_path, REQUESTS, speculative_config=draft, probe=probe)
+    assert_the_target_is_unchanged(run, twin, tmp_path)
+    assert all(0.05 < error < 0.13 for error in run.probed), run.probed  # NVFP4 rounds by 0.095
 
 
 @full

@@ -10,7 +10,14 @@ from tests.support import DEVICE, goldens, oracle, paths, published
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model, single_rank
 from tests.support.engine import run_engine
-from tests.support.requests import Request, assert_match, assert_no_noisier, unequal_prompts
+from tests.support.requests import (
+    BF16_LIMIT,
+    Request,
+    assert_match,
+    assert_no_noisier,
+    distances,
+    unequal_prompts,
+)
 
 engine, full, cpu, gpu = pytest.mark.engine, pytest.mark.full, pytest.mark.cpu, pytest.mark.gpu
 REQUESTS = [*unequal_prompts(90), Request(goldens.IMAGE_PROMPT)]
@@ -44,6 +51,21 @@ def test_checkpoint_matches_its_twin(layout, args, tmp_path):
     assert ("NVFP4 linear kernels" in paths.considered(run.log)) == has_fp4
     is_ours = layout == "awq" and torch.cuda.get_device_capability() == (9, 0)
     assert ("AWQ kernels" in paths.logged(run.log).on) == is_ours
+
+
+@engine
+@gpu
+def test_a_4_bit_head_on_request(tmp_path):
+    from benchmarks.head_quality import rounded
+
+    tensors = published.nvfp4_preview(tmp_path)
+    exact = oracle.answer(oracle.sensenova(tmp_path, tensors), REQUESTS, tmp_path)
+    twin = oracle.sensenova(
+        tmp_path, tensors | {"lm_head.weight": rounded(tensors["lm_head.weight"])}
+    )
+    run = run_engine(tmp_path, REQUESTS, **published.INT4_HEAD)
+    assert_match(run.answers, oracle.answer(twin, REQUESTS, tmp_path))
+    assert min(distances(run.answers, exact).values()) > BF16_LIMIT
 
 
 def write_bf16_that_fp8_holds_exactly(folder):

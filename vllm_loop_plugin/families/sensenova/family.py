@@ -19,6 +19,7 @@ from vllm_loop_plugin.families.sensenova.config import (
     check_layer_types,
     embedding_group_size,
 )
+from vllm_loop_plugin.families.sensenova.draft_head import note_the_users_setting
 from vllm_loop_plugin.families.sensenova.drafts import prepare_draft
 from vllm_loop_plugin.loop import LOOPED
 from vllm_loop_plugin.loop.config_json import read_config_json, with_stored_keys
@@ -59,6 +60,7 @@ class SenseNova(Family):
     def select(self, model_config: ModelConfig) -> None:
         if model_config.runner != "draft":
             _refuse_gguf(model_config)
+            note_the_users_setting()
             if callable(model_config.hf_overrides):
                 _drop_stale_counts(model_config.hf_config, read_config_json(model_config))
         super().select(model_config)

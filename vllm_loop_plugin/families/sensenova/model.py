@@ -13,6 +13,8 @@ from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.patches import substituting
 from vllm_loop_plugin.families.sensenova import UPSTREAM
 from vllm_loop_plugin.families.sensenova.config import RouterSettings, embedding_group_size
+from vllm_loop_plugin.families.sensenova.decode_kernels import use_decode_kernels
+from vllm_loop_plugin.families.sensenova.draft_head import choose_draft_head
 from vllm_loop_plugin.families.sensenova.embedding import Int4EmbeddingMethod
 from vllm_loop_plugin.families.sensenova.routed_layer import RoutedLayer, choose_routing_paths
 from vllm_loop_plugin.families.sensenova.steady_decode import (
@@ -32,7 +34,7 @@ def _packed_embedding(group_size: int, table: Any) -> VocabParallelEmbedding:
 
 
 def _limit_4_bit_layers_to_one_block_per_sm(decoder: Any) -> None:
-    """Half of them launch while a router kernel still occupies some SMs, and would double up."""
+    """They launch while a smaller kernel still occupies some SMs, and would double up."""
     for module in decoder.modules():
         if hasattr(getattr(module, "quant_method", None), "one_block_per_sm"):
             module.quant_method.one_block_per_sm = True
@@ -44,15 +46,16 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         packed = {"embed_tokens": functools.partial(_packed_embedding, group_size)}
         with substituting(packed if group_size else {}):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self._lora_dtype = vllm_config.model_config.dtype if vllm_config.lora_config else None
+        self._engine_config, self._is_loaded = vllm_config, False
+        choose_draft_head(self.language_model.lm_head, vllm_config)
         if self._paths.choose(STEADY_DECODE, why_no_steady_decode(vllm_config)):
             offer_steady_decode(self, self._paths)
 
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
-        take_over_awq_layers(decoder, vllm_config)
+        take_over_awq_layers(self.language_model, vllm_config)
+        _limit_4_bit_layers_to_one_block_per_sm(decoder)
         routing = RouterSettings.of(vllm_config.model_config.hf_config)
         if routing is not None:
-            _limit_4_bit_layers_to_one_block_per_sm(decoder)
             choose_routing_paths(routing, vllm_config)
         for index, layer in enumerate(decoder.layers):
             # `dt_bias` was trained in FP32. vLLM rounds it, which only its CPU kernels need.
@@ -63,9 +66,12 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
 
     def process_weights_after_loading(self) -> None:
         # This waits for the load, since a method that repacks the LM head may add a `weight`.
-        if self._lora_dtype is not None:
-            for table in (self.language_model.model.embed_tokens, self.language_model.lm_head):
-                compat.let_lora_wrap(table, self._lora_dtype)
+        config, decoder, head = self._engine_config, self._decoder(), self.language_model.lm_head
+        for table in (decoder.embed_tokens, head) if config.lora_config else ():
+            compat.let_lora_wrap(table, config.model_config.dtype)
+        if not self._is_loaded:  # a reload keeps the layers' classes
+            use_decode_kernels(decoder.layers, [head], config)
+        self._is_loaded = True
         super().process_weights_after_loading()
 
     @override

@@ -13,6 +13,11 @@ from vllm_loop_plugin.base.patches import substituting
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.families.sensenova import ARCHITECTURES, UPSTREAM_MTP
+from vllm_loop_plugin.families.sensenova.decode_kernels import (
+    use_decode_kernels,
+    use_kernel_for_head_copy,
+)
+from vllm_loop_plugin.families.sensenova.draft_head import is_nvfp4_copy
 
 Qwen3_5MTP: Any = compat.native_model_class(UPSTREAM_MTP)
 
@@ -42,6 +47,18 @@ class SenseNovaLoopMTP(Qwen3_5MTP):
         ]
         renamer = WeightsMapper(orig_to_new_prefix={"mtp.": "model."})
         self._audit = TensorAudit(self, vllm_config, renamer, "model.", _UNUSED)
+        self._is_loaded = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """vLLM assigns the head after loading, and has no hook for that."""
+        super().__setattr__(name, value)
+        if name == "lm_head" and is_nvfp4_copy(value):
+            use_kernel_for_head_copy(value, self.vllm_config)
+
+    def process_weights_after_loading(self) -> None:
+        if not self._is_loaded:  # a reload keeps the layers' classes
+            use_decode_kernels(self.model.layers, [self.model.fc], self.vllm_config)
+        self._is_loaded = True
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:

@@ -13,6 +13,13 @@ STEADY_DECODE = "steady decode"
 NO_WHOLE_GRAPHS = "decoding does not run in whole CUDA graphs"
 
 
+def has_whole_decode_graphs(vllm_config: VllmConfig) -> bool:
+    compilation = vllm_config.compilation_config
+    graphs = compilation.cudagraph_mode
+    sizes = getattr(compilation, "decode_cudagraph_capture_request_sizes", None)
+    return graphs.has_full_cudagraphs() and not (graphs.separate_routine() and sizes == [])
+
+
 def why_no_steady_decode(vllm_config: VllmConfig) -> str | None:
     if reason := why_no_gpu_kernels(vllm_config):
         return reason
@@ -22,15 +29,11 @@ def why_no_steady_decode(vllm_config: VllmConfig) -> str | None:
         from vllm_loop_plugin.families.sensenova.decode_state import SteadyDecodeState
     except ImportError as error:
         return f"vLLM has moved what it builds on ({error})"
-    compilation, drafts = vllm_config.compilation_config, vllm_config.speculative_config
-    graphs = compilation.cudagraph_mode
-    sizes = getattr(compilation, "decode_cudagraph_capture_request_sizes", None)
-    is_adaptive = getattr(drafts, "enable_adaptive_verification", False)
+    is_adaptive = getattr(vllm_config.speculative_config, "enable_adaptive_verification", False)
     return find_lost_override(SteadyDecodeState) or first_reason(
         (compat.why_not_v2_runner(vllm_config), "it needs vLLM's V2 model runner"),
         ("update_block_table" not in vars(Builder), "this vLLM cannot refresh DeltaNet's metadata"),
-        (not graphs.has_full_cudagraphs(), NO_WHOLE_GRAPHS),
-        (graphs.separate_routine() and sizes == [], NO_WHOLE_GRAPHS),
+        (not has_whole_decode_graphs(vllm_config), NO_WHOLE_GRAPHS),
         (is_adaptive, "adaptive verification decides each step's lengths on the GPU"),
     )
 

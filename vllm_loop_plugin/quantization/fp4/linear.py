@@ -9,7 +9,9 @@ from typing_extensions import override
 
 from vllm_loop_plugin.base import compat, patches
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
-from vllm_loop_plugin.kernels.w4.fp4 import humming_layout, reference
+from vllm_loop_plugin.kernels.fusion import GATED
+from vllm_loop_plugin.kernels.runtime.ops import aligned
+from vllm_loop_plugin.kernels.w4.fp4 import few_tokens, humming_layout, reference
 from vllm_loop_plugin.kernels.w4.fp4.linear import fp4_linear, prepare_humming, prepare_own_kernels
 from vllm_loop_plugin.kernels.w4.schedule import Shape
 from vllm_loop_plugin.quantization.backends import Backend, choose_backend, current_context
@@ -36,6 +38,7 @@ class Fp4LinearMethod(FourBitLinearMethod):
     @override
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = self._loader.finish(layer, self._is_dummy)
+        self._shape = Shape(*weight.shape, weight.group, self._dtype)
         input_scales = [scale for scale in self._loader.input_scales if 0 < scale < math.inf]
         can_be_w4a4 = (
             self.fp4.fp4_inputs
@@ -50,6 +53,7 @@ class Fp4LinearMethod(FourBitLinearMethod):
             self._keep(layer, weight.codes, weight.scales, weight.factors)
         if hasattr(layer, "org_vocab_size"):
             compat.let_lora_wrap(layer, self._dtype)
+        self.few_tokens = few_tokens.VARIANTS[-1] if self.backend is Backend.PLUGIN else 0
         add_to_compile_key(self._vllm_config, self.backend.name)
         report_backend(self._paths, f"{self.fp4.name} linear", self.backend, self._why_not)
         self._paths.ready(layer)
@@ -91,7 +95,7 @@ class Fp4LinearMethod(FourBitLinearMethod):
         layer.register_buffer("common_factor", packed.common_factor, persistent=False)
         layer.register_buffer("locks", packed.locks, persistent=False)
         self._factor_runs = packed.factor_runs
-        shape = Shape(*weight.shape, weight.group, self._dtype)
+        shape = self._shape
         if self.backend is Backend.PLUGIN:
             device = packed.codes.device
             if fault := prepare_own_kernels(shape, device, one_block_per_sm=self.one_block_per_sm):
@@ -134,4 +138,16 @@ class Fp4LinearMethod(FourBitLinearMethod):
             use_own_kernels=self.backend is Backend.PLUGIN,
             batch_invariant=self._context.batch_invariant,
             one_block_per_sm=self.one_block_per_sm,
+        )
+
+    def prepare_gate(self, layer: Any) -> bool:
+        if self._shape.can_be_gated:
+            options = {"one_block_per_sm": self.one_block_per_sm}
+            few_tokens.compile_kernels(self._shape, GATED, layer.factors.device, **options)
+        return self._shape.can_be_gated
+
+    def apply_gated(self, layer: Any, x: Tensor) -> Tensor:
+        weight = (getattr(layer, self.fp4.codes), layer.weight_scale, layer.factors)
+        return few_tokens.multiply(
+            aligned(x), weight, self._shape, None, GATED, one_block_per_sm=self.one_block_per_sm
         )

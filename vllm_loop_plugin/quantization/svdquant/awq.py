@@ -6,16 +6,23 @@ from torch import Tensor, nn
 from typing_extensions import override
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_loop_plugin.base import compat, patches
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.contracts import find_lost_override
 from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
 from vllm_loop_plugin.kernels.w4.svdquant import layout
-from vllm_loop_plugin.kernels.w4.svdquant.linear import compile_kernels, svdquant_linear
+from vllm_loop_plugin.kernels.w4.svdquant.linear import (
+    compile_gate,
+    compile_kernels,
+    gated_linear,
+    svdquant_linear,
+)
 from vllm_loop_plugin.kernels.w4.svdquant.reference import INT4_GROUP, Weight, from_nibbles
 from vllm_loop_plugin.quantization.backends import current_context
 from vllm_loop_plugin.quantization.exclusions import quant_method
+from vllm_loop_plugin.quantization.few_tokens import FewTokenMethod
 from vllm_loop_plugin.quantization.linear import set_parameters
 
 _PATH = "AWQ kernels"
@@ -34,13 +41,11 @@ def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Weight:
     return Weight(_unpack(qweight), scales, offsets=-zeros * scales)
 
 
-class AwqLinearMethod(LinearMethodBase):
+class AwqLinearMethod(FewTokenMethod, LinearMethodBase):
     """One for each layer. vLLM's method creates and loads the layer, and is the fallback."""
 
-    one_block_per_sm = False  # as for `FourBitLinearMethod`
-
     def __init__(self, upstream: Any) -> None:
-        self._upstream, self._runs_kernels = upstream, True
+        self._upstream = upstream
         self._vllm_config = get_current_vllm_config()
 
     @override
@@ -50,28 +55,34 @@ class AwqLinearMethod(LinearMethodBase):
     @override
     def process_weights_after_loading(self, layer: Any) -> None:
         weight = read_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)
-        dtype, self._outputs = weight.scales.dtype, len(weight.codes)
-        shape = layout.spec_of(weight, dtype, one_block_per_sm=self.one_block_per_sm)
+        dtype = weight.scales.dtype
+        self._spec = layout.spec_of(weight, dtype, one_block_per_sm=self.one_block_per_sm)
         try:
-            compile_kernels(shape, weight.codes.device, batch_invariant=False)
+            compile_kernels(self._spec, weight.codes.device, batch_invariant=False)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing
             tuned_paths(self._vllm_config).choose(_PATH, f"they do not work here ({error})")
             add_to_compile_key(self._vllm_config, "upstream AWQ")
-            self._runs_kernels = False
             self._upstream.process_weights_after_loading(layer)
             return
         packed = layout.pack(weight, dtype)
         # vLLM offloads a parameter, and finds a layer's device, by the name that it had.
         set_parameters(layer, qweight=packed.codes, scales=packed.scales)
         del layer.qzeros
+        self.few_tokens = layout.MOST_TOKENS
         tuned_paths(self._vllm_config).choose(_PATH)
 
     @override
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not self._runs_kernels:
+        if not self.few_tokens:
             return self._upstream.apply(layer, x, bias)
-        weight = (self._outputs, layer.qweight, layer.scales)
+        weight = (self._spec.n, layer.qweight, layer.scales)
         return svdquant_linear(x, *weight, bias=bias, one_block_per_sm=self.one_block_per_sm)
+
+    def prepare_gate(self, layer: Any) -> bool:
+        return compile_gate(self._spec, layer.input_size_per_partition, layer.qweight.device)
+
+    def apply_gated(self, layer: Any, x: Tensor) -> Tensor:
+        return gated_linear(x, layout.Packed(layer.qweight, layer.scales), self._spec)
 
 
 def take_over_awq_layers(model: nn.Module, vllm_config: Any) -> None:
@@ -79,7 +90,7 @@ def take_over_awq_layers(model: nn.Module, vllm_config: Any) -> None:
     config = vllm_config.model_config
     if "awq" not in str(config.quantization) and quant_method(config.hf_config) != "awq":
         return
-    linear = (layer for layer in model.modules() if isinstance(layer, LinearBase))
+    linear = (layer for layer in model.modules() if isinstance(layer, LinearBase | ParallelLMHead))
     layers = [layer for layer in linear if hasattr(layer, "qweight")]
     if not layers:
         tuned_paths(vllm_config).choose(_PATH, "vLLM built no layer with AWQ's `qweight`")

@@ -10,7 +10,12 @@ from typing_extensions import override
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.settings import Settings
 from vllm_loop_plugin.kernels.w4.svdquant import layout, reference
-from vllm_loop_plugin.kernels.w4.svdquant.linear import compile_kernels, svdquant_linear
+from vllm_loop_plugin.kernels.w4.svdquant.linear import (
+    compile_gate,
+    compile_kernels,
+    gated_linear,
+    svdquant_linear,
+)
 from vllm_loop_plugin.quantization.backends import Backend, current_context, why_no_nunchaku_kernels
 from vllm_loop_plugin.quantization.linear import FourBitLinearMethod, Shards, set_parameters
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
@@ -69,7 +74,9 @@ class NunchakuLinearMethod(FourBitLinearMethod):
         if self._adds_shift:
             self._keep_shift(layer, weights)
             weights = [replace(each, is_unsigned=False) for each in weights]
-        self._compile(weights)
+        self._specs = [self._spec_of(weight) for weight in weights]
+        self._compile(weights[0].codes.device)
+        self.few_tokens = layout.MOST_TOKENS if self.runs_kernels and not self._is_invariant else 0
         for part, weight in enumerate(weights):
             self._keep(layer, part, weight)
         add_to_compile_key(self._vllm_config, f"{self.runs_kernels} {self._layout}")
@@ -92,12 +99,14 @@ class NunchakuLinearMethod(FourBitLinearMethod):
         with_bias = (shift + layer.bias).to(self._dtype)
         set_parameters(layer, shift=shift.to(self._dtype), shift_and_bias=with_bias)
 
-    def _compile(self, weights: list[reference.Weight]) -> None:
+    def _spec_of(self, weight: reference.Weight) -> layout.LayerSpec:
+        options = {"rounds": self._rounds, "one_block_per_sm": self.one_block_per_sm}
+        return layout.spec_of(weight, self._dtype, **options)
+
+    def _compile(self, device: torch.device) -> None:
         try:
-            for weight in weights if self.runs_kernels else ():
-                spec = layout.spec_of(weight, self._dtype, rounds=self._rounds)
-                spec = spec._replace(one_block_per_sm=self.one_block_per_sm)
-                compile_kernels(spec, weight.codes.device, batch_invariant=self._is_invariant)
+            for spec in self._specs if self.runs_kernels else ():
+                compile_kernels(spec, device, batch_invariant=self._is_invariant)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing, or older than the GPU
             self.runs_kernels, self._why_not = False, f"they do not work here ({error})"
 
@@ -121,6 +130,14 @@ class NunchakuLinearMethod(FourBitLinearMethod):
             outputs.append(self._multiply(layer, part, n, x, own))
             first += n
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+
+    def prepare_gate(self, layer: Any) -> bool:
+        is_one_product = len(self._specs) == 1 and layer.bias is None
+        return is_one_product and compile_gate(self._specs[0], self._inputs, layer.qweight.device)
+
+    def apply_gated(self, layer: Any, x: Tensor) -> Tensor:
+        kept = (getattr(layer, _attribute(field, 0)) for field in layout.Packed._fields)
+        return gated_linear(x, layout.Packed(*kept), self._specs[0])
 
     def _multiply(self, layer: Any, part: int, n: int, x: Tensor, bias: Tensor | None) -> Tensor:
         fields = layout.Packed._fields if self.runs_kernels else _PLAIN_FIELDS
