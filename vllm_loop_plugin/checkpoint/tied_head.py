@@ -70,7 +70,8 @@ class StoredHead:
             if self._is_claimed and self._embedding is not None and _HEAD.fullmatch(name):
                 if tensor.dtype in PLAIN_DTYPES:
                     self._check_shape(name, tensor, self._embedding)
-                    self._stored = tensor.to("cpu", copy=True)  # a streamer reuses its buffers
+                    # A streamer reuses its buffers. A dry run's tensors have no values to copy.
+                    self._stored = tensor if tensor.is_meta else tensor.to("cpu", copy=True)
                 elif not self._was_untied:
                     raise ValueError(
                         f"The config ties the head to the embedding, but {name} is quantized. "
