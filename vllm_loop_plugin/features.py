@@ -22,6 +22,8 @@ from vllm_loop_plugin.loop.requests import refuse_loop_settings_in_requests
 FAMILIES = (
     "families.sensenova.family:SenseNova",
     "families.ouro:Ouro",
+    "families.nanbeige:Nanbeige",
+    "families.raven.family:Raven",
     "families.ordinary:OrdinaryDecoders",
 )
 # They select in this order: the quantization methods need to know which class was chosen.

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from typer.testing import CliRunner
 
-from tests.support import goldens
+from tests.support import family_goldens, goldens
 from tests.support.engine import SMALL_ENGINE, engine_environment
 from vllm_loop_plugin.cli import app
 
@@ -35,6 +35,18 @@ def test_demo_keeps_a_checkpoints_own_plan(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "18 visits of 8 stored layers: 0-1, (2-6) x3, 7" in result.stdout
     assert result.stdout.partition("> Why is the sky blue?")[2].strip()
+
+
+@pytest.mark.engine
+@pytest.mark.cpu
+def test_demo_fits_the_context_of_a_deep_loop_to_its_cache(tmp_path):
+    """A token takes 1 MiB of cache, so 2048 of them would not fit."""
+    sizes = {"n_embd": 512, "n_heads": 8, "num_key_value_heads": 8, "block_size": 4096}
+    folder = family_goldens.write_case("huginn", tmp_path, mean_recurrence=255, **sizes)
+    result = vllm_loop("demo", folder, "--max-tokens", "2")
+    assert result.returncode == 0, result.stderr
+    assert "512 visits of 4 stored layers" in result.stdout
+    assert "trust_remote_code" not in result.stdout + result.stderr
 
 
 def test_demo_on_an_empty_folder_says_so_without_a_traceback(tmp_path):

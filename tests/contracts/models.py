@@ -53,7 +53,7 @@ CHECKPOINTS = {
     "sensenova-nvfp4": (published.nvfp4_w4a16, {}),
     "sensenova-mixed": (published.mixed, {}),
     "sensenova-awq": (published.awq, {}),
-    "ouro": (functools.partial(family_goldens.write_case, "ouro"), {}),
+    **{n: (functools.partial(family_goldens.write_case, n), {}) for n in family_goldens.CASES},
     **{f"looped-{family}": (functools.partial(_looped, family), {}) for family in DECODERS},
     "minicpm3": (functools.partial(families.write_model, "minicpm3", num_hidden_layers=2), {}),
     "talker": (omni.write_checkpoint, {"config_format": "qwen3_omni_talker"}),

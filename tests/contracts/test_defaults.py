@@ -33,6 +33,13 @@ def decoder_of(model):
         ("sensenova-mixed", "SenseNovaLoopForConditionalGeneration", "loop_fp4", BREAKABLE),
         ("sensenova-awq", "Qwen3_5LoopForConditionalGeneration", "auto_awq", BREAKABLE),
         ("ouro", "OuroForCausalLM", None, COMPILED),
+        ("nanbeige", "NanbeigeForCausalLM", None, COMPILED),
+        (
+            "huginn",
+            "RavenForCausalLM",
+            None,
+            (CompilationMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY),
+        ),
         ("looped-llama", "LoopedLlamaForCausalLM", None, COMPILED),
         ("looped-qwen3_5", "LoopedQwen3_5ForConditionalGeneration", None, BREAKABLE),
         ("minicpm3", "LatentMiniCPM3ForCausalLM", None, COMPILED),

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.model_states import init_model_state
 
 from tests.contracts import hopper
 from tests.contracts.models import build, loaded
-from tests.support import ROOT, paths
+from tests.support import ROOT, family_goldens, paths
 from tests.support.paths import DECODE_KERNELS, LINEAR_16_BIT, SENSENOVA
 from tests.support.published import INT4_HEAD
 from vllm_loop_plugin.quantization.few_tokens import few_tokens_of
@@ -62,6 +62,7 @@ def without_nvrtc(monkeypatch):
         ("sensenova-nvfp4", SENSENOVA | {"NVFP4 linear kernels"}),
         ("sensenova-awq", SENSENOVA | {"AWQ kernels", "INT4 embedding"}),
         ("looped-qwen3", set()),
+        *((name, set()) for name in family_goldens.CASES),
         ("looped-minicpm3", {LATENT, "fused layers"}),
         ("minicpm3", {LATENT, "fused layers"}),
         ("talker", TALKER),

@@ -41,7 +41,7 @@ def find_lost_override(*classes: type) -> str | None:
     """
     for cls in classes:
         ours = [base for base in cls.__mro__ if base.__module__.startswith("vllm_loop_plugin.")]
-        upstream = [base for base in cls.__mro__ if base not in ours]
+        upstream = [b for b in cls.__mro__ if b not in ours or "stands_in_for_vllm" in vars(b)]
         for name, member in (item for base in ours for item in vars(base).items()):
             if not getattr(_function_of(member), "__override__", False):
                 continue

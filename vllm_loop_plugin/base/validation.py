@@ -3,7 +3,7 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -79,6 +79,12 @@ class StrictModel(BaseModel):
     def parse(cls, name: str, values: object, **context: object) -> Self:
         return validate(cls, name, values, **context)
 
+    @classmethod
+    def of_attributes(cls, config: object, **context: object) -> Self:
+        """Takes those of a model config's keys that this class has."""
+        given = {key: getattr(config, key) for key in cls.model_fields if hasattr(config, key)}
+        return cls.parse("config", given, **context)
+
 
 def _compile_regexes(patterns: tuple[str, ...]) -> tuple[str, ...]:
     for pattern in (each for each in patterns if each.startswith("re:")):
@@ -98,6 +104,14 @@ LayerPatterns = Annotated[
     BeforeValidator(lambda patterns: patterns or ()),
     AfterValidator(_compile_regexes),
 ]
+
+
+def refuse_options(model: str, config: object, only_values: Mapping[str, object]) -> None:
+    """Raises for a key of a model's config that is set, but not to the one value that is built."""
+    for key, only in only_values.items():
+        if (value := getattr(config, key, None)) not in (None, only):
+            remedy = f"The plugin runs {model} only with {only!r}. Use a published checkpoint."
+            raise invalid(key, value, remedy)
 
 
 def refuse_flags(model: str, flags: Iterable[tuple[object, str, str]]) -> None:

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from vllm_loop_plugin.loop.plan import Plan
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTEXT_TOKENS = 2048
 
 
 def demo(
@@ -52,21 +51,18 @@ def _start_engine(model: str) -> "LLM":
     from vllm import LLM
     from vllm.platforms import current_platform
 
+    from vllm_loop_plugin import register
     from vllm_loop_plugin.checkpoint.reader import Checkpoint
     from vllm_loop_plugin.features import families
     from vllm_loop_plugin.loop import LOOPED
     from vllm_loop_plugin.tools.inspect.files import check_tokenizer, read_config
 
+    register()  # the tokenizer reads the config, whose class may be the plugin's
     stored = Checkpoint(model)  # unlike transformers, it says what is wrong with a file
     no_tokenizer = stored.is_local and check_tokenizer(stored)
     config = read_config(stored)
     if no_tokenizer:
         raise ValueError(no_tokenizer)
-    text = config.get("text_config", config)
-    if "num_hidden_layers" not in text:
-        raise ValueError(
-            f"{model} has no config.json that gives num_hidden_layers. Check the name."
-        )
     # With `architectures` and `model_impl` set, a vLLM without the plugin fails to start, rather
     # than run the model unlooped.
     names = set(config.get("architectures") or ())
@@ -74,7 +70,9 @@ def _start_engine(model: str) -> "LLM":
     overrides: dict[str, Any] = {} if family else {"architectures": [LOOPED]}
     options: dict[str, Any] = {"model_impl": "vllm", "hf_overrides": overrides}
     if "loop_settings" not in config and (family is None or "loop_settings" in family.settings):
-        layers = text["num_hidden_layers"]
+        layers = config.get("text_config", config).get("num_hidden_layers")
+        if layers is None:
+            raise ValueError(f"{model}'s config.json gives no num_hidden_layers. Check the name.")
         plan = {"start": layers // 2, "end": layers // 2 + max(layers // 10, 1), "eval_count": 2}
         overrides["loop_settings"] = plan
         print(f"with --model-impl vllm --hf-overrides '{json.dumps(overrides)}'")
@@ -82,7 +80,7 @@ def _start_engine(model: str) -> "LLM":
         options |= {"distributed_executor_backend": "uni", "gpu_memory_utilization": 0.1}
     return LLM(
         model,
-        max_model_len=min(CONTEXT_TOKENS, text.get("max_position_embeddings", CONTEXT_TOKENS)),
+        max_model_len=-1,  # what the cache holds: under 400 tokens for Huginn
         max_num_seqs=1,
         kv_cache_memory_bytes=1 << 30,
         enforce_eager=True,  # starts sooner

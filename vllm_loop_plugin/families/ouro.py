@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from vllm_loop_plugin.base.compat import Mixin, VllmConfig
 from vllm_loop_plugin.base.validation import StrictModel
+from vllm_loop_plugin.loop.between import NormBetweenPasses
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
 from vllm_loop_plugin.loop.plan import Between, Plan, check_passes
 
@@ -38,8 +39,7 @@ class Depth(StrictModel):
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "Depth":
-        given = {key: getattr(config, key) for key in cls.model_fields if hasattr(config, key)}
-        return cls.parse("config", given, num_layers=config.num_hidden_layers)
+        return cls.of_attributes(config, num_layers=config.num_hidden_layers)
 
     @property
     def fixed_passes(self) -> int | None:
@@ -80,17 +80,6 @@ class OuroLayer(nn.Module):
         return self.post_attention_layernorm_2(self.mlp(x)), residual
 
 
-class _NormBetweenPasses(nn.Module):
-    """Applies the final norm. Its output is the whole residual stream of the next pass."""
-
-    def __init__(self, norm: nn.Module) -> None:
-        super().__init__()
-        self.norm = norm
-
-    def forward(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, None]:
-        return self.norm(hidden_states, residual)[0], None
-
-
 class OuroModel(Mixin):
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
         config = vllm_config.model_config.hf_config
@@ -105,7 +94,7 @@ class OuroModel(Mixin):
             decoder.aux_hidden_state_layers = tuple(between)
 
     def between_passes(self, decoder: Any) -> nn.Module:
-        return _NormBetweenPasses(decoder.norm)
+        return NormBetweenPasses(decoder.norm)
 
     @override
     def forward(

@@ -74,7 +74,7 @@ WRITERS = {
     **{f"sensenova-{name}": write for name, write in published.WRITERS.items()},
     **{f"looped-{name}": functools.partial(write_looped, name) for name in DECODERS},
     **{name: functools.partial(write_upstream, name) for name in UPSTREAM},
-    "ouro": functools.partial(family_goldens.write_case, "ouro"),
+    **{name: functools.partial(family_goldens.write_case, name) for name in family_goldens.CASES},
     "minicpm3": functools.partial(families.write_model, "minicpm3", num_hidden_layers=2),
     "modelopt-nvfp4": quantized(q.nvfp4("modelopt"), q.modelopt_config()),
     "compressed-nvfp4": quantized(q.nvfp4("compressed"), compressed("nvfp4")),

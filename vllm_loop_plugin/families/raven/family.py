@@ -1,0 +1,113 @@
+"""Huginn and the retrofitted models as the engine and the commands see them."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+from typing_extensions import override
+
+from vllm_loop_plugin.base import compat, patches
+from vllm_loop_plugin.base.compat import ModelConfig, VllmConfig
+from vllm_loop_plugin.base.validation import json_object, refuse_flags, refuse_options
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
+from vllm_loop_plugin.families.raven import ARCHITECTURE
+from vllm_loop_plugin.families.raven.config import (
+    InitValues,
+    Kind,
+    RavenConfig,
+    Sizes,
+    add_vllms_keys,
+    default_init_values,
+)
+from vllm_loop_plugin.loop.config_json import with_stored_keys
+from vllm_loop_plugin.loop.family import Family, UpstreamModel
+from vllm_loop_plugin.loop.plan import Plan
+
+# As in all published checkpoints. The last two are options of the publisher's `generate`.
+_ONLY_VALUES = {
+    "bias": False,
+    "injection_type": "linear",
+    "block_class_name": "SandwichBlock",
+    "norm_class_name": "RMSNorm_llama",
+    "mlp_class_name": "GatedMLP",
+    "nonlin_name": "SiLU",
+    "test_time_noise": 0,
+    "cache_lookup_strategy": "full",
+}
+_HUGINNS_END_TOKENS = (65505, 65508)
+
+
+class Raven(Family):
+    title = "Huginn"
+    architectures = {ARCHITECTURE: UpstreamModel("LlamaForCausalLM")}
+    config_class = RavenConfig
+    settings = {"mean_recurrence": (), "init_values": tuple(InitValues.model_fields)}
+
+    @override
+    def model_class(self, architecture: str) -> str:
+        return f"{__package__}.model:{ARCHITECTURE}"
+
+    @override
+    def select(self, model_config: ModelConfig) -> None:
+        config = model_config.hf_config
+        config.layer_kind = _kind_of(model_config).value
+        super().select(model_config)
+        if config.layer_kind != Kind.HUGINN:
+            _stop_on_the_tokenizers_end_token()
+
+    @override
+    def complete_config(self, config: PreTrainedConfig, stored: dict[str, Any]) -> None:
+        self.name_class(config, ARCHITECTURE)
+        refuse_options(self.title, config, _ONLY_VALUES)
+        add_vllms_keys(config, Kind(config.layer_kind))
+        given = json_object("init_values", getattr(config, "init_values", {}))
+        values = with_stored_keys(given, stored.get("init_values"), InitValues.model_fields)
+        config.init_values = default_init_values(config.hidden_size) | values
+        InitValues.parse("init_values", config.init_values)
+
+    @override
+    def plan(self, config: PreTrainedConfig) -> Plan:
+        return Sizes.of_attributes(config).plan()
+
+    @override
+    def configure_engine(self, vllm_config: VllmConfig) -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        model, compilation = vllm_config.model_config, vllm_config.compilation_config
+        needs_ids = model.enable_prompt_embeds and model.hf_config.init_values["std"] > 0
+        remedy = (
+            "each token's id seeds its initial state. Remove the flag, or start from zeros with "
+            """--hf-overrides '{"init_values": {"std": 0}}'."""
+        )
+        refuse_flags("this model", [(needs_ids, "--enable-prompt-embeds", remedy)])
+        # torch.compile would trace each of over a hundred visits.
+        if compat.is_unset(compilation.mode):
+            compilation.mode = CompilationMode.NONE
+        if compat.is_unset(compilation.cudagraph_mode) and vllm_config.optimization_level > 0:
+            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+
+
+def _kind_of(model_config: ModelConfig) -> Kind:
+    """If no tensors can be listed, this is a guess, and the load refuses a wrong one."""
+    stored = Checkpoint.of(model_config)
+    if names := stored.tensors or stored.headers(stored.weight_files()):
+        return Kind.of_tensors(names)
+    config = model_config.hf_config
+    guess = Kind.HUGINN if getattr(config, "qk_bias", True) else Kind.LLAMA
+    return Kind(getattr(config, "layer_kind", guess))
+
+
+def _stop_on_the_tokenizers_end_token() -> None:
+    """A retrofit's configs keep Huginn's end tokens, which are ordinary ones in its vocabulary."""
+    import vllm.config
+
+    def without_huginns(upstream: Any, model_config: ModelConfig) -> dict[str, Any]:
+        fields = dict(upstream(model_config))
+        is_ours = ARCHITECTURE in model_config.architectures
+        if is_ours and model_config.hf_config.layer_kind != Kind.HUGINN:
+            ends = fields.pop("eos_token_id", None)
+            ends = [ends] if isinstance(ends, int) else ends or []
+            if kept := [token for token in ends if token not in _HUGINNS_END_TOKENS]:
+                fields["eos_token_id"] = kept
+        return fields
+
+    patches.wrap(vllm.config.ModelConfig, "try_get_generation_config", without_huginns)

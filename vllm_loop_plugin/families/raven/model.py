@@ -1,0 +1,114 @@
+"""The model class. No decoder of vLLM's hands the prelude's output to later layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsQuant
+from vllm.model_executor.models.utils import AutoWeightsLoader, make_layers, maybe_prefix
+
+from vllm_loop_plugin.checkpoint.headers import Weights
+from vllm_loop_plugin.families.raven.config import InitValues, Kind, Sizes
+from vllm_loop_plugin.families.raven.initial_state import initial_state
+from vllm_loop_plugin.families.raven.layers import RavenLayer, linear_options
+from vllm_loop_plugin.loop.model import LoopedModel
+
+
+class RavenDecoder(nn.Module):
+    """`layers` are the three parts' layers in turn. The loop makes them the plan's visits."""
+
+    def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
+        super().__init__()
+        config = vllm_config.model_config.hf_config
+        self._sizes, self._kind = Sizes.of_attributes(config), config.layer_kind
+        self._init = InitValues.parse("init_values", config.init_values)
+        hidden, parts = config.n_embd, self._sizes.parts
+        self.wte = VocabParallelEmbedding(config.vocab_size, hidden)
+        self.adapter = ReplicatedLinear(
+            2 * hidden, hidden, **linear_options(vllm_config, f"{prefix}.adapter")
+        )
+        self.ln_f = RMSNorm(hidden, config.norm_eps)
+        names = (f"{prefix}.{part}.{i}" for part, own in parts.items() for i in range(len(own)))
+        *_, layers = make_layers(
+            config.num_hidden_layers,
+            lambda prefix: RavenLayer(vllm_config, next(names), f"{prefix}.attn"),
+            prefix=f"{prefix}.layers",
+        )
+        # The parts come first, so that a weight is known by its name in the checkpoint.
+        for part, own in parts.items():
+            self.add_module(part, layers[own.start : own.stop])
+        self.layers = layers
+
+    def forward(self, input_ids: Tensor | None, positions: Tensor, embeddings: Tensor) -> Tensor:
+        sizes, visits = self._sizes, iter(self.layers)
+
+        def run(count: int, x: Tensor) -> Tensor:
+            for _ in range(count):
+                x = next(visits)(positions, x)
+            return x
+
+        injected = run(sizes.n_layers_in_prelude, embeddings * self._init.embed_scale)
+        if deviation := self._init.std * self._init.embed_scale:
+            assert input_ids is not None
+            state = initial_state(input_ids, positions, sizes.n_embd, deviation).to(injected.dtype)
+        else:
+            state = torch.zeros_like(injected)
+        for _ in range(sizes.mean_recurrence):
+            state = self.adapter(torch.cat([state, injected], dim=-1))
+            state = run(sizes.n_layers_in_recurrent_block, state)
+        if self._kind == Kind.HUGINN:
+            state = self.ln_f(state)
+        return self.ln_f(run(sizes.n_layers_in_coda, state))
+
+
+class _Raven(nn.Module, SupportsLoRA, SupportsQuant):
+    stands_in_for_vllm = True  # `LoopedModel` overrides methods of this class, not of one of vLLM's
+    packed_modules_mapping = {"Wqkv": ["Wqkv"], "fc": ["fc"]}  # both are fused on disk
+    embedding_modules = {"wte": "input_embeddings", "lm_head": "output_embeddings"}
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        config = self.config = vllm_config.model_config.hf_config
+        self.transformer = RavenDecoder(vllm_config, maybe_prefix(prefix, "transformer"))
+        self.lm_head = ParallelLMHead(
+            config.vocab_size,
+            config.n_embd,
+            quant_config=vllm_config.quant_config,
+            prefix=maybe_prefix(prefix, "lm_head"),
+        )
+        if config.tie_word_embeddings:
+            self.lm_head = self.lm_head.tie_weights(self.transformer.wte)
+        self.logits_processor = LogitsProcessor(config.vocab_size)
+
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        return self.transformer.wte(input_ids)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Tensor:
+        embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        return self.transformer(input_ids, positions, embeddings)
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor | None:
+        return self.logits_processor(self.lm_head, hidden_states)
+
+    def load_weights(self, weights: Weights) -> set[str]:
+        learnt = (item for item in weights if item[0] != "freqs_cis")  # Huginn's rotary table
+        return AutoWeightsLoader(self).load_weights(learnt)
+
+
+class RavenForCausalLM(LoopedModel, _Raven):
+    def _decoder(self) -> Any:
+        return self.transformer
