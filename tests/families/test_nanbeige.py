@@ -10,8 +10,8 @@ from vllm_loop_plugin.loop.family import plan_of
 def test_loss_weights_outrank_the_stored_number_of_loops(tmp_path):
     goldens.write_case("nanbeige", tmp_path, loop_loss_weights=[0.1, 0.2, 1])
     assert plan_of(engine_config(tmp_path).model_config.hf_config).visits == (0, 1, 2) * 4
-    with pytest.raises(ValueError, match="num_loops is 3, but loop_loss_weights outranks it"):
-        engine_config(tmp_path, hf_overrides={"num_loops": 3})
+    with pytest.raises(ValueError, match="num_loops is 2, but loop_loss_weights outranks it"):
+        engine_config(tmp_path, hf_overrides={"num_loops": 2})
 
 
 @pytest.mark.parametrize(

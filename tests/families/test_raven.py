@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import save_file
+from vllm import SamplingParams
 
 from tests.support import family_goldens as goldens
 from tests.support import oracle, raven
@@ -18,6 +19,7 @@ from vllm_loop_plugin.families.raven.initial_state import initial_state
 from vllm_loop_plugin.loop.family import plan_of
 
 engine, full = pytest.mark.engine, pytest.mark.full
+PLAIN = ["lm_head", "*.proj", "*.fc", "*.adapter"]
 SHORT = {"max_model_len": 256}
 
 
@@ -127,7 +129,68 @@ def test_a_retrofit_does_not_stop_on_huginns_end_tokens(name, stored, ends, tmp_
     if stored:
         (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": stored}))
     model_config = engine_config(tmp_path, **SHORT).model_config
-    assert model_config.try_get_generation_config().get("eos_token_id") == ends
+    tokenizers_end, params = 258, SamplingParams()
+    params.update_from_generation_config(model_config.try_get_generation_config(), tokenizers_end)
+    assert params.all_stop_token_ids == {tokenizers_end, *(ends or ())}
+
+
+@engine
+@full
+def test_a_retrofit_stops_on_its_tokenizers_end_token(tmp_path):
+    write("retrofit-llama", tmp_path)
+    assert run_engine(tmp_path, unequal_prompts(3), probe=finish_reason).probed == ("stop", [256])
+
+
+def finish_reason(llm):
+    """`min_tokens` masks every end token, which fails for one beyond the vocabulary."""
+    params = SamplingParams(min_tokens=1, max_tokens=9, logit_bias={256: 100}, temperature=0)
+    (output,) = llm.generate("Hi", params)[0].outputs
+    return output.finish_reason, list(output.token_ids[1:])
+
+
+@engine
+@full
+@pytest.mark.cpu
+def test_ranks_that_do_not_divide_the_vocabulary(tmp_path):
+    sizes = {"n_embd": 192, "n_heads": 3, "num_key_value_heads": 3, "intermediate_size": 384}
+    model, requests = write("huginn", tmp_path, **sizes), unequal_prompts(30)
+    run = run_engine(tmp_path, requests, tensor_parallel_size=3, **SHORT)
+    assert_match(run.answers, raven.answer(*model, requests), goldens.BF16_LIMIT)
+
+
+@pytest.mark.parametrize("owner", ["attn", "attn.Wqkv"])
+def test_every_visit_has_the_checkpoints_cache_scales(owner, tmp_path):
+    write("huginn", tmp_path)
+    q.quantize_folder(tmp_path, {"Wqkv": q.nvfp4("modelopt")}, q.modelopt_config(ignore=PLAIN))
+    layers = ("prelude.0", "core_block.0", "core_block.1", "coda.0")
+    scales = {
+        f"transformer.{layer}.{owner}.{kind}_scale": torch.tensor(0.25 * (1 + index))
+        for index, layer in enumerate(layers)
+        for kind in "kv"
+    }
+    q.replace_tensors(tmp_path, oracle.read_tensors(tmp_path) | scales)
+    visits = load_model(tmp_path, kv_cache_dtype="fp8", **SHORT).transformer.layers
+    assert [visit.attn.attn._v_scale_float for visit in visits] == [0.25, *[0.5, 0.75] * 4, 1]
+
+
+@pytest.mark.parametrize("scaling", [None, {"rope_type": "linear", "factor": 2.0}])
+def test_another_rope_scaling_keeps_the_stored_theta(scaling, tmp_path):
+    write("retrofit-llama", tmp_path)
+    config = engine_config(tmp_path, hf_overrides={"rope_scaling": scaling}).model_config.hf_config
+    assert config.rope_parameters == {"rope_theta": 5e5} | (scaling or {"rope_type": "default"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"tensor_parallel_size": 3}, "its MLP has 256 values"),
+        ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "does not split it"),
+    ],
+)
+def test_refused_flags(flags, message, tmp_path):
+    write("huginn", tmp_path, n_embd=192, n_heads=3, num_key_value_heads=3)
+    with pytest.raises(ValueError, match=message):
+        engine_config(tmp_path, **flags, **SHORT)
 
 
 def test_overrides_keep_the_rest_of_the_stored_config(tmp_path):
@@ -144,6 +207,11 @@ def test_overrides_keep_the_rest_of_the_stored_config(tmp_path):
         ({"mean_recurrence": 0}, "mean_recurrence is 0. Set it to an integer from 1 to 511"),
         ({"mean_recurence": 8}, "Did you mean 'mean_recurrence'"),
         ({"init_values": {"std": -1}}, "init_values.std is -1"),
+        ({"init_values": {"sdt": 0}}, "unknown key 'sdt' .* Did you mean 'std'"),
+        ({"num_steps": 8}, "num_steps is 8. Set mean_recurrence instead"),
+        ({"init_scale": 0}, "init_scale is 0. Set init_values.std instead"),
+        ({"exit_threshold": "auto"}, "every token runs all passes"),
+        ({"rope_theta": 1e4}, "Huginn reads rope_base"),
         ({"init_values": 0}, "init_values is 0. Set it to a JSON object"),
         ({"injection_type": "add"}, "injection_type is 'add'. .* only with 'linear'"),
         ({"cache_lookup_strategy": "compress-s4"}, "cache_lookup_strategy is 'compress-s4'"),

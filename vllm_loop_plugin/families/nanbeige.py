@@ -7,6 +7,7 @@ from torch import nn
 from transformers import LlamaConfig, PreTrainedConfig
 from typing_extensions import override
 
+from vllm_loop_plugin.base.compat import ModelConfig
 from vllm_loop_plugin.base.validation import StrictModel, refuse_options
 from vllm_loop_plugin.loop.between import NormBetweenPasses
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
@@ -68,8 +69,14 @@ class Nanbeige(Family):
         self.name_class(config, ARCHITECTURE)
         off = dict.fromkeys(_NOT_BUILT, False) | {"num_physical_layers": config.num_hidden_layers}
         refuse_options(self.title, config, off)
-        depth = Depth.of(config)
-        if depth.num_loops not in (depth.passes, stored.get("num_loops", 1)):
+        Depth.of(config)
+
+    @override
+    def select(self, model_config: ModelConfig) -> None:
+        super().select(model_config)
+        depth, overrides = Depth.of(model_config.hf_config), model_config.hf_overrides
+        is_asked_for = isinstance(overrides, dict) and "num_loops" in overrides
+        if is_asked_for and depth.num_loops != depth.passes:
             raise ValueError(
                 f"num_loops is {depth.num_loops}, but loop_loss_weights outranks it and asks for "
                 f'{depth.passes} passes. Add "loop_loss_weights": [] to --hf-overrides.'

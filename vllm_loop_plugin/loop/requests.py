@@ -15,7 +15,8 @@ def _refuse(keys: Iterable[object], model_config: Any) -> None:
     from vllm.exceptions import VLLMValidationError
 
     for key in map(str, keys):
-        settings = {*_GENERAL_SETTINGS}.union(*(family.settings for family in REGISTERED.values()))
+        family = REGISTERED.get(model_config.architecture)
+        settings = {*_GENERAL_SETTINGS, *(family.settings if family else ())}
         is_setting = key.lower().startswith("loop") or closest(key.lower(), settings, 0.85)
         if is_setting and is_ours(model_config):
             raise VLLMValidationError(

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from enum import StrEnum
 from typing import Any
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from transformers import PreTrainedConfig
 
 from vllm_loop_plugin.base.validation import StrictModel, invalid
@@ -17,7 +17,7 @@ _COUNT = "a number of layers"
 class RavenConfig(PreTrainedConfig):
     model_type = "huginn_raven"
     # Only a retrofit has these. transformers reads RoPE's keys for a class that declares them.
-    max_position_embeddings: int | None = None
+    max_position_embeddings: int = 0  # then `block_size` counts
     rope_parameters: dict[str, Any] | None = None
     default_theta = None
 
@@ -37,10 +37,10 @@ class Kind(StrEnum):
 
 
 class InitValues(StrictModel):
-    model_config = ConfigDict(extra="ignore")  # the others served training
-
     std: float = Field(ge=0, description="the initial state's deviation, a number from 0 on")
     embed_scale: PositiveFloat
+    embedding: float | None = None  # these two served training
+    out_proj: float | None = None
 
 
 class Sizes(StrictModel):
@@ -80,7 +80,7 @@ class Sizes(StrictModel):
         return Plan(coda.stop, tuple(filter(None, (prelude, *[core] * self.mean_recurrence, coda))))
 
 
-def add_vllms_keys(config: PreTrainedConfig, kind: Kind) -> None:
+def add_vllms_keys(config: PreTrainedConfig, kind: Kind, stored: dict[str, Any]) -> None:
     """Gives the config the names by which vLLM sizes caches and contexts."""
     sizes = Sizes.of_attributes(config)
     kv_heads = getattr(config, "num_key_value_heads", None) or sizes.n_heads
@@ -96,24 +96,31 @@ def add_vllms_keys(config: PreTrainedConfig, kind: Kind) -> None:
             "head_dim": getattr(config, "head_dim", None) or sizes.n_embd // sizes.n_heads,
             "num_hidden_layers": sizes.plan().num_stored,
             "max_position_embeddings": config.max_position_embeddings or sizes.block_size,
-            "rope_parameters": _rope_parameters(config, kind, sizes),
+            "rope_parameters": _rope_parameters(config, kind, stored),
             "tie_word_embeddings": sizes.tie_embeddings
             and getattr(config, "tie_word_embeddings", True),
         }
     )
 
 
-def _rope_parameters(config: PreTrainedConfig, kind: Kind, sizes: Sizes) -> dict[str, Any]:
+def _rope_parameters(
+    config: PreTrainedConfig, kind: Kind, stored: dict[str, Any]
+) -> dict[str, Any]:
     """Huginn reads `rope_base`. A retrofit has that key too, but reads its base model's."""
-    given = config.rope_parameters or {}
+    given = {"rope_type": "default"} | (config.rope_parameters or {})
+    # An override replaces `rope_parameters` whole, and transformers has moved the theta there.
+    places = (vars(config), given, stored, stored.get("rope_parameters") or {})
+    theta = next(filter(None, (place.get("rope_theta") for place in places)), None)
     if kind is Kind.HUGINN:
-        if given.get("rope_type", "default") != "default":
+        base = Sizes.of_attributes(config).rope_base
+        if given["rope_type"] != "default":
             raise invalid("rope_scaling", given, "Huginn has no scaling of RoPE. Remove it.")
-        return {"rope_type": "default", "rope_theta": sizes.rope_base}
-    theta = getattr(config, "rope_theta", None) or given.get("rope_theta")
-    if theta is None:
+        if theta not in (None, base):
+            raise invalid("rope_theta", theta, "Huginn reads rope_base. Set that instead.")
+        theta = base
+    elif theta is None:
         raise invalid("rope_theta", theta, "Set it to that of the model that was retrofitted.")
-    return {"rope_type": "default"} | given | {"rope_theta": theta}
+    return given | {"rope_theta": theta}
 
 
 def default_init_values(hidden_size: int) -> dict[str, float]:

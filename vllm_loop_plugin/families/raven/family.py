@@ -7,7 +7,7 @@ from typing_extensions import override
 
 from vllm_loop_plugin.base import compat, patches
 from vllm_loop_plugin.base.compat import ModelConfig, VllmConfig
-from vllm_loop_plugin.base.validation import json_object, refuse_flags, refuse_options
+from vllm_loop_plugin.base.validation import invalid, json_object, refuse_flags, refuse_options
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.families.raven import ARCHITECTURE
 from vllm_loop_plugin.families.raven.config import (
@@ -22,7 +22,7 @@ from vllm_loop_plugin.loop.config_json import with_stored_keys
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
 from vllm_loop_plugin.loop.plan import Plan
 
-# As in all published checkpoints. The last two are options of the publisher's `generate`.
+# As in all published checkpoints.
 _ONLY_VALUES = {
     "bias": False,
     "injection_type": "linear",
@@ -31,7 +31,14 @@ _ONLY_VALUES = {
     "mlp_class_name": "GatedMLP",
     "nonlin_name": "SiLU",
     "test_time_noise": 0,
-    "cache_lookup_strategy": "full",
+}
+_ALL_PASSES = "Here every token runs all passes, each with its own cache. Remove it."
+# Arguments of the publisher's `forward` and `generate`, which users may take for config keys.
+_CALL_ARGUMENTS = {
+    "num_steps": "Set mean_recurrence instead.",
+    "init_scale": "Set init_values.std instead.",
+    **dict.fromkeys(("continuous_compute", "criterion", "exit_threshold"), _ALL_PASSES),
+    "cache_lookup_strategy": _ALL_PASSES,
 }
 _HUGINNS_END_TOKENS = (65505, 65508)
 
@@ -40,7 +47,11 @@ class Raven(Family):
     title = "Huginn"
     architectures = {ARCHITECTURE: UpstreamModel("LlamaForCausalLM")}
     config_class = RavenConfig
-    settings = {"mean_recurrence": (), "init_values": tuple(InitValues.model_fields)}
+    settings = {
+        "mean_recurrence": (),
+        "init_values": ("std", "embed_scale"),
+        **dict.fromkeys(_CALL_ARGUMENTS, ()),
+    }
 
     @override
     def model_class(self, architecture: str) -> str:
@@ -58,9 +69,16 @@ class Raven(Family):
     def complete_config(self, config: PreTrainedConfig, stored: dict[str, Any]) -> None:
         self.name_class(config, ARCHITECTURE)
         refuse_options(self.title, config, _ONLY_VALUES)
-        add_vllms_keys(config, Kind(config.layer_kind))
+        for key, remedy in _CALL_ARGUMENTS.items():
+            if (
+                (value := getattr(config, key, None)) is not None
+                and value is not False
+                and value != "full"
+            ):
+                raise invalid(key, value, remedy)
+        add_vllms_keys(config, Kind(config.layer_kind), stored)
         given = json_object("init_values", getattr(config, "init_values", {}))
-        values = with_stored_keys(given, stored.get("init_values"), InitValues.model_fields)
+        values = with_stored_keys(given, stored.get("init_values"), self.settings["init_values"])
         config.init_values = default_init_values(config.hidden_size) | values
         InitValues.parse("init_values", config.init_values)
 
@@ -78,7 +96,25 @@ class Raven(Family):
             "each token's id seeds its initial state. Remove the flag, or start from zeros with "
             """--hf-overrides '{"init_values": {"std": 0}}'."""
         )
-        refuse_flags("this model", [(needs_ids, "--enable-prompt-embeds", remedy)])
+        ranks, inner = (
+            vllm_config.parallel_config.tensor_parallel_size,
+            model.hf_config.intermediate_size,
+        )
+        needs_compiler = compilation.cudagraph_mode == CUDAGraphMode.PIECEWISE
+        flags = [
+            (needs_ids, "--enable-prompt-embeds", remedy),
+            (
+                inner % ranks,
+                f"--tensor-parallel-size {ranks}",
+                f"its MLP has {inner} values. Use a size that divides that and the heads.",
+            ),
+            (
+                needs_compiler,
+                "cudagraph_mode PIECEWISE",
+                "torch.compile does not split it. Use FULL, or remove the setting.",
+            ),
+        ]
+        refuse_flags("this model", flags)
         # torch.compile would trace each of over a hundred visits.
         if compat.is_unset(compilation.mode):
             compilation.mode = CompilationMode.NONE

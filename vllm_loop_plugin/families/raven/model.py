@@ -1,5 +1,7 @@
 """The model class. No decoder of vLLM's hands the prelude's output to later layers."""
 
+import math
+import re
 from typing import Any
 
 import torch
@@ -21,6 +23,13 @@ from vllm_loop_plugin.families.raven.initial_state import initial_state
 from vllm_loop_plugin.families.raven.layers import RavenLayer, linear_options
 from vllm_loop_plugin.loop.model import LoopedModel
 
+_CACHE_SCALE = re.compile(r"\.attn\.(?:Wqkv\.)?([qkv]_scale)$")
+
+
+def _padding(vllm_config: VllmConfig) -> dict[str, int]:
+    """Huginn's heads allow 5 ranks, which do not divide vLLM's usual multiple of 64."""
+    return {"padding_size": math.lcm(64, vllm_config.parallel_config.tensor_parallel_size)}
+
 
 class RavenDecoder(nn.Module):
     """`layers` are the three parts' layers in turn. The loop makes them the plan's visits."""
@@ -31,7 +40,7 @@ class RavenDecoder(nn.Module):
         self._sizes, self._kind = Sizes.of_attributes(config), config.layer_kind
         self._init = InitValues.parse("init_values", config.init_values)
         hidden, parts = config.n_embd, self._sizes.parts
-        self.wte = VocabParallelEmbedding(config.vocab_size, hidden)
+        self.wte = VocabParallelEmbedding(config.vocab_size, hidden, **_padding(vllm_config))
         self.adapter = ReplicatedLinear(
             2 * hidden, hidden, **linear_options(vllm_config, f"{prefix}.adapter")
         )
@@ -83,6 +92,7 @@ class _Raven(nn.Module, SupportsLoRA, SupportsQuant):
             config.n_embd,
             quant_config=vllm_config.quant_config,
             prefix=maybe_prefix(prefix, "lm_head"),
+            **_padding(vllm_config),
         )
         if config.tie_word_embeddings:
             self.lm_head = self.lm_head.tie_weights(self.transformer.wte)
@@ -105,7 +115,12 @@ class _Raven(nn.Module, SupportsLoRA, SupportsQuant):
         return self.logits_processor(self.lm_head, hidden_states)
 
     def load_weights(self, weights: Weights) -> set[str]:
-        learnt = (item for item in weights if item[0] != "freqs_cis")  # Huginn's rotary table
+        # vLLM would take this `attn` for its own attention layer, and lose the cache scales.
+        learnt = (
+            (_CACHE_SCALE.sub(r".attn.attn.\1", name), tensor)
+            for name, tensor in weights
+            if name != "freqs_cis"  # Huginn's rotary table
+        )
         return AutoWeightsLoader(self).load_weights(learnt)
 
 
