@@ -124,6 +124,10 @@ class Checkpoint:
             set(self.weight_files([SAFETENSORS])) - set(self.weight_files([MISTRAL]))
         )
 
+    def tensor_names(self) -> list[str]:
+        """Unlike `tensors`, this also lists Mistral's files, and pickles that are on disk."""
+        return list(self.tensors or self.headers(self.weight_files()))
+
     def tensors_in(self, files: Iterable[str]) -> dict[str, str]:
         return {name: file for file in sorted(files) for name in self._header(file)}
 

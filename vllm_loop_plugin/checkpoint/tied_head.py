@@ -35,7 +35,7 @@ def untie_stored_head(model_config: ModelConfig) -> None:
     if not claims_a_tie(model_config):
         return
     try:
-        names = list(stored.tensors or stored.headers(stored.weight_files()))
+        names = stored.tensor_names()
     except ValueError:
         return  # The load will fail on a damaged file, and `--load-format dummy` reads none.
     if any(map(_HEAD.fullmatch, names)):

@@ -124,8 +124,7 @@ class Raven(Family):
 
 def _kind_of(model_config: ModelConfig) -> Kind:
     """If no tensors can be listed, this is a guess, and the load refuses a wrong one."""
-    stored = Checkpoint.of(model_config)
-    if names := stored.tensors or stored.headers(stored.weight_files()):
+    if names := Checkpoint.of(model_config).tensor_names():
         return Kind.of_tensors(names)
     config = model_config.hf_config
     guess = Kind.HUGINN if getattr(config, "qk_bias", True) else Kind.LLAMA
