@@ -86,7 +86,8 @@ class Engine:
         )
         return float((got - expected).std() / expected.std())
 
-    def decode_ms(self, batch: int, tokens: int = 100) -> float:
+    def decode_ms(self, batch: int) -> float:
+        tokens = 100
         long, short = (self._seconds(batch, DECODE_PROMPT_TOKENS, 5 + n) for n in (tokens, 0))
         return 1000 * (long - short) / tokens
 

@@ -96,7 +96,7 @@ def add_vllms_keys(config: PreTrainedConfig, kind: Kind, stored: dict[str, Any])
             "head_dim": getattr(config, "head_dim", None) or sizes.n_embd // sizes.n_heads,
             "num_hidden_layers": sizes.plan().num_stored,
             "max_position_embeddings": config.max_position_embeddings or sizes.block_size,
-            "rope_parameters": _rope_parameters(config, kind, stored),
+            "rope_parameters": _rope_parameters(config, kind, stored, sizes.rope_base),
             "tie_word_embeddings": sizes.tie_embeddings
             and getattr(config, "tie_word_embeddings", True),
         }
@@ -104,7 +104,7 @@ def add_vllms_keys(config: PreTrainedConfig, kind: Kind, stored: dict[str, Any])
 
 
 def _rope_parameters(
-    config: PreTrainedConfig, kind: Kind, stored: dict[str, Any]
+    config: PreTrainedConfig, kind: Kind, stored: dict[str, Any], rope_base: float
 ) -> dict[str, Any]:
     """Huginn reads `rope_base`. A retrofit has that key too, but reads its base model's."""
     given = {"rope_type": "default"} | (config.rope_parameters or {})
@@ -112,12 +112,11 @@ def _rope_parameters(
     places = (vars(config), given, stored, stored.get("rope_parameters") or {})
     theta = next(filter(None, (place.get("rope_theta") for place in places)), None)
     if kind is Kind.HUGINN:
-        base = Sizes.of_attributes(config).rope_base
         if given["rope_type"] != "default":
             raise invalid("rope_scaling", given, "Huginn has no scaling of RoPE. Remove it.")
-        if theta not in (None, base):
+        if theta not in (None, rope_base):
             raise invalid("rope_theta", theta, "Huginn reads rope_base. Set that instead.")
-        theta = base
+        theta = rope_base
     elif theta is None:
         raise invalid("rope_theta", theta, "Set it to that of the model that was retrofitted.")
     return given | {"rope_theta": theta}

@@ -59,15 +59,11 @@ def _guarded(fuse: Callable[..., str | None], *arguments: Any) -> str | None:
     try:
         return fuse(*arguments)
     except _CHANGES as error:
-        return _describe(error)
-
-
-def _describe(error: Exception) -> str:
-    return f"it does not work here ({error!r})"
+        return f"it does not work here ({error!r})"
 
 
 def _large_16_bit_layers(*models: nn.Module) -> list[Any]:
-    """DeltaNet's own kernel applies its two small ones."""
+    """Leaves out `conv1d` and `in_proj_ba`, which the fused DeltaNet kernel computes itself."""
     layers = unquantized.unquantized_layers(*models)
     return [layer for layer in layers if not layer.prefix.endswith(("conv1d", "in_proj_ba"))]
 
@@ -113,13 +109,14 @@ def _fuse_mixers(mixers: list[Any], class_name: str, vllm_config: VllmConfig) ->
         return "decoding runs in piecewise CUDA graphs"
     if why_not := _why_not_subclass(first, fused):
         return why_not
-    try:
+
+    def try_fused() -> str | None:
         for mixer in mixers:
             mixer.__class__, mixer.most_tokens = fused, 1 + vllm_config.num_speculative_tokens
         reasons = (mixer.why_not(vllm_config) for mixer in mixers)
-        why_not = next(filter(None, reasons), None) or find_fault(first, vllm_config)
-    except _CHANGES as error:
-        why_not = _describe(error)
+        return next(filter(None, reasons), None) or find_fault(first, vllm_config)
+
+    why_not = _guarded(try_fused)
     for mixer in mixers if why_not else ():
         mixer.__class__ = fused.__base__
     return why_not

@@ -84,7 +84,13 @@ class FusedAttention(Qwen3NextAttention):
         slots = torch.arange(page - 1, length, device=self.q_norm.weight.device)
         ints = slots.int().new_tensor
         metadata = FlashAttentionMetadata(
-            *(tokens, tokens, ints([0, tokens]), length, ints([length]), ints([[0, 1]]), slots)
+            num_actual_tokens=tokens,
+            max_query_len=tokens,
+            query_start_loc=ints([0, tokens]),
+            max_seq_len=length,
+            seq_lens=ints([length]),
+            block_table=ints([[0, 1]]),
+            slot_mapping=slots,
         )
         cache = draw(2, page, self.num_kv_heads, 2 * HEAD_SIZE).transpose(1, 2)
         positions = torch.stack([slots, slots // 2, slots // 3]) if any(self._sections()) else slots

@@ -101,17 +101,29 @@ class FusedDeltaNet(QwenGatedDeltaNetAttention):
         tokens, device = self.most_tokens, self.A_log.device
         slots = torch.arange(1, 1 + tokens, dtype=torch.int32, device=device)
         starts = slots.new_tensor([0, tokens])
+        counts = {"num_prefills": 0, "num_prefill_tokens": 0, "num_actual_tokens": tokens}
         if tokens > 1:
             metadata = GDNAttentionMetadata(
-                *(0, 0, 0, 0, 1, tokens, tokens),
+                **counts,
+                num_decodes=0,
+                num_decode_tokens=0,
+                num_spec_decodes=1,
+                num_spec_decode_tokens=tokens,
                 spec_query_start_loc=starts,
                 spec_state_indices_tensor=slots[None],
                 spec_sequence_masks=slots[:1] > 0,
                 num_accepted_tokens=slots.new_tensor([tokens - 1]),
             )
         else:
-            indices = {"non_spec_query_start_loc": starts, "non_spec_state_indices_tensor": slots}
-            metadata = GDNAttentionMetadata(0, 0, 1, 1, 0, 0, 1, **indices)
+            metadata = GDNAttentionMetadata(
+                **counts,
+                num_decodes=1,
+                num_decode_tokens=1,
+                num_spec_decodes=0,
+                num_spec_decode_tokens=0,
+                non_spec_query_start_loc=starts,
+                non_spec_state_indices_tensor=slots,
+            )
         past, states = (draw(1 + tokens, *shape) for shape in self.get_state_shape())
         inputs = (draw(tokens, self.hidden_size),)
         return Trial(self, self.prefix, metadata, (past, states.float()), inputs)

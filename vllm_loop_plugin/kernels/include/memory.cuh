@@ -40,15 +40,10 @@ __device__ __forceinline__ void prefetch(const void* from, int bytes, int share 
   }
 }
 
-// The same by one thread, which hands its share to Hopper's copy engine. `from` and `bytes` are
-// multiples of 16.
-__device__ __forceinline__ void prefetch_in_bulk(const void* from, int bytes, int share = 0,
-                                                 int shares = 1) {
-  const int each = ceiling(bytes, 128 * shares) * 128, own = min(each, bytes - share * each);
-  if (!HAS_CLUSTERS || own <= 0) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                   static_cast<const char*>(from) + share * each),
-               "r"(own));
+// One thread prefetches a whole range by Hopper's TMA. `from` and `bytes` are multiples of 16.
+__device__ __forceinline__ void prefetch_in_bulk(const void* from, int bytes) {
+  if (!HAS_CLUSTERS) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 // Four 8 x 8 matrices of 16-bit values from shared memory. Each lane names one row.
