@@ -1,4 +1,4 @@
-"""Gives MTP a 4-bit copy of the LM head by default: a draft token is mostly the head's reading.
+"""Gives MTP a 4-bit copy of the LM head by default, since reading the head dominates a draft step.
 
 The target verifies with its own head, so the copy can only change how many drafts are accepted.
 """

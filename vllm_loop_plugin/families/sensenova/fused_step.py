@@ -11,7 +11,7 @@ from vllm.forward_context import get_forward_context, set_forward_context
 
 from vllm_loop_plugin.base.contracts import agrees
 
-MOST_REQUESTS = 16  # beyond this, memory bounds vLLM's kernels too, and they are as fast
+MOST_REQUESTS = 16  # beyond this, vLLM's DeltaNet kernels are as fast: memory bounds both
 _TOLERANCE = 0.1  # FP8 inputs stay below it; another layout or formula misses by far more
 
 
