@@ -12,6 +12,7 @@ from vllm_loop_plugin.base.validation import StrictModel, refuse_options
 from vllm_loop_plugin.loop.between import NormBetweenPasses
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
 from vllm_loop_plugin.loop.plan import Plan, check_passes
+from vllm_loop_plugin.loop.reference import NormedPasses
 
 ARCHITECTURE = "NanbeigeForCausalLM"
 # The publisher's code has these too. Each changes the computation, and no checkpoint uses one.
@@ -62,6 +63,7 @@ class Nanbeige(Family):
     architectures = {ARCHITECTURE: UpstreamModel("LlamaForCausalLM")}
     mixins = (NanbeigeModel,)
     config_class = NanbeigeConfig
+    reference_type = "llama"
     settings = dict.fromkeys((*Depth.model_fields, *_NOT_BUILT), ())
 
     @override
@@ -86,3 +88,7 @@ class Nanbeige(Family):
     def plan(self, config: PreTrainedConfig) -> Plan:
         depth, layers = Depth.of(config), range(config.num_hidden_layers)
         return Plan(len(layers), (layers,) * depth.passes, not depth.skip_loop_final_norm)
+
+    @override
+    def reference(self, config: PreTrainedConfig) -> NormedPasses:
+        return NormedPasses(config, self.plan(config))

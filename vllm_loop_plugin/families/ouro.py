@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from vllm_loop_plugin.base.compat import Mixin, VllmConfig
 from vllm_loop_plugin.base.validation import StrictModel
+from vllm_loop_plugin.families.ouro_reference import OuroReference
 from vllm_loop_plugin.loop.between import NormBetweenPasses
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
 from vllm_loop_plugin.loop.plan import Between, Plan, check_passes
@@ -120,6 +121,7 @@ class Ouro(Family):
     architectures = {ARCHITECTURE: UpstreamModel("LlamaForCausalLM")}
     mixins = (OuroModel,)
     config_class = OuroConfig
+    reference_type = "qwen2"
     settings = dict.fromkeys(Depth.model_fields, ())
 
     @override
@@ -133,3 +135,7 @@ class Ouro(Family):
         # No token reads the passes after a fixed exit, so they need not run.
         passes = depth.fixed_passes or depth.total_ut_steps
         return Plan(len(layers), (layers,) * passes, runs_between_passes=True)
+
+    @override
+    def reference(self, config: PreTrainedConfig) -> OuroReference:
+        return OuroReference(config, self.plan(config), Depth.of(config).gate_threshold)

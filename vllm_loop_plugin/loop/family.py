@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
 from transformers import PreTrainedConfig
 from typing_extensions import override
 
@@ -14,8 +13,10 @@ from vllm_loop_plugin.base.compat import ModelConfig, VllmConfig
 from vllm_loop_plugin.base.contracts import BrokenContractError
 from vllm_loop_plugin.base.feature import Feature
 from vllm_loop_plugin.base.validation import invalid, short_repr
+from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.loop.config_json import read_config_json
 from vllm_loop_plugin.loop.plan import PLAN_KEYS, Plan
+from vllm_loop_plugin.loop.reference import Reference
 
 # The family of each looped architecture that is registered in this process.
 REGISTERED: dict[str, "Family"] = {}
@@ -50,7 +51,7 @@ class Family(Feature):
     mixins: tuple[type, ...] = ()
     # For a `model_type` that transformers lacks. It replaces the checkpoint's remote code.
     config_class: type[PreTrainedConfig] | None = None
-    # The `model_type` in transformers whose layers `quantize` runs for `config_class`, if any.
+    # The `model_type` in transformers that `reference` builds on. `quantize` needs it.
     reference_type: str | None = None
     # The config's keys that shape the loop, each with its inner keys, to catch misspellings.
     settings: Mapping[str, tuple[str, ...]] = {"loop_settings": PLAN_KEYS}
@@ -66,6 +67,9 @@ class Family(Feature):
         """Whether a config is this family's. It need not be valid."""
         is_own_type = self.config_class and config.model_type == self.config_class.model_type
         return bool(is_own_type or self.architectures.keys() & set(config.architectures or ()))
+
+    def read_checkpoint(self, config: PreTrainedConfig, checkpoint: Checkpoint) -> None:
+        """Notes in the config what only the tensors tell. It runs before `complete_config`."""
 
     @abstractmethod
     def complete_config(self, config: PreTrainedConfig, stored: dict[str, Any]) -> None:
@@ -88,9 +92,9 @@ class Family(Feature):
     def configure_engine(self, vllm_config: VllmConfig) -> None:
         """Adjusts the engine's config, and that of its draft, before any worker starts."""
 
-    def reference_layer(self, config: PreTrainedConfig, layer: nn.Module, index: int) -> Any:
-        """Turns a layer of transformers' `reference_type` into this family's stored layer."""
-        return layer
+    def reference(self, config: PreTrainedConfig) -> Reference:
+        """The model in plain PyTorch, on which `quantize` calibrates."""
+        return Reference(config, self.plan(config))
 
     def details(self, config: PreTrainedConfig) -> dict[str, Any]:
         """Further fields for the report of `inspect`."""
@@ -144,6 +148,7 @@ class Family(Feature):
         if model_config.runner == "draft":
             self.complete_draft_config(config)
         else:
+            self.read_checkpoint(config, Checkpoint.of(model_config))
             self.complete_config(config, read_config_json(model_config))
 
     @override

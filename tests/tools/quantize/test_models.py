@@ -10,10 +10,11 @@ from tests.support import DEVICE, families, goldens, oracle
 from tests.support import quantize as q
 from tests.support import quantizer as tools
 from tests.support.requests import FP32_LIMIT, distance
-from vllm_loop_plugin.tools.quantize.architecture import MODEL_TYPES, Architecture
+from vllm_loop_plugin.tools.quantize.architecture import ORDINARY_TYPES, Architecture
 from vllm_loop_plugin.tools.quantize.calibration.documents import built_in
 from vllm_loop_plugin.tools.quantize.calibration.windows import load_tokenizer, make_windows
 from vllm_loop_plugin.tools.quantize.decoder import Decoder
+from vllm_loop_plugin.tools.quantize.inventory import use_published_names
 from vllm_loop_plugin.tools.quantize.source import Source
 from vllm_loop_plugin.tools.quantize.statistics import calibrated_layers
 
@@ -22,8 +23,10 @@ SLICES = {"slices": [[0, 3], [1, 3], [4, 6], [0, 1]]}  # layer 3 is skipped
 
 
 def open_decoder(folder):
-    source, device = Source(str(folder)), torch.device(DEVICE)
-    return Decoder(source, Architecture.parse(source.config), device)
+    source = Source(str(folder))
+    architecture = Architecture.of(source)
+    use_published_names(source, architecture)
+    return Decoder(source, architecture, torch.device(DEVICE))
 
 
 @torch.no_grad()
@@ -32,15 +35,15 @@ def log_probs(model, tokens=TOKENS):
 
 
 @torch.no_grad()
-def layer_by_layer(folder):
+def layer_by_layer(folder, tokens=TOKENS):
     decoder = open_decoder(folder)
-    states = decoder.embed(TOKENS)
-    for index in decoder.plan.visits:
-        decoder.run(decoder.layer(index), index, states)
-    return decoder.logits(torch.cat(states).flatten(0, 1)).log_softmax(-1).cpu()
+    states = decoder.embed(tokens)
+    for visit in decoder.visits:
+        decoder.run(decoder.layer(visit.layer), visit, states)
+    return decoder.logits(decoder.outputs(states)).log_softmax(-1).cpu()
 
 
-@pytest.mark.parametrize("family", [name for name in MODEL_TYPES if name != "sensenova_loop"])
+@pytest.mark.parametrize("family", ORDINARY_TYPES)
 def test_a_layer_at_a_time_gives_the_whole_models_output(family, tmp_path):
     model = tools.write_model(family, tmp_path)
     # These scale their embedding in the stored dtype, as they do when served.
@@ -80,7 +83,9 @@ def inputs_by_visit(model, layers):
 
 @torch.no_grad()
 def assert_statistics(folder, inputs_by_stored_layer):
-    for index, _, inputs in calibrated_layers(open_decoder(folder), TOKENS, lambda: None):
+    for index, _, inputs in calibrated_layers(
+        open_decoder(folder), TOKENS, lambda *_: lambda: None
+    ):
         visits = inputs_by_stored_layer[index]
         assert sorted(name for each in inputs for name in each.consumers) == sorted(visits[0])
         for each in inputs:

@@ -21,6 +21,7 @@ from vllm_loop_plugin.families.raven.config import (
 from vllm_loop_plugin.loop.config_json import with_stored_keys
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
 from vllm_loop_plugin.loop.plan import Plan
+from vllm_loop_plugin.loop.reference import Reference
 
 # As in all published checkpoints.
 _ONLY_VALUES = {
@@ -47,6 +48,7 @@ class Raven(Family):
     title = "Huginn"
     architectures = {ARCHITECTURE: UpstreamModel("LlamaForCausalLM")}
     config_class = RavenConfig
+    reference_type = "llama"
     settings = {
         "mean_recurrence": (),
         "init_values": ("std", "embed_scale"),
@@ -59,11 +61,13 @@ class Raven(Family):
 
     @override
     def select(self, model_config: ModelConfig) -> None:
-        config = model_config.hf_config
-        config.layer_kind = _kind_of(model_config).value
         super().select(model_config)
-        if config.layer_kind != Kind.HUGINN:
+        if model_config.hf_config.layer_kind != Kind.HUGINN:
             _stop_on_the_tokenizers_end_token()
+
+    @override
+    def read_checkpoint(self, config: PreTrainedConfig, checkpoint: Checkpoint) -> None:
+        config.layer_kind = _kind_of(config, checkpoint).value
 
     @override
     def complete_config(self, config: PreTrainedConfig, stored: dict[str, Any]) -> None:
@@ -85,6 +89,12 @@ class Raven(Family):
     @override
     def plan(self, config: PreTrainedConfig) -> Plan:
         return Sizes.of_attributes(config).plan()
+
+    @override
+    def reference(self, config: PreTrainedConfig) -> Reference:
+        from vllm_loop_plugin.families.raven.reference import RavenReference
+
+        return RavenReference(config, self.plan(config))
 
     @override
     def configure_engine(self, vllm_config: VllmConfig) -> None:
@@ -122,11 +132,10 @@ class Raven(Family):
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
 
-def _kind_of(model_config: ModelConfig) -> Kind:
+def _kind_of(config: PreTrainedConfig, checkpoint: Checkpoint) -> Kind:
     """If no tensors can be listed, this is a guess, and the load refuses a wrong one."""
-    if names := Checkpoint.of(model_config).tensor_names():
+    if names := checkpoint.tensor_names():
         return Kind.of_tensors(names)
-    config = model_config.hf_config
     guess = Kind.HUGINN if getattr(config, "qk_bias", True) else Kind.LLAMA
     return Kind(getattr(config, "layer_kind", guess))
 

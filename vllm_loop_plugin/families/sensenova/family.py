@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from torch import nn
 from transformers import PreTrainedConfig
 from typing_extensions import override
 
@@ -24,6 +23,7 @@ from vllm_loop_plugin.families.sensenova.drafts import prepare_draft
 from vllm_loop_plugin.loop import LOOPED
 from vllm_loop_plugin.loop.config_json import read_config_json, with_stored_keys
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
+from vllm_loop_plugin.loop.reference import Reference
 from vllm_loop_plugin.quantization.exclusions import exclude_unquantized_layers, quant_method
 
 logger = compat.get_logger(__name__)
@@ -106,11 +106,10 @@ class SenseNova(Family):
             prepare_draft(vllm_config, self.plan(config))
 
     @override
-    def reference_layer(self, config: PreTrainedConfig, layer: nn.Module, index: int) -> Any:
-        from vllm_loop_plugin.families.sensenova.reference_layer import RoutedLayer
+    def reference(self, config: PreTrainedConfig) -> Reference:
+        from vllm_loop_plugin.families.sensenova.reference_layer import SenseNovaReference
 
-        routers = RouterSettings.of(config)
-        return RoutedLayer(layer, index, routers) if routers and index in routers.layers else layer
+        return SenseNovaReference(config, self.plan(config))
 
     @override
     def details(self, config: PreTrainedConfig) -> dict[str, Any]:

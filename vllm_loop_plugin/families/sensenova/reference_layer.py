@@ -3,9 +3,11 @@
 from typing import Any
 
 from torch import Tensor, nn
+from typing_extensions import override
 
 from vllm_loop_plugin.families.sensenova.config import RouterSettings
 from vllm_loop_plugin.families.sensenova.kernels.routing import reference
+from vllm_loop_plugin.loop.reference import Reference
 
 
 class Router(nn.Module):
@@ -50,3 +52,10 @@ class RoutedLayer(nn.Module):
         state = self.mhc_attn(state, self.input_layernorm, mix_tokens)
         state = self.mhc_ffn(state, self.post_attention_layernorm, self.mlp)
         return state.mean(2) if self.collapses else state
+
+
+class SenseNovaReference(Reference):
+    @override
+    def stored_layer(self, layer: Any, index: int) -> nn.Module:
+        routers = RouterSettings.of(self.config)
+        return RoutedLayer(layer, index, routers) if routers and index in routers.layers else layer

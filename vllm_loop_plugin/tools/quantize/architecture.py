@@ -3,22 +3,24 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 from vllm_loop_plugin import minicpm3
 from vllm_loop_plugin.base.validation import invalid, one_line
-from vllm_loop_plugin.families.ordinary import DECODERS
+from vllm_loop_plugin.checkpoint.tied_head import ties_head
 from vllm_loop_plugin.features import families, family_of
-from vllm_loop_plugin.loop.family import Family
 from vllm_loop_plugin.loop.overrides import refuse_stray_settings
 from vllm_loop_plugin.loop.plan import Plan
+from vllm_loop_plugin.loop.reference import Reference
 from vllm_loop_plugin.tools.quantize.names import NAMES_BY_MODEL_TYPE, Names
+from vllm_loop_plugin.tools.quantize.source import Source
 
 # The families that have a `model_type` of their own, and a model in transformers to calibrate on.
 _FAMILIES: dict[str, Any] = {
@@ -26,9 +28,12 @@ _FAMILIES: dict[str, Any] = {
     for family in families()
     if family.config_class and family.reference_type
 }
-# MoE models cannot be quantized to this format.
-_DENSE_DECODERS = tuple(name for name in DECODERS if not name.endswith("_moe"))
-MODEL_TYPES = (*_DENSE_DECODERS, *_FAMILIES, "granite", "olmo2", "phi3", "smollm3")
+# The dense decoders on which running one layer at a time has been tested.
+ORDINARY_TYPES = (
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text", "gemma3", "gemma3_text"),
+    *("minicpm3", "granite", "olmo2", "phi3", "smollm3"),
+)
+MODEL_TYPES = (*ORDINARY_TYPES, *_FAMILIES)
 # Other classes that vLLM serves these types with.
 _SAME_MODEL = {
     "llama": ("MistralForCausalLM", "LLaMAForCausalLM"),
@@ -39,23 +44,35 @@ _SAME_MODEL = {
 
 @dataclass(frozen=True)
 class Architecture:
-    config: PreTrainedConfig
-    plan: Plan
-    family: Family | None  # None for a model that is not looped
-    served: PreTrainedConfig  # a copy of `config`, as the family has completed it for vLLM
-    dtype: torch.dtype  # of the tensors that are written unquantized
+    config: PreTrainedConfig  # as it is stored
+    text: PreTrainedConfig  # for transformers' unlooped language model
+    reference: Reference  # what the loop adds to that model, on the meta device
+    unused_modules: tuple[str, ...]
 
     @property
-    def text(self) -> PreTrainedConfig:
-        return self.config.get_text_config()
+    def plan(self) -> Plan:
+        return self.reference.plan
 
     @property
+    def dtype(self) -> torch.dtype:
+        """Of a quantized layer's 16-bit tensors."""
+        is_half = (self.config.dtype or self.text.dtype) == torch.float16
+        return torch.float16 if is_half else torch.bfloat16
+
+    @property
+    def ties_head(self) -> bool:
+        return ties_head(self.reference.config)
+
+    @cached_property
     def names(self) -> Names:
-        return NAMES_BY_MODEL_TYPE.get(_reference_type(self.config.model_type), Names())
-
-    @property
-    def unused_modules(self) -> tuple[str, ...]:
-        return self.family.unused_modules if self.family else ()
+        names, reference = _names(self.config.model_type), self.reference
+        return replace(
+            names,
+            decoder=reference.decoder_prefix or names.decoder,
+            modules=(*names.modules, *dict(reference.named_children()), *self.unused_modules),
+            renamed=reference.stored_names,
+            computed=(*names.computed, *reference.computed_tensors),
+        )
 
     def tower_shapes(self) -> dict[str, torch.Size]:
         """The tensors of the vision tower and its projector. Empty for a text-only model."""
@@ -75,34 +92,50 @@ class Architecture:
             return AutoModelForCausalLM.from_config(text, trust_remote_code=False, **options).eval()
 
     @classmethod
-    def parse(cls, stored: dict[str, Any]) -> "Architecture":
-        model_type = stored.get("model_type")
+    def of(cls, source: Source) -> "Architecture":
+        stored, model_type = source.config, source.config.get("model_type")
         if model_type not in MODEL_TYPES:
             remedy = f"Only these can be quantized: {', '.join(MODEL_TYPES)}."
             raise invalid("config.model_type", model_type, remedy)
         config = _build_config(model_type, stored)
-        text, family, served = config.get_text_config(), family_of(config), copy.deepcopy(config)
+        text, family = config.get_text_config(), family_of(config)
         refuse_stray_settings(config, family=family)
         if family is None:
             _check_class(stored.get("architectures"), model_type)
             plan = Plan(text.num_hidden_layers, (range(text.num_hidden_layers),))
-        else:
-            family.complete_config(served, stored)
-            plan = family.plan(served)
-        dtype = torch.float16 if (config.dtype or text.dtype) == torch.float16 else torch.bfloat16
-        return cls(config, plan, family, served, dtype)
+            return cls(config, text, Reference(config, plan), ())
+        served = copy.deepcopy(config)
+        family.read_checkpoint(served, source.checkpoint)
+        family.complete_config(served, stored)
+        with torch.device("meta"):
+            reference = family.reference(served)
+        if text.model_type in _FAMILIES:
+            text = _in_transformers_terms(reference)
+        return cls(config, text, reference, family.unused_modules)
 
 
 def _reference_type(model_type: str) -> str:
     return _FAMILIES[model_type].reference_type if model_type in _FAMILIES else model_type
 
 
+def _names(model_type: str) -> Names:
+    return NAMES_BY_MODEL_TYPE.get(_reference_type(model_type), Names())
+
+
 def _class_name(model_type: str) -> str:
     """The name of the model's class in transformers."""
-    model_type = _reference_type(model_type)
-    if model_type in DECODERS:
-        return DECODERS[model_type].architecture
-    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+    has_tower, model_type = _names(model_type).towers, _reference_type(model_type)
+    if has_tower:
+        return modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]
+    return modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+
+
+def _in_transformers_terms(reference: Reference) -> PreTrainedConfig:
+    """A family's own config, as one of its `reference_type`."""
+    model_type = _reference_type(reference.config.model_type)
+    # The padding token plays no part, and a published one may lie beyond the vocabulary.
+    changes = {"model_type": model_type, "pad_token_id": None, **reference.decoder_settings()}
+    return _build_config(model_type, reference.config.to_dict() | changes)
 
 
 def _check_class(named: object, model_type: str) -> None:

@@ -40,16 +40,14 @@ def kl_divergence(
     """The mean over tokens of KL(original || quantized), in nats, with 16-bit activations."""
     original, read = decoder.embed(windows), _reader(written, decoder.device)
     quantized = list(original)
-    for index in decoder.plan.visits:
-        decoder.run(decoder.layer(index), index, original)
-        decoder.run(decoder.layer(index, read), index, quantized)
+    for visit in decoder.visits:
+        decoder.run(decoder.layer(visit.layer), visit, original)
+        decoder.run(decoder.layer(visit.layer, read), visit, quantized)
         advance()
     for index in set(range(decoder.plan.num_stored)) - set(decoder.plan.visits):
         decoder.layer(index, read)  # vLLM loads a skipped layer too, so it must be readable
     total = 0.0
-    chunks = (
-        torch.cat(each).flatten(0, 1).split(_TOKENS_AT_ONCE) for each in (original, quantized)
-    )
+    chunks = (decoder.outputs(each).split(_TOKENS_AT_ONCE) for each in (original, quantized))
     for states in zip(*chunks, strict=True):
         expected, got = (decoder.logits(state).log_softmax(-1) for state in states)
         total += float((expected.exp() * (expected - got)).sum())

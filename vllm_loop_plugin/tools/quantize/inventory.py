@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vllm_loop_plugin.checkpoint.headers import PLAIN_DTYPES
-from vllm_loop_plugin.checkpoint.tied_head import ties_head
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.source import Source
 
@@ -17,9 +16,9 @@ _MISMATCH = "Check that config.json describes these weights, or download them ag
 
 def use_published_names(source: Source, architecture: Architecture) -> None:
     names = architecture.names
-    source.rename(lambda name: names.published(name, architecture.unused_modules))
+    source.rename(names.published)
     # Of two tied tensors, a writer may keep either.
-    if ties_head(architecture.config) and names.embedding not in source:
+    if architecture.ties_head and names.embedding not in source:
         source.rename(lambda name: names.embedding if name == names.head else name)
 
 
@@ -53,8 +52,10 @@ def check_beside_decoder(
     tower = {} if lacks_tower(source, architecture) else architecture.tower_shapes()
     for name, shape in tower.items():
         read_checked(source, name, shape)
-    names = architecture.names
-    unused = (*names.unused, *(f"{names.decoder}{name}." for name in architecture.unused_modules))
+    unused = (
+        *architecture.names.unused,
+        *map(architecture.names.prefix, architecture.unused_modules),
+    )
     for name in source.names:
         if name not in in_decoder and name not in tower and not name.startswith(unused):
             raise ValueError(f"Tensor {name} is unexpected. {_MISMATCH}")

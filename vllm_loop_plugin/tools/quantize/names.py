@@ -5,12 +5,11 @@ Trainers and releases of transformers put other prefixes before the same tensors
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 # `base_model` comes from PEFT, `module` from DistributedDataParallel, `_orig_mod` from compiling.
 _WRAPPERS = re.compile(r"^((model|language_model|base_model|module|_orig_mod)\.)*")
-_IN_THE_DECODER = ("embed_tokens", "layers", "norm")
-_COMPUTED = ("inv_freq", "position_ids")  # buffers that old releases of transformers saved
 
 
 @dataclass(frozen=True)
@@ -19,21 +18,27 @@ class Names:
     head: str = "lm_head.weight"
     towers: tuple[str, ...] = ()  # prefixes of the vision tower and its projector
     unused: tuple[str, ...] = ()  # prefixes that vLLM reads only for speculative decoding
+    modules: tuple[str, ...] = ("embed_tokens", "layers", "norm")  # in the decoder
+    renamed: Mapping[str, str] = field(default_factory=dict)  # by their names in transformers
+    computed: tuple[str, ...] = ("inv_freq", "position_ids")  # buffers that some writers save
+
+    def prefix(self, module: str) -> str:
+        """Of the tensors of a module of transformers' decoder, such as "norm" or "layers.0"."""
+        return f"{self.decoder}{self.renamed.get(module, module)}."
 
     @property
     def embedding(self) -> str:
-        return f"{self.decoder}embed_tokens.weight"
+        return self.prefix("embed_tokens") + "weight"
 
-    def published(self, name: str, more_modules: tuple[str, ...] = ()) -> str | None:
-        """Returns None for a tensor that is no weight, and an unknown name as it is.
-
-        `more_modules` are those that a looped family adds to the decoder.
-        """
-        if name.endswith(_COMPUTED):
+    def published(self, name: str) -> str | None:
+        """Returns None for a tensor that is no weight, and an unknown name as it is."""
+        if name.endswith(self.computed):
             return None
         bare = _WRAPPERS.sub("", name)
         module, _, rest = bare.partition(".")
-        if module in (*_IN_THE_DECODER, *more_modules):
+        if self.decoder == f"{module}.":  # a decoder whose own name is no wrapper's
+            return bare
+        if module in self.modules:
             return self.decoder + bare
         if bare == "lm_head.weight":
             return self.head

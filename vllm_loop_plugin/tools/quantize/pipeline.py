@@ -26,7 +26,7 @@ from vllm_loop_plugin.tools.quantize.layers import quantize_layer
 from vllm_loop_plugin.tools.quantize.output import Output, new_output
 from vllm_loop_plugin.tools.quantize.progress import Progress
 from vllm_loop_plugin.tools.quantize.source import DESCRIPTIONS, Source
-from vllm_loop_plugin.tools.quantize.statistics import calibrated_layers, visits_before_statistics
+from vllm_loop_plugin.tools.quantize.statistics import calibrated_layers
 
 
 @dataclass
@@ -71,7 +71,7 @@ def quantize(
     with new_output(folder) as output:
         source = Source(model, revision)
         source.refuse_quantized()
-        architecture = Architecture.parse(source.config)
+        architecture = Architecture.of(source)
         _check_rank(target.rank, architecture.text.hidden_size)
         companion_files(source.folder, source.config)  # fails early on a broken file
         tokenizer = load_tokenizer(source.folder, architecture.config)
@@ -153,9 +153,8 @@ def _write(
 ) -> Report:
     source, report = decoder.source, Report()
     unchanged, ignored = dict.fromkeys(source.names), []
-    advance_loop = progress.task("Running the loop", visits_before_statistics(decoder.plan))
     advance = progress.task("Quantizing layers", decoder.plan.num_stored)
-    for index, layer, inputs in calibrated_layers(decoder, windows, advance_loop):
+    for index, layer, inputs in calibrated_layers(decoder, windows, progress.task):
         prefix = decoder.layer_prefix(index)
         result = quantize_layer(layer, inputs, target, decoder.architecture.dtype)
         output.add({prefix + name: tensor for name, tensor in result.tensors.items()})

@@ -23,27 +23,26 @@ _Place = tuple[Path, str] | Tensor
 
 class Source:
     def __init__(self, model: str, revision: str | None = None) -> None:
-        self.name, self._stored = model, Checkpoint(os.path.expanduser(model), revision)
-        if CONFIG not in self._stored.files:
+        self.name, self.checkpoint = model, Checkpoint(os.path.expanduser(model), revision)
+        if CONFIG not in self.checkpoint.files:
             raise ValueError(f"{model} has no {CONFIG}. Name a model in transformers' format.")
-        path = self._stored.path(CONFIG)
+        path = self.checkpoint.path(CONFIG)
         self.config = read_json(path, path.read_bytes().removeprefix(codecs.BOM_UTF8))
         self.folder = path.parent
         self._download(SMALL_FILES)
 
     def _download(self, patterns: Sequence[str]) -> None:
-        for file in self._stored.files:
+        for file in self.checkpoint.files:
             if any(fnmatch.fnmatch(file, pattern) for pattern in patterns):
-                self._stored.path(file)
+                self.checkpoint.path(file)
 
     def refuse_quantized(self) -> None:
         text = self.config.get("text_config")
         configs = [self.config, text] if isinstance(text, dict) else [self.config]
         keys = ("quantization_config", "compression_config", "quantization")
         signs = [f"{key} in {CONFIG}" for key in keys if any(each.get(key) for each in configs)]
-        signs += [
-            f for f in fnmatch.filter(self._stored.files, "*quant*_config.json") if "/" not in f
-        ]
+        files = fnmatch.filter(self.checkpoint.files, "*quant*_config.json")
+        signs += [file for file in files if "/" not in file]
         if signs:
             raise ValueError(
                 f"{self.name} is already quantized: it has {signs[0]}. "
@@ -52,13 +51,13 @@ class Source:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        if not (files := self._stored.weight_files(_LAYOUTS)):
+        if not (files := self.checkpoint.weight_files(_LAYOUTS)):
             raise ValueError(
                 f"{self.name} has no {SINGLE_FILE}, no pytorch_model.bin and no index of either. "
                 "Download the weights."
             )
         self._download(MTP_FILES)
-        return list(map(self._stored.path, files))
+        return list(map(self.checkpoint.path, files))
 
     @cached_property
     def _places(self) -> dict[str, _Place]:

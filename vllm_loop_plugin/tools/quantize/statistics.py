@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from vllm_loop_plugin.loop.plan import Plan
+from vllm_loop_plugin.loop.plan import Visit
 from vllm_loop_plugin.tools.quantize.decoder import Decoder, States
 
 _BANDS = 6  # x^T x is symmetric: covering its upper half in 6 bands takes 58% of the work
@@ -22,11 +22,15 @@ class InputStats:
     tokens: int = 0
 
     def add(self, x: Tensor) -> None:
-        x = x.reshape(-1, x.shape[-1])
+        x, self._sums = x.reshape(-1, x.shape[-1]), self._sums.to(x.device)
         band = -(-x.shape[1] // _BANDS)
         for start in range(0, x.shape[1], band):
             self._sums[start : start + band, start:].addmm_(x.T[start : start + band], x[:, start:])
         self.tokens += len(x)
+
+    def offload(self) -> None:
+        """Frees the GPU until the next `add`."""
+        self._sums = self._sums.cpu()
 
     def hessian(self) -> Tensor:
         """The mean of x x^T."""
@@ -34,10 +38,9 @@ class InputStats:
 
 
 @contextlib.contextmanager
-def _recording(layer: nn.Module) -> Iterator[list[InputStats]]:
-    """Records the inputs of `layer`'s linear modules, grouping those that get the same tensor."""
-    inputs: list[InputStats] = []
-    by_consumer: dict[str, InputStats] = {}
+def _recording(layer: nn.Module, inputs: list[InputStats]) -> Iterator[list[InputStats]]:
+    """Adds to `inputs` what `layer`'s linear modules get, grouping those with the same tensor."""
+    by_consumer = {name: each for each in inputs for name in each.consumers}
     seen: list[tuple[Tensor, InputStats]] = []
 
     def before_linear(name: str, module: nn.Module, args: tuple[Tensor]) -> None:
@@ -62,47 +65,85 @@ def _recording(layer: nn.Module) -> Iterator[list[InputStats]]:
         yield inputs
 
 
-def _passes(plan: Plan) -> list[range]:
-    """The plan's runs of consecutive layers."""
-    passes = [plan.slices[0]]
-    for layers in plan.slices[1:]:
-        if passes[-1].stop == layers.start:
-            passes[-1] = range(passes[-1].start, layers.stop)
-        else:
-            passes.append(layers)
-    return passes
-
-
-def visits_before_statistics(plan: Plan) -> int:
-    return sum(map(len, _passes(plan)[:-1]))
+CalibratedLayer = tuple[int, nn.Module, list[InputStats]]
 
 
 def calibrated_layers(
-    decoder: Decoder, windows: Tensor, advance: Callable[[], None]
-) -> Iterator[tuple[int, nn.Module, list[InputStats]]]:
+    decoder: Decoder, windows: Tensor, task: Callable[[str, int], Callable[[], None]]
+) -> Iterator[CalibratedLayer]:
     """Yields each stored layer, which the caller may modify, with its unquantized input statistics.
 
-    Hessians are too large to keep for all layers at once. So the plan is first run to get the
-    hidden states at the start of each pass, and then all passes advance through the stored layers
-    together. `advance` is called for each visit of that first run.
+    Between the passes of a loop, either the Hessians of the repeated layers must be kept, or each
+    pass's hidden states. The statistics are the same, so this keeps whichever is smaller.
+    `task` starts a progress bar.
     """
-    plan, passes = decoder.plan, _passes(decoder.plan)
-    states: list[States] = [decoder.embed(windows)]
-    for layers in passes[:-1]:
-        states.append(list(states[-1]))
-        for index in layers:
-            decoder.run(decoder.layer(index), index, states[-1])
-            advance()
-    # A layer that the plan skips is calibrated on the inputs it would get in the unlooped model.
-    skipped = set(range(plan.num_stored)) - set(plan.visits)
-    unlooped = list(states[0]) if skipped else []
+    passes, states = _passes(decoder.visits), decoder.embed(windows)
+    repeated = {visit.layer for visit in decoder.visits if visit.pass_index}
+    linears = (m for i in repeated for m in decoder.empty_layer(i).modules())
+    hessian_size = sum(m.in_features**2 for m in linears if isinstance(m, nn.Linear))
+    state_size = (len(passes) - 1) * sum(state["hidden"].numel() for state in states)
+    advance = task("Running the loop", sum(map(len, passes[:-1])))
+    yield from _skipped_layers(decoder, list(states))
+    walk = _keeping_hessians if hessian_size < state_size else _keeping_states
+    yield from walk(decoder, passes, states, advance)
 
-    for index in range(plan.num_stored):
+
+def _passes(visits: list[Visit]) -> list[dict[int, Visit]]:
+    """The runs of consecutive layers, each with its visits by stored layer."""
+    passes: list[dict[int, Visit]] = []
+    for visit in visits:
+        if not passes or max(passes[-1]) != visit.layer - 1:
+            passes.append({})
+        passes[-1][visit.layer] = visit
+    return passes
+
+
+def _keeping_hessians(
+    decoder: Decoder, passes: list[dict[int, Visit]], states: States, advance: Callable[[], None]
+) -> Iterator[CalibratedLayer]:
+    """Runs the plan once, and yields each layer after its last visit."""
+    last_visits = {visit.layer: visit for visit in decoder.visits}
+    waiting: dict[int, list[InputStats]] = {}
+    for visits in passes:
+        for index, visit in visits.items():
+            layer = decoder.layer(index)
+            with _recording(layer, waiting.setdefault(index, [])):
+                decoder.run(layer, visit, states)
+            if visits is not passes[-1]:
+                advance()
+            if visit == last_visits[index]:
+                yield index, layer, waiting.pop(index)
+            for inputs in waiting.get(index, ()):
+                inputs.offload()
+
+
+def _keeping_states(
+    decoder: Decoder, passes: list[dict[int, Visit]], states: States, advance: Callable[[], None]
+) -> Iterator[CalibratedLayer]:
+    """Runs the plan to get each pass's inputs. Then all passes go through the layers together."""
+    by_pass = [states]
+    for visits in passes[:-1]:
+        by_pass.append(list(by_pass[-1]))
+        for index, visit in visits.items():
+            decoder.run(decoder.layer(index), visit, by_pass[-1])
+            advance()
+    for index in sorted(set(decoder.plan.visits)):
         layer = decoder.layer(index)
-        visitors = [state for state, layers in zip(states, passes, strict=True) if index in layers]
-        if visitors and index < max(skipped, default=0):
-            decoder.run(layer, index, unlooped)
-        with _recording(layer) as inputs:
-            for state in visitors or [unlooped]:
-                decoder.run(layer, index, state)
+        with _recording(layer, []) as inputs:
+            for visits, own_states in zip(passes, by_pass, strict=True):
+                if index in visits:
+                    decoder.run(layer, visits[index], own_states)
+        yield index, layer, inputs
+
+
+def _skipped_layers(decoder: Decoder, states: States) -> Iterator[CalibratedLayer]:
+    """A layer that the plan skips gets the inputs that it would have in the unlooped model."""
+    skipped = set(range(decoder.plan.num_stored)) - set(decoder.plan.visits)
+    for index in range(max(skipped, default=-1) + 1):
+        layer = decoder.layer(index)
+        if index not in skipped:
+            decoder.run(layer, Visit(index, 0), states)
+            continue
+        with _recording(layer, []) as inputs:
+            decoder.run(layer, Visit(index, 0), states)
         yield index, layer, inputs
