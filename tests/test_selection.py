@@ -7,7 +7,6 @@ import sys
 import pytest
 import transformers
 import vllm
-from vllm.config import KVTransferConfig
 
 import vllm_loop_plugin
 from tests.support import damage, families, goldens
@@ -195,10 +194,6 @@ def test_another_family_is_refused(overrides, tmp_path):
         ),
         ({"offload_group_size": 2}, "--offload-group-size"),
         ({"load_format": "sharded_state"}, "--load-format sharded_state"),
-        (
-            {"kv_transfer_config": KVTransferConfig("ExampleConnector", kv_role="kv_both")},
-            "KV conn",
-        ),
         ({"enable_return_routed_experts": True}, "--enable-return-routed-experts"),
         ({"additional_config": {"vllm_loop_plugin": {"kernels": "fast"}}}, "kernels is 'fast'"),
         ({"additional_config": {"vllm_loop_plugin": {"kernel": "auto"}}}, "mean 'kernels'"),

@@ -11,6 +11,7 @@ from vllm_loop_plugin.base.registry import config_hooks
 from vllm_loop_plugin.base.settings import Settings
 from vllm_loop_plugin.base.tuned_paths import warn_of_path_off
 from vllm_loop_plugin.base.validation import refuse_flags
+from vllm_loop_plugin.loop.connectors import configure_connectors
 from vllm_loop_plugin.loop.family import selected_family
 
 logger = compat.get_logger(__name__)
@@ -36,6 +37,7 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
             upstream.verify_and_update_config(vllm_config)
         Settings.of(vllm_config.additional_config)
         _refuse_unsupported(vllm_config)
+        configure_connectors(vllm_config)
         add_to_compile_key(vllm_config)
         family = selected_family(model_config.hf_config)
         if speculation is not None and speculation.method not in family.draft_methods:
@@ -66,11 +68,6 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
             "sharded" in load_format,
             f"--load-format {load_format}",
             "its files do not record shared layers. Load the original checkpoint.",
-        ),
-        (
-            vllm_config.kv_transfer_config is not None or cache.kv_offloading_size is not None,
-            "A KV connector (--kv-transfer-config, --kv-offloading-size)",
-            "connectors count stored layers, not visits. Remove the flag.",
         ),
         (
             vllm_config.aux_output_config.enable_return_routed_experts,
