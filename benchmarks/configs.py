@@ -183,6 +183,59 @@ MINICPM3 = {
     },
 }
 
+_BF16 = {"dtype": "bfloat16", "tie_word_embeddings": False}
+OURO = _BF16 | {
+    "architectures": ["OuroForCausalLM"],
+    "model_type": "ouro",
+    "num_hidden_layers": 24,
+    "total_ut_steps": 4,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "vocab_size": 49152,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 128,
+    "max_position_embeddings": 65536,
+}
+NANBEIGE = _BF16 | {
+    "architectures": ["NanbeigeForCausalLM"],
+    "model_type": "nanbeige",
+    "num_hidden_layers": 22,
+    "num_loops": 2,
+    "hidden_size": 3072,
+    "intermediate_size": 10752,
+    "vocab_size": 166144,
+    "num_attention_heads": 48,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 262144,
+}
+# The publisher's own keys default to these sizes.
+HUGINN = _BF16 | {
+    "architectures": ["RavenForCausalLM"],
+    "model_type": "huginn_raven",
+    "mean_recurrence": 32,
+    "hidden_size": 5280,
+    "intermediate_size": 17920,
+    "vocab_size": 65536,
+    "num_attention_heads": 55,
+    "num_key_value_heads": 55,
+    "head_dim": 96,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+}
+
+
+def llama_twin(config: Config, visits: int) -> Config:
+    """A Llama of the same sizes. It has none of a family's further norms, and no adapter."""
+    own = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": visits,
+    }
+    return {key: config[key] for key in llama(visits)} | own
+
+
 # name -> our model, and the twin with its visits copied out that stock vLLM runs
 PAIRS: dict[str, tuple[Config, Config]] = {
     "sensenova": (SENSENOVA, qwen3_5(56)),

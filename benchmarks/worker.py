@@ -7,7 +7,7 @@ import os
 import random
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,7 +19,6 @@ from benchmarks.configs import Config
 
 PREFILL_TOKENS = 8192
 DECODE_PROMPT_TOKENS = 128
-_TIMED_STEPS = 100
 
 
 def _draw_int4_codes(model: torch.nn.Module) -> None:
@@ -27,6 +26,20 @@ def _draw_int4_codes(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith("qweight"):
             parameter.data.random_(-(2**31), 2**31)
+
+
+def _reuse_weights(copies: int) -> None:
+    """From now on, large parameters of one shape take turns on the memory of the first `copies`."""
+    kept: dict[torch.Size, deque[torch.Tensor]] = defaultdict(deque)
+
+    def reuse(_: object, __: str, parameter: Any) -> None:
+        if parameter is not None and parameter.is_cuda and parameter.nbytes > 32 << 20:
+            same = kept[parameter.shape]
+            if all(parameter.data_ptr() != other.data_ptr() for other in same):
+                same.append(parameter.data if len(same) < copies else same.popleft())
+                parameter.data = same[-1]
+
+    torch.nn.modules.module.register_module_parameter_registration_hook(reuse)
 
 
 class Engine:
@@ -53,9 +66,19 @@ class Engine:
             options["language_model_only"] = True
             if importlib.util.find_spec("flashinfer") is None:
                 options["gdn_prefill_backend"] = "triton"
+        if copies := changes.pop("distinct_layers", None):
+            _reuse_weights(copies)
+        start = time.perf_counter()
         self.llm = LLM(str(folder), **(options | changes))
+        self._start_seconds = time.perf_counter() - start
         self.llm.apply_model(_draw_int4_codes)
         self.random = random.Random(0)
+
+    def start_seconds(self) -> float:
+        return self._start_seconds
+
+    def loaded_bytes(self) -> int:
+        return self.llm.collective_rpc(lambda worker: worker.model_runner.model_memory_usage)[0]
 
     def _prompt(self, length: int) -> list[int]:
         return [self.random.randrange(1000) for _ in range(length)]
@@ -114,7 +137,11 @@ class Engine:
 
         def count(model: Any) -> int:
             model = getattr(model, "language_model", model)
-            parts = [*model.model.layers, model.lm_head]
+            decoder = getattr(model, "transformer", None) or model.model
+            adapters = (
+                [decoder.adapter] * config.mean_recurrence if hasattr(decoder, "adapter") else []
+            )
+            parts = [*decoder.layers, *adapters, model.lm_head]
             tensors = (item for part in parts for item in part.named_parameters())
             return int(sum(t.nbytes * (share if ".experts." in name else 1) for name, t in tensors))
 
@@ -163,11 +190,13 @@ class Engine:
         yield run
         engine.abort_request(names)
 
-    def step_ms(self, batch: int, prompt_tokens: int = DECODE_PROMPT_TOKENS) -> float:
+    def step_ms(
+        self, batch: int, prompt_tokens: int = DECODE_PROMPT_TOKENS, steps: int = 100
+    ) -> float:
         with self._decoding(batch, prompt_tokens) as run:
             start = time.perf_counter()
-            run(_TIMED_STEPS)
-            return 1000 * (time.perf_counter() - start) / _TIMED_STEPS
+            run(steps)
+            return 1000 * (time.perf_counter() - start) / steps
 
     def profile_steps(self, batch: int, prompt_tokens: int = DECODE_PROMPT_TOKENS) -> str:
         with self._decoding(batch, prompt_tokens) as run:
@@ -184,6 +213,8 @@ def _profile(work: Callable[[], object], steps: int) -> str:
         work()
         torch.cuda.synchronize()
     kernels = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+    if not kernels:
+        return "The profiler saw no kernel: CUPTI does not work here."
     times, calls, busy_until = Counter(), Counter(), 0.0
     for kernel in sorted(kernels, key=lambda event: event.time_range.end):
         times[kernel.name] += kernel.time_range.end - max(kernel.time_range.start, busy_until)

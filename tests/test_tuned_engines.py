@@ -19,6 +19,7 @@ from tests.speech import test_talker
 from tests.support import (
     HAS_GPU,
     families,
+    family_goldens,
     goldens,
     nunchaku,
     omni,
@@ -91,6 +92,20 @@ def assert_tuned(run, on, kernels):
 def assert_a_reload_changes_nothing(run):
     noise = max(distances(run.probed.answers, run.answers).values())  # of a kernel's order of sums
     assert_match(run.probed.reloaded, run.answers, limit=2 * noise)
+
+
+@pytest.mark.parametrize("name", family_goldens.CASES)
+def test_a_published_family(name, tmp_path):
+    requests, expected = family_goldens.requests_and_answers(name, "default")
+    probe = functools.partial(watch, requests=requests)
+    folder = family_goldens.write_case(name, tmp_path)
+    run = run_engine(folder, requests, probe=probe, max_model_len=256, **CAN_SLEEP)
+    assert_match(run.answers, expected, family_goldens.BF16_LIMIT)
+    assert_match(run.probed.reloaded, expected, family_goldens.BF16_LIMIT)
+    on = paths.RAVEN if name in family_goldens.RAVENS else paths.FUSED_LLAMA
+    assert paths.logged(run.log) == (on, {})
+    kernels = {"dense_streaming", "add_and_norm", "rotate", "attention_decode", "attention_merge"}
+    assert kernels - run.probed.kernels == set()
 
 
 def test_sensenova(tmp_path):

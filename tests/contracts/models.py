@@ -94,6 +94,8 @@ _GPU_WORK = {
     "vllm_loop_plugin.quantization.fp4.experts.Fp4ExpertsMethod._trials": [],
     "vllm_loop_plugin.quantization.fp4.experts.find_fault": None,
     "vllm_loop_plugin.families.sensenova.decode_kernels.find_fault": None,
+    "vllm_loop_plugin.loop.fused.step.Trial.find_fault": None,
+    "vllm_loop_plugin.kernels.attention.decode.compile_kernels": None,
     "vllm_loop_plugin.kernels.dense.streaming.compile_kernels": None,
     "vllm_loop_plugin.kernels.w4.fp4.few_tokens.compile_kernels": None,
     "vllm_loop_plugin.kernels.w4.svdquant.linear._gated_plan": mock.MagicMock(),

@@ -10,7 +10,7 @@ from tests.support.engine import TWO_RANKS, answer, run_engine
 from tests.support.requests import assert_match, unequal_prompts
 
 pytestmark = pytest.mark.engine
-full, smoke = pytest.mark.full, pytest.mark.smoke
+full = pytest.mark.full
 
 
 def assert_golden(name, variant, folder, **args):
@@ -25,7 +25,7 @@ def assert_golden(name, variant, folder, **args):
 @pytest.mark.parametrize(
     ("name", "variant"),
     [
-        pytest.param(name, variant, marks=smoke if variant == "default" else full)
+        pytest.param(name, variant, marks=() if variant == "default" else full)
         for name in goldens.CASES
         for variant in goldens.read_case(name)["variants"]
         if name != "ouro"  # test_ouro.py has its variants

@@ -1,5 +1,7 @@
 """Ouro, against its publisher's outputs."""
 
+import functools
+
 import pytest
 
 from tests.support import family_goldens as goldens
@@ -21,7 +23,7 @@ def ouro(tmp_path_factory):
     ("variant", "overrides", "passes"),
     [
         pytest.param("threshold", {}, 4, marks=pytest.mark.smoke),
-        pytest.param("default", {}, 4, marks=[pytest.mark.full, pytest.mark.smoke]),
+        pytest.param("default", {}, 4, marks=pytest.mark.full),
         pytest.param("depth-2", {}, 2, marks=pytest.mark.full),
         pytest.param("depth-5", {}, 5, marks=pytest.mark.full),
         pytest.param(
@@ -35,8 +37,10 @@ def ouro(tmp_path_factory):
 )
 def test_matches_the_publishers_code(variant, overrides, passes, ouro):
     requests, expected = goldens.requests_and_answers("ouro", variant)
-    run = run_engine(ouro, requests, hf_overrides=VARIANTS[variant] | overrides)
+    probe = functools.partial(goldens.answers_of_fused_steps, requests)
+    run = run_engine(ouro, requests, probe=probe, hf_overrides=VARIANTS[variant] | overrides)
     assert_match(run.answers, expected, goldens.BF16_LIMIT)
+    assert_match(run.probed, expected, goldens.BF16_LIMIT)
     assert run.num_caches == 2 * passes
 
 

@@ -108,6 +108,8 @@ def test_too_many_tokens_for_long_rows_are_refused():
         (12288 // 8, 4096, False, torch.bfloat16),  # one of eight ranks
         (4096, 12288 // 8, False, torch.bfloat16),
         (40016, 320, False, torch.bfloat16),  # many waves; some warps and tiles have no work
+        (2160, 5280, True, torch.bfloat16),  # as in Huginn, rows end within a warp's step
+        (48, 8, False, torch.bfloat16),
         (2160, 576, True, torch.float16),
     ],
 )

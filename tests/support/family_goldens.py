@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from unittest import mock
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedTokenizerFast
 
 from tests.support import ROOT
+from tests.support.engine import answer
 from tests.support.requests import LogProbs, Request
 from tests.support.sensenova_checkpoint import byte_tokenizer
 
@@ -111,3 +113,13 @@ def requests_and_answers(name, variant):
     lengths = (len(tokens), *_PREFIXES)
     requests = [Request(tokens[:n], len(tokens) - n + 1, forced_token=tokens[-1]) for n in lengths]
     return requests, [LogProbs(rows[: n - 1], rows[n - 1 :]) for n in lengths]
+
+
+def answers_of_fused_steps(requests, llm):
+    """Sends all steps around vLLM's decoder. A CPU then runs the kernels' references."""
+    (model,) = llm.apply_model(lambda model: model)
+    if model._few_tokens:  # a GPU does so for its decode steps, and has captured them
+        return answer(llm, requests)[0]
+    model._few_tokens = 1 << 30
+    with mock.patch.object(model.model, "forward", side_effect=AssertionError):
+        return answer(llm, requests)[0]

@@ -7,6 +7,9 @@ DECODE_KERNELS = {"fused DeltaNet decode", "fused attention decode", "fused SiLU
 LINEAR_16_BIT = "16-bit linear kernels"
 # What SenseNova-Loop has on in every format, on a Hopper GPU.
 SENSENOVA = {"fused routers", "one-pass routing of long prompts", "steady decode", *DECODE_KERNELS}
+# What the published families have on with 16-bit weights, on a Hopper GPU.
+RAVEN = {"fused norms", "fused RoPE", "fused attention decode", "fused SiLU", LINEAR_16_BIT}
+FUSED_LLAMA = RAVEN | {"fused decode steps"}
 
 
 class Paths(NamedTuple):

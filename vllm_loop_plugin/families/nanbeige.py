@@ -11,6 +11,7 @@ from vllm_loop_plugin.base.compat import ModelConfig
 from vllm_loop_plugin.base.validation import StrictModel, refuse_options
 from vllm_loop_plugin.loop.between import NormBetweenPasses
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
+from vllm_loop_plugin.loop.fused.llama import FusedLlama
 from vllm_loop_plugin.loop.plan import Plan, check_passes
 from vllm_loop_plugin.loop.reference import NormedPasses
 
@@ -53,7 +54,7 @@ class Depth(StrictModel):
         return 1 + len(self.loop_loss_weights) if self.loop_loss_weights else self.num_loops
 
 
-class NanbeigeModel:
+class NanbeigeModel(FusedLlama):
     def between_passes(self, decoder: Any) -> nn.Module:
         return NormBetweenPasses(decoder.norm)
 

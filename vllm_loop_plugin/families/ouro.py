@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, Qwen2Config
 from typing_extensions import override
 
-from vllm_loop_plugin.base.compat import Mixin, VllmConfig
+from vllm_loop_plugin.base.compat import VllmConfig
 from vllm_loop_plugin.base.validation import StrictModel
 from vllm_loop_plugin.families.ouro_reference import OuroReference
 from vllm_loop_plugin.loop.between import NormBetweenPasses
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
+from vllm_loop_plugin.loop.fused.llama import FusedLlama
 from vllm_loop_plugin.loop.plan import Between, Plan, check_passes
 
 ARCHITECTURE = "OuroForCausalLM"
@@ -81,7 +82,9 @@ class OuroLayer(nn.Module):
         return self.post_attention_layernorm_2(self.mlp(x)), residual
 
 
-class OuroModel(Mixin):
+class OuroModel(FusedLlama):
+    output_norms = ("input_layernorm_2", "post_attention_layernorm_2")
+
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
         config = vllm_config.model_config.hf_config
         for index, layer in enumerate(decoder.layers):
@@ -97,19 +100,10 @@ class OuroModel(Mixin):
     def between_passes(self, decoder: Any) -> nn.Module:
         return NormBetweenPasses(decoder.norm)
 
-    @override
-    def forward(
-        self,
-        input_ids: Tensor | None,
-        positions: Tensor,
-        intermediate_tensors: Any = None,
-        inputs_embeds: Tensor | None = None,
-    ) -> Tensor:
-        output = super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
+    def output_of_passes(self, outputs: list[Tensor]) -> Tensor:
         if self._threshold is None:
-            return output
-        last, earlier = output
-        states = torch.stack([*map(self.model.norm, earlier), last])  # [passes, tokens, hidden]
+            return outputs[-1]
+        states = torch.stack(outputs)  # [passes, tokens, hidden]
         stays = 1 - self.model.early_exit_gate(states[:-1].float()).sigmoid()
         # The probability of having left only grows, so this counts the passes before the exit.
         exit_pass = (1 - stays.cumprod(0) < self._threshold).sum(0, keepdim=True)

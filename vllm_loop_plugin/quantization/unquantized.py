@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import override
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -23,7 +24,8 @@ class _Streaming(FewTokenMethod):
 
     @override
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if bias is None and x.dim() == 2 and 0 < len(x) <= self.few_tokens:
+        is_plain = bias is None and x.dim() == 2 and not torch.compiler.is_compiling()
+        if is_plain and 0 < len(x) <= self.few_tokens:
             return streaming.linear(x, layer.weight)
         return super().apply(layer, x, bias)
 
@@ -66,7 +68,7 @@ def take_over(layer: Any) -> str | None:
     """Call it after loading. Returns why not, if it leaves the layer on vLLM's method."""
     method = METHODS[type(layer.quant_method)]
     if not streaming.fits(layer.weight):
-        return "they need a multiple of 16 outputs and of 64 inputs"
+        return "they need a multiple of 16 outputs and of 8 inputs"
     if fault := find_lost_override(method):
         return fault
     streaming.compile_kernels(layer.weight, NO_FUSION)

@@ -114,13 +114,25 @@ def test_mtp_by_a_hub_name_and_then_offline(place, tmp_path):
         assert_head(run.probed, twin, head)
 
 
+def features_kernels_and_head_errors(llm):
+    with probes.recording_kernels() as kernels:
+        x = torch.randn(6, llm.model_config.get_hidden_size(), device="cuda").bfloat16()
+        probes.draft(llm).model.layers[0].mlp(x)
+    return probes.dflash_features(llm), kernels, head_errors_before_and_after_a_reload(llm)
+
+
 @gpu
 def test_dflash2(tmp_path):
     twin = oracle.sensenova(goldens.write_case("release", tmp_path))
     draft = speculation("dflash", 5, model=published.dflash2(tmp_path / "draft", FEATURES))
-    run = run_engine(tmp_path, REQUESTS, speculative_config=draft, probe=probes.dflash_features)
+    run = run_engine(
+        tmp_path, REQUESTS, speculative_config=draft, probe=features_kernels_and_head_errors
+    )
     assert_the_target_is_unchanged(run, twin, tmp_path)
-    assert_features(run.probed, twin)
+    features, kernels, errors = run.probed
+    assert_features(features, twin)
+    assert "dense_streaming" in kernels
+    assert all(0.05 < error < 0.13 for error in errors), errors
 
 
 @pytest.mark.cpu

@@ -87,6 +87,8 @@ def add_vllms_keys(config: PreTrainedConfig, kind: Kind, stored: dict[str, Any])
     if sizes.qk_bias and kv_heads != sizes.n_heads:
         remedy = f"It has no form for {kv_heads} KV heads of {sizes.n_heads}. Set it to false."
         raise invalid("qk_bias", True, remedy)
+    if sizes.qk_bias and kind is Kind.OLMO:
+        raise invalid("qk_bias", True, "No layer of OLMo's kind has it. Set it to false.")
     config.update(
         {
             **sizes.model_dump(),

@@ -1,12 +1,12 @@
 """A Raven layer of each kind. It has the publisher's names, which adapters and configs use too."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group, tensor_model_parallel_all_reduce
-from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
@@ -19,6 +19,9 @@ from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_loop_plugin.families.raven.config import Kind
+from vllm_loop_plugin.kernels.residual.reference import Addition
+from vllm_loop_plugin.loop.fused.attention import Mixer
+from vllm_loop_plugin.loop.fused.ops import Ops
 
 
 def linear_options(vllm_config: VllmConfig, prefix: str) -> dict[str, Any]:
@@ -31,13 +34,16 @@ class AllHeadsNorm(nn.Module):
 
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(size), requires_grad=False), eps
+        self.weight = nn.Parameter(torch.ones(size), requires_grad=False)
+        self.variance_epsilon = eps
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, ops: Ops, x: Tensor) -> Tensor:
         ranks, shares = get_tp_group(), self.weight.view(-1, x.shape[-1])
+        if ranks.world_size == 1:
+            return ops.read(Addition(x), self)[0]
         # The mean of the ranks' means also holds where several ranks have copies of one KV head.
         squares = x.float().square().mean(-1, keepdim=True) / ranks.world_size
-        unit = torch.rsqrt(tensor_model_parallel_all_reduce(squares) + self.eps)
+        unit = torch.rsqrt(tensor_model_parallel_all_reduce(squares) + self.variance_epsilon)
         own = shares[ranks.rank_in_group * len(shares) // ranks.world_size]
         return (x * unit * own).to(x.dtype)
 
@@ -78,13 +84,16 @@ class RavenAttention(nn.Module):
             prefix=cache_name,
         )
 
-    def forward(self, positions: Tensor, x: Tensor) -> Tensor:
+    @property
+    def mixer(self) -> Mixer:
+        bias = None if self.qk_bias is None else self.qk_bias.flatten(1)
+        return Mixer(self.rotary_emb, self.attn, bias)
+
+    def forward(self, ops: Ops, positions: Tensor, x: Tensor) -> Tensor:
         q, k, v = self.Wqkv(x).split(self._widths, dim=-1)
-        if self.qk_bias is not None:
-            q, k = q + self.qk_bias[0].flatten(), k + self.qk_bias[1].flatten()
         if self._has_norms:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return self.proj(self.attn(*self.rotary_emb(positions, q, k), v))
+            q, k = self.q_norm(ops, q), self.k_norm(ops, k)
+        return self.proj(ops.attend(self.mixer, positions, q, k, v))
 
 
 class RavenMLP(nn.Module):
@@ -98,15 +107,12 @@ class RavenMLP(nn.Module):
         self.proj = RowParallelLinear(
             inner, hidden, **linear_options(vllm_config, f"{prefix}.proj")
         )
-        self.act_fn = SiluAndMul()
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.proj(self.act_fn(self.fc(x)))
+    def forward(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.mlp(self.fc, self.proj, x)
 
 
 class RavenLayer(nn.Module):
-    """It takes and returns the whole residual stream, and may overwrite its input."""
-
     def __init__(self, vllm_config: VllmConfig, prefix: str, cache_name: str) -> None:
         super().__init__()
         config = vllm_config.model_config.hf_config
@@ -116,12 +122,17 @@ class RavenLayer(nn.Module):
         for number in (1, 2, 3, 4) if self._kind == Kind.HUGINN else (1, 2):
             self.add_module(f"norm_{number}", RMSNorm(config.n_embd, config.norm_eps))
 
-    def forward(self, positions: Tensor, x: Tensor) -> Tensor:
+    def forward(self, ops: Ops, positions: Tensor, stream: Addition) -> Addition:
         norms: Any = self
+        attention, mlp = (
+            functools.partial(self.attn, ops, positions),
+            functools.partial(self.mlp, ops),
+        )
         if self._kind == Kind.OLMO:
-            x = x + norms.norm_1(self.attn(positions, x))
-            return x + norms.norm_2(self.mlp(x))
-        normed, total = norms.norm_2(self.attn(positions, norms.norm_1(x)), x)
+            stream = ops.sublayer(stream, attention, after=norms.norm_1)
+            return ops.sublayer(stream, mlp, after=norms.norm_2)
         if self._kind == Kind.LLAMA:
-            return total + self.mlp(normed)
-        return norms.norm_4(self.mlp(norms.norm_3(normed)), normed)[0]
+            stream = ops.sublayer(stream, attention, before=norms.norm_1)
+            return ops.sublayer(stream, mlp, before=norms.norm_2)
+        stream = ops.sublayer(stream, attention, before=norms.norm_1, on_sum=norms.norm_2)
+        return ops.sublayer(stream, mlp, before=norms.norm_3, on_sum=norms.norm_4)

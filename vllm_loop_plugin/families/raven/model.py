@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +22,12 @@ from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.families.raven.config import InitValues, Kind, Sizes
 from vllm_loop_plugin.families.raven.initial_state import initial_state
 from vllm_loop_plugin.families.raven.layers import RavenLayer, linear_options
+from vllm_loop_plugin.kernels.residual.reference import Addition
+from vllm_loop_plugin.loop.fused import choice
+from vllm_loop_plugin.loop.fused.ops import Ops, choose_ops
 from vllm_loop_plugin.loop.model import LoopedModel
+from vllm_loop_plugin.quantization.few_tokens import few_tokens_of
+from vllm_loop_plugin.quantization.unquantized import StreamingLinearMethod, unquantized_layers
 
 _CACHE_SCALE = re.compile(r"\.attn\.(?:Wqkv\.)?([qkv]_scale)$")
 
@@ -54,15 +60,16 @@ class RavenDecoder(nn.Module):
         # The parts come first, so that a weight is known by its name in the checkpoint.
         for part, own in parts.items():
             self.add_module(part, layers[own.start : own.stop])
-        self.layers = layers
+        self.layers, self.ops = layers, Ops()
 
     def forward(self, input_ids: Tensor | None, positions: Tensor, embeddings: Tensor) -> Tensor:
-        sizes, visits = self._sizes, iter(self.layers)
+        sizes, ops, visits = self._sizes, self.ops, iter(self.layers)
 
-        def run(count: int, x: Tensor) -> Tensor:
+        def run(count: int, x: Tensor, norm: nn.Module | None = None) -> Tensor:
+            stream = Addition(x)
             for _ in range(count):
-                x = next(visits)(positions, x)
-            return x
+                stream = next(visits)(ops, positions, stream)
+            return ops.read(stream, norm)[0]
 
         injected = run(sizes.n_layers_in_prelude, embeddings * self._init.embed_scale)
         if deviation := self._init.std * self._init.embed_scale:
@@ -70,12 +77,21 @@ class RavenDecoder(nn.Module):
             state = initial_state(input_ids, positions, sizes.n_embd, deviation).to(injected.dtype)
         else:
             state = torch.zeros_like(injected)
+        adapt = self._adapter_with(injected)
         for _ in range(sizes.mean_recurrence):
-            state = self.adapter(torch.cat([state, injected], dim=-1))
-            state = run(sizes.n_layers_in_recurrent_block, state)
+            state = run(sizes.n_layers_in_recurrent_block, adapt(state))
         if self._kind == Kind.HUGINN:
-            state = self.ln_f(state)
-        return self.ln_f(run(sizes.n_layers_in_coda, state))
+            state, _ = ops.read(Addition(state), self.ln_f)
+        return run(sizes.n_layers_in_coda, state, self.ln_f)
+
+    def _adapter_with(self, injected: Tensor) -> Callable[[Tensor], Tensor]:
+        """Half of the adapter's product is the same in each pass. Many tokens compute it once."""
+        is_plain = isinstance(vars(self.adapter).get("quant_method"), StreamingLinearMethod)
+        if not is_plain or len(injected) <= few_tokens_of(self.adapter):
+            return lambda state: self.adapter(torch.cat([state, injected], dim=-1))
+        of_state, of_injected = self.adapter.weight.T.chunk(2)
+        constant = injected @ of_injected
+        return lambda state: torch.addmm(constant, state, of_state)
 
 
 class _Raven(nn.Module, SupportsLoRA, SupportsQuant):
@@ -125,5 +141,19 @@ class _Raven(nn.Module, SupportsLoRA, SupportsQuant):
 
 
 class RavenForCausalLM(LoopedModel, _Raven):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._engine_config, self._is_loaded = vllm_config, False
+
     def _decoder(self) -> Any:
         return self.transformer
+
+    def process_weights_after_loading(self) -> None:
+        config, decoder = self._engine_config, self._decoder()
+        if not self._is_loaded:  # a reload keeps the choices
+            linears = unquantized_layers(decoder.layers, decoder.adapter, self.lm_head)
+            choice.use_streaming(linears, choice.why_no_decode_kernels(config), config)
+            gate_ups = dict.fromkeys(visit.mlp.fc for visit in decoder.layers)
+            decoder.ops = choose_ops([v.attn.mixer for v in decoder.layers], gate_ups, config)
+        self._is_loaded = True
+        super().process_weights_after_loading()

@@ -8,19 +8,24 @@ from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
-from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl, FlashAttentionMetadata
 
-from vllm_loop_plugin.base.tuned_paths import first_reason
-from vllm_loop_plugin.families.sensenova.fused_step import MOST_REQUESTS, Trial, metadata_of
+from vllm_loop_plugin.families.sensenova.decode_kernels import MOST_REQUESTS
 from vllm_loop_plugin.families.sensenova.kernels.attention import decode
 from vllm_loop_plugin.families.sensenova.kernels.attention.reference import (
     HEAD_SIZE,
     GatedAttention,
     Requests,
 )
+from vllm_loop_plugin.kernels.attention.reference import Batch
+from vllm_loop_plugin.kernels.attention.splits import Heads
 from vllm_loop_plugin.kernels.runtime.ops import aligned
-
-_TRIAL_PAGE_SIZE = 16
+from vllm_loop_plugin.loop.fused.step import (
+    Draw,
+    Trial,
+    attention_trial,
+    metadata_of,
+    why_no_decode_attention,
+)
 
 
 class FusedAttention(Qwen3NextAttention):
@@ -40,7 +45,7 @@ class FusedAttention(Qwen3NextAttention):
             *(self.rotary_emb.cos_sin_cache, self._sections(), self.attn.kv_cache),
         )
         requests = Requests(
-            *(step.query_start_loc, step.seq_lens, step.block_table),
+            Batch(step.query_start_loc, step.seq_lens, step.block_table),
             *(get_forward_context().slot_mapping[name], positions.long().expand(3, -1)),
         )
         tokens = 1 if step.max_query_len == 1 else self.most_tokens
@@ -52,47 +57,22 @@ class FusedAttention(Qwen3NextAttention):
         return heights, widths
 
     def _sizes(self, tokens: int) -> decode.Sizes:
-        rotated = self.rotary_emb.rotary_dim
-        return decode.Sizes(self.num_heads, self.num_kv_heads, tokens, rotated, *self._sections())
+        heads = Heads(self.num_heads, self.num_kv_heads, self.head_dim, tokens)
+        return decode.Sizes(heads, self.rotary_emb.rotary_dim, *self._sections())
 
     def why_not(self, vllm_config: VllmConfig) -> str | None:
-        sizes, dtype = self._sizes(self.most_tokens), vllm_config.model_config.dtype
+        sizes = self._sizes(self.most_tokens)
         has_sizes = self.head_dim == HEAD_SIZE and sizes.rotated in (16, 32, 64, 128, 256)
-        has_usual_rope = self.supports_fused_qk_norm_rope_gate
-        return first_reason(
-            (type(self.attn.impl) is not FlashAttentionImpl, "the back end is not FlashAttention"),
-            (self.attn.kv_cache_torch_dtype != dtype, "the KV cache is not in the model's dtype"),
-            (not (has_sizes and has_usual_rope), "its kernels need the published heads and RoPE"),
-            (
-                sizes.tokens > decode.MOST_TOKENS or sizes.queries > decode.MOST_QUERIES,
-                "there are too many draft tokens for its kernels",
-            ),
-            (
-                vllm_config.parallel_config.decode_context_parallel_size > 1,
-                "the KV cache is split by --decode-context-parallel-size",
-            ),
-        )
+        if not (has_sizes and self.supports_fused_qk_norm_rope_gate):
+            return "its kernels need the published heads and RoPE"
+        return why_no_decode_attention(self.attn, sizes.heads, vllm_config)
 
     def compile_kernels(self) -> None:
         for tokens in {1, self.most_tokens}:
             decode.compile_kernels(self._sizes(tokens), self.q_norm.weight)
 
-    def trial(self, draw: Any) -> Trial:
-        """One request, whose step starts at the last place of a page."""
-        tokens, page = self.most_tokens, _TRIAL_PAGE_SIZE
-        length = page - 1 + tokens
-        slots = torch.arange(page - 1, length, device=self.q_norm.weight.device)
-        ints = slots.int().new_tensor
-        metadata = FlashAttentionMetadata(
-            num_actual_tokens=tokens,
-            max_query_len=tokens,
-            query_start_loc=ints([0, tokens]),
-            max_seq_len=length,
-            seq_lens=ints([length]),
-            block_table=ints([[0, 1]]),
-            slot_mapping=slots,
-        )
-        cache = draw(2, page, self.num_kv_heads, 2 * HEAD_SIZE).transpose(1, 2)
+    def trial(self, draw: Draw) -> Trial:
+        trial = attention_trial(self.attn, self.most_tokens, draw)
+        (slots,) = trial.inputs
         positions = torch.stack([slots, slots // 2, slots // 3]) if any(self._sections()) else slots
-        inputs = (positions, draw(tokens, self.hidden_size))
-        return Trial(self.attn, self.attn.layer_name, metadata, cache, inputs, slots)
+        return trial._replace(inputs=(positions, draw(self.most_tokens, self.hidden_size)))

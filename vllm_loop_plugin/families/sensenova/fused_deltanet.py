@@ -11,7 +11,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 
 from vllm_loop_plugin.base.tuned_paths import first_reason
-from vllm_loop_plugin.families.sensenova.fused_step import MOST_REQUESTS, Trial, metadata_of
+from vllm_loop_plugin.families.sensenova.decode_kernels import MOST_REQUESTS
 from vllm_loop_plugin.families.sensenova.kernels.deltanet import decode
 from vllm_loop_plugin.families.sensenova.kernels.deltanet.reference import (
     CONV_WIDTH,
@@ -21,6 +21,7 @@ from vllm_loop_plugin.families.sensenova.kernels.deltanet.reference import (
     Requests,
 )
 from vllm_loop_plugin.kernels.runtime.ops import aligned
+from vllm_loop_plugin.loop.fused.step import Trial, metadata_of
 from vllm_loop_plugin.quantization.few_tokens import few_tokens_of
 from vllm_loop_plugin.quantization.unquantized import is_unquantized
 

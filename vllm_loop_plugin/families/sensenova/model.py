@@ -14,6 +14,7 @@ from vllm_loop_plugin.base.patches import substituting
 from vllm_loop_plugin.families.sensenova import UPSTREAM
 from vllm_loop_plugin.families.sensenova.config import RouterSettings, embedding_group_size
 from vllm_loop_plugin.families.sensenova.decode_kernels import use_decode_kernels
+from vllm_loop_plugin.families.sensenova.dflash import tune_dflash_after_loading
 from vllm_loop_plugin.families.sensenova.draft_head import choose_draft_head
 from vllm_loop_plugin.families.sensenova.embedding import Int4EmbeddingMethod
 from vllm_loop_plugin.families.sensenova.routed_layer import RoutedLayer, choose_routing_paths
@@ -48,6 +49,8 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._engine_config, self._is_loaded = vllm_config, False
         choose_draft_head(self.language_model.lm_head, vllm_config)
+        if getattr(vllm_config.speculative_config, "method", None) == "dflash":
+            tune_dflash_after_loading(vllm_config)
         if self._paths.choose(STEADY_DECODE, why_no_steady_decode(vllm_config)):
             offer_steady_decode(self, self._paths)
 

@@ -8,16 +8,10 @@ from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.contracts import find_lost_override
 from vllm_loop_plugin.base.tuned_paths import TunedPaths, first_reason
 from vllm_loop_plugin.kernels.runtime.support import why_no_gpu_kernels
+from vllm_loop_plugin.loop.fused.step import has_whole_decode_graphs
 
 STEADY_DECODE = "steady decode"
 NO_WHOLE_GRAPHS = "decoding does not run in whole CUDA graphs"
-
-
-def has_whole_decode_graphs(vllm_config: VllmConfig) -> bool:
-    compilation = vllm_config.compilation_config
-    graphs = compilation.cudagraph_mode
-    sizes = getattr(compilation, "decode_cudagraph_capture_request_sizes", None)
-    return graphs.has_full_cudagraphs() and not (graphs.separate_routine() and sizes == [])
 
 
 def why_no_steady_decode(vllm_config: VllmConfig) -> str | None:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from vllm_loop_plugin.kernels.dense import few_tokens, triton_kernels
 from vllm_loop_plugin.kernels.fusion import Fusion
+from vllm_loop_plugin.kernels.residual.fused import add_and_norm
+from vllm_loop_plugin.kernels.residual.reference import Addition
 from vllm_loop_plugin.kernels.runtime.ops import custom_op, pdl_options
 
 _GATES_AT_ONCE = 1024
@@ -32,18 +34,19 @@ def normed_linear(
     x: Tensor, residual: Tensor | None, norm: Tensor, eps: float, weight: Tensor, *, gated: bool
 ) -> tuple[Tensor, Tensor]:
     """Also returns `x + residual`, which is left unwritten if there is no residual."""
-    (tokens, k), total, options = x.shape, x.new_empty(x.shape), pdl_options(x.device)
-    if tokens <= few_tokens.MOST_STAGED_TOKENS:
+    if len(x) <= few_tokens.MOST_STAGED_TOKENS:
+        total = x.new_empty(x.shape)
         fusion = Fusion(norm=(norm, eps), input_residual=residual, input_sum=total, gated=gated)
         return few_tokens.linear(x, weight, fusion), total
-    normed = x.new_empty(x.shape)
-    triton_kernels.add_and_norm[(tokens,)](
-        x, residual, norm, total, normed, x.stride(0), eps,
-        K=k, BLOCK=triton.next_power_of_2(k), num_warps=8, **options,
-    )  # fmt: skip
-    if not gated:
-        return normed @ weight.T, total
-    y = x.new_empty(tokens, len(weight) // 2)
-    grid = tokens, triton.cdiv(y.shape[1], _GATES_AT_ONCE)
-    triton_kernels.gate[grid](normed @ weight.T, y, N=y.shape[1], BLOCK=_GATES_AT_ONCE, **options)
-    return y, total
+    normed, total = add_and_norm(Addition(x, residual), (norm, eps))
+    y = normed @ weight.T
+    # An op may not return its input.
+    return gate(y) if gated else y, x.new_empty(x.shape) if residual is None else total
+
+
+def gate(both: Tensor) -> Tensor:
+    """SiLU and multiply. Each row of `both` has the gates first, and they are contiguous."""
+    y = both.new_empty(len(both), both.shape[1] // 2)
+    grid, options = (len(y), triton.cdiv(y.shape[1], _GATES_AT_ONCE)), pdl_options(y.device)
+    triton_kernels.gate[grid](both, y, N=y.shape[1], BLOCK=_GATES_AT_ONCE, **options)
+    return y

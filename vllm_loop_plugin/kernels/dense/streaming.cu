@@ -13,7 +13,7 @@ constexpr int STEPS = ceiling(CHUNKS, 8 * WARPS);
 constexpr int TILE_OUTPUTS = GATED ? 8 : 16, OUTPUTS = TILES * TILE_OUTPUTS;
 constexpr int GROUPS = TOKENS / 8;
 constexpr int SUM_ROW = 16 * TILES + 4;  // padded against bank conflicts
-static_assert(K % 64 == 0 && N % TILE_OUTPUTS == 0 && !NORMED, "whole tiles, and no prologue");
+static_assert(K % 8 == 0 && N % TILE_OUTPUTS == 0 && !NORMED, "whole tiles, and no prologue");
 static_assert(TOKENS * SUM_ROW * 4 <= STAGES * 16 * 128, "a warp's sums fit its ring");
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
@@ -25,7 +25,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int first_output = blockIdx.x * OUTPUTS;
   uint4* const ring = shared + warp * STAGES * 128;
-  auto has_step = [&](int step) { return 8 * (step * WARPS + warp) < CHUNKS; };
+  // A row may end within a warp's step.
+  auto has_chunk = [&](int step, int chunk) {
+    return 8 * (step * WARPS + warp) + (K % 64 ? chunk : 0) < CHUNKS;
+  };
   // Odd rows swap their halves, against bank conflicts.
   auto place = [&](int stage, int row, int chunk) {
     return ring + stage * 128 + 8 * row + (chunk ^ row % 2 * 4);
@@ -35,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   // Items are a step's tiles, counted on into the later steps.
   auto fetch_weights = [&](int step, int item, int stage) {
     const int later_step = step + item / TILES, output = item % TILES * TILE_OUTPUTS;
-    const bool valid = has_step(later_step) && first_output + output < N;
+    const bool valid = has_chunk(later_step, lane % 8) && first_output + output < N;
     const uint4* const from = weight + 8 * WARPS * step;
 #pragma unroll
     for (int row = 0; later_step < STEPS && row < 16; row += 4) {
@@ -55,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     for (int i = 0; i < 2 * GROUPS; i++) {
       const int token = i / 2 * 8 + lane / 4;
       const int chunk = 8 * (step * WARPS + warp) + i % 2 * 4 + lane % 4;
-      if (token >= tokens || !has_step(step)) continue;
+      if (token >= tokens || !has_chunk(step, i % 2 * 4 + lane % 4)) continue;
       inputs.chunks[i / 2][i % 2] = __ldcg(x + token * CHUNKS + chunk);
     }
     return inputs;

@@ -18,7 +18,7 @@ _STAGES = 6  # within half of an SM's shared memory
 
 def fits(weight: Tensor) -> bool:
     (rows, k), is_16_bit = weight.shape, weight.dtype in (torch.bfloat16, torch.float16)
-    return is_16_bit and weight.is_contiguous() and rows % 16 == 0 and k % 64 == 0
+    return is_16_bit and weight.is_contiguous() and rows % 16 == 0 and k % 8 == 0
 
 
 @functools.cache

@@ -5,38 +5,30 @@ import torch
 from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from tests.families.sensenova.kernels.test_deltanet import ints, on_gpu
+from tests.families.sensenova.kernels.test_deltanet import on_gpu
+from tests.kernels.test_attention import random_cache
 from vllm_loop_plugin.families.sensenova.kernels.attention import decode, reference
 from vllm_loop_plugin.families.sensenova.kernels.attention.reference import (
     GatedAttention,
     Requests,
 )
+from vllm_loop_plugin.kernels.attention.reference import Batch
+from vllm_loop_plugin.kernels.attention.splits import MOST_REQUESTS
 
 
 def random_step(counts, lengths, heads=(16, 4), page_size=528, dtype=torch.bfloat16, rotated=64):
-    """The last row is padding. What no request has cached is NaN, as a reused page may be."""
-    most_pages = -(-max(lengths) // page_size)
+    """The last row is padding."""
     with torch.device("cuda"):
-        pages = torch.randperm(len(counts) * most_pages).view(len(counts), -1)
-        cache = torch.full((pages.numel(), page_size, heads[1], 512), torch.nan, dtype=dtype)
-        slots = []
-        for own, count, length in zip(pages, counts, lengths, strict=True):
-            places = (own[:, None] * page_size + torch.arange(page_size)).flatten()[:length]
-            old, new = places.split([length - count, count])
-            cache.flatten(0, 1)[old] = torch.randn(len(old), heads[1], 512, dtype=dtype)
-            slots.append(new)
+        cache, batch, slots = random_cache(counts, lengths, heads[1], 256, page_size, dtype)
         rows, turns = sum(counts) + 1, 7 * torch.rand(100, rotated // 2)
         layer = GatedAttention(
             *(torch.randn(2, 256) / 2).to(dtype),
             eps=0.1,
             angles=torch.cat([turns.cos(), turns.sin()], 1).to(dtype),
             sections=(rotated // 6 + 1, rotated // 6 - 2),
-            cache=cache.transpose(1, 2),
+            cache=cache,
         )
-        requests = Requests(
-            *(ints([0, *counts]).cumsum(0, dtype=torch.int32), ints(lengths), ints(pages)),
-            *(torch.cat([*slots, torch.tensor([-1])]), torch.randint(100, (3, rows + 3))[:, :rows]),
-        )
+        requests = Requests(batch, slots, torch.randint(100, (3, rows + 3))[:, :rows])
         return torch.randn(rows, 2 * sum(heads) * 256, dtype=dtype), layer, requests
 
 
@@ -60,7 +52,7 @@ def test_each_token_count_at_the_borders_of_tiles_and_pages(tokens):
 @on_gpu
 @pytest.mark.parametrize("heads", [(16, 4), (8, 2), (4, 1), (2, 1)], ids=str)
 def test_a_full_batch_at_each_tensor_parallel_size(heads):
-    lengths = [20000, *torch.randint(1, 700, (decode.MOST_REQUESTS - 1,)).tolist()]
+    lengths = [20000, *torch.randint(1, 700, (MOST_REQUESTS - 1,)).tolist()]
     assert_same_step([1] * len(lengths), lengths, heads=heads, page_size=16)
     assert_same_step([1], [20000], heads=heads)
 
@@ -89,7 +81,7 @@ def test_the_reference_matches_transformers():
     slots, outputs = torch.tensor([8, 9, 10, 11, 0, 1, 2]), []
     for first, end in ((0, 3), (3, 4), (4, 7)):
         batch = map(torch.tensor, ([0, end - first], [end], [[2, 0]]))
-        requests = Requests(*batch, slots[first:end], positions[:, first:end])
+        requests = Requests(Batch(*batch), slots[first:end], positions[:, first:end])
         outputs.append(module.o_proj(reference.decode(qkv[first:end], layer, requests)))
     expected = module(x[None], rotary(x, positions[:, None]), attention_mask=None)[0][0]
     torch.testing.assert_close(torch.cat(outputs), expected, rtol=1e-4, atol=1e-5)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_loop_plugin.kernels.attention.reference import Batch, attend, store
 from vllm_loop_plugin.kernels.fusion import rms_norm
 
 HEAD_SIZE = 256
@@ -22,11 +23,7 @@ class GatedAttention(NamedTuple):
 
 
 class Requests(NamedTuple):
-    """The batch, as vLLM's attention metadata has it. A request without tokens is padding."""
-
-    starts: Tensor  # int32 [requests + 1]
-    lengths: Tensor  # int32 [requests], with this step's tokens
-    pages: Tensor  # int32 [requests, most pages]
+    batch: Batch
     slots: Tensor  # int64 [tokens]: where each token goes in the cache, or -1 for nowhere
     positions: Tensor  # int64 [3, tokens]: time, height and width
 
@@ -48,22 +45,11 @@ def decode(qkv: Tensor, layer: GatedAttention, requests: Requests) -> Tensor:
 
     `qkv` has each head's query and gate in turn, then the keys, then the values.
     """
-    _, kv_heads, page_size, _ = layer.cache.shape
+    kv_heads = layer.cache.shape[1]
     heads = qkv.unflatten(1, (-1, HEAD_SIZE))
     both, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     q = _norm_and_rotate(both[:, ::2], layer.q_norm, layer, requests.positions)
     k = _norm_and_rotate(k, layer.k_norm, layer, requests.positions)
-    for token, slot in enumerate(requests.slots.tolist()):
-        if slot >= 0:
-            layer.cache[slot // page_size, :, slot % page_size] = torch.cat([k[token], v[token]], 1)
-
-    output, starts = torch.zeros_like(q, dtype=torch.float32), requests.starts.tolist()
-    for request, length in enumerate(requests.lengths.tolist()):
-        pages = layer.cache[requests.pages[request, : -(-length // page_size)]]
-        cached = pages.transpose(0, 1).flatten(1, 2).float()
-        keys, values = cached.repeat_interleave(q.shape[1] // kv_heads, dim=0).chunk(2, dim=-1)
-        for token in range(starts[request], starts[request + 1]):
-            seen = length - (starts[request + 1] - 1 - token)
-            scores = (keys[:, :seen] * q[token, :, None]).sum(-1) * HEAD_SIZE**-0.5
-            output[token] = (scores.softmax(-1)[..., None] * values[:, :seen]).sum(1)
-    return (output * both[:, 1::2].float().sigmoid()).flatten(1).to(qkv.dtype)
+    store(k, v, layer.cache, requests.slots)
+    gates = both[:, 1::2].float().sigmoid().flatten(1)
+    return (attend(q, layer.cache, requests.batch) * gates).to(qkv.dtype)

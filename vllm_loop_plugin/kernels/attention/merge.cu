@@ -1,6 +1,6 @@
-// The second half of an attention decode step: merges the splits of one query, and applies its
-// gate. reference.py specifies the step.
-#include "families/sensenova/kernels/attention/splits.cuh"
+// The second half of an attention decode step: merges the splits of one query. If GATED, it also
+// multiplies by the sigmoid of a gate, which follows the query's head in `qkv`.
+#include "kernels/attention/splits.cuh"
 
 constexpr int TEAMS = 4;    // of threads, which divide the splits; a thread has four values
 constexpr int AT_ONCE = 9;  // splits whose loads are in flight
@@ -33,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(TEAMS * D / 4, 3)
   wait_for_previous_kernel();
   if (token >= own.tokens) return;
 
-  const uint2 gates = __ldcg(qkv + ((own.first_token + token) * QKV + (2 * head + 1) * D) / 4 + quad);
+  const int gate_head = (own.first_token + token) * 2 * (HEADS + KV_HEADS) + 2 * head + 1;
+  const uint2 gates = GATED ? __ldcg(qkv + gate_head * (D / 4) + quad) : uint2{};
   Softmax all;
   for (int first = team; first < own.splits; first += TEAMS * AT_ONCE) {
     Softmax parts[AT_ONCE];
@@ -56,9 +57,9 @@ extern "C" __global__ void __launch_bounds__(TEAMS * D / 4, 3)
     all.add({team_scores[i].x, team_scores[i].y, team_values[i][quad]});
   }
   const auto gated = [&](float first, float second, u32 pair) {
+    const auto open = [](float gate) { return GATED ? __fdividef(1.0f, 1.0f + __expf(-gate)) : 1.0f; };
     const float2 gate = widen_pair(pair);
-    return narrow(__fdividef(first, all.sum) * __fdividef(1.0f, 1.0f + __expf(-gate.x)),
-                  __fdividef(second, all.sum) * __fdividef(1.0f, 1.0f + __expf(-gate.y)));
+    return narrow(__fdividef(first, all.sum) * open(gate.x), __fdividef(second, all.sum) * open(gate.y));
   };
   output[((own.first_token + token) * HEADS + head) * (D / 4) + quad] = {
       gated(all.values.x, all.values.y, gates.x), gated(all.values.z, all.values.w, gates.y)};

@@ -1,12 +1,11 @@
 // How the two attention kernels divide the requests' keys, and what one hands to the other.
-// decode.py explains the constants.
+// splits.py explains the constants.
 #pragma once
 #include "kernels/include/memory.cuh"
 
-constexpr int D = 256, TILE = 32;  // a head's size, and the keys that a block takes at a time
+constexpr int D = SIZE, TILE = 32;  // a head's size, and the keys that a block takes at a time
 constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int ROWS = TOKENS * GROUP;  // the queries of one request for one KV head, token by token
-constexpr int QKV = 2 * (HEADS + KV_HEADS) * D;
 
 // The result for one split of the keys, before the softmax is divided by its sum.
 struct Partial {

@@ -1,0 +1,1 @@
+"""Attention for a decode step of few requests, on the cache layout of vLLM's FlashAttention."""
