@@ -1,6 +1,7 @@
 """What each 4-bit format costs a model, as the KL divergence from the original on prose.
 
-    python -m benchmarks.quality TEXT_FILE... [--model NAME] [--checkpoints FOLDER]
+    python -m benchmarks.quality TEXT_FILE... [--model NAME] [--formats NAME...]
+        [--checkpoints FOLDER]
 
 The checkpoints are made by `vllm-loop quantize` with its defaults, and timed. Those that are in
 FOLDER already are used as they are. Models run in transformers, in FP32.
@@ -20,7 +21,6 @@ import transformers
 from torch import Tensor, nn
 
 from tests.support import SMOLLM, quantizer
-from tests.support import quantize as plain
 from vllm_loop_plugin.kernels.w4.svdquant import reference
 
 WINDOWS, WINDOW = 8, 512
@@ -34,10 +34,6 @@ def read_windows(path: Path, tokenizer: Callable) -> Tensor:
     if len(tokens) < WINDOWS * WINDOW:
         sys.exit(f"{path} has {len(tokens)} tokens. Give at least {WINDOWS * WINDOW}.")
     return tokens.unfold(0, WINDOW, len(tokens) // WINDOWS)[:WINDOWS]
-
-
-def plain_nvfp4(weight: Tensor) -> Tensor:
-    return plain.nvfp4("modelopt", float(weight.abs().max()) / (6 * 448))(weight)[1]
 
 
 def make_checkpoint(model: str, format: str, folder: Path) -> None:
@@ -62,7 +58,9 @@ def _with_4_bit_inputs(weight: reference.Weight, x: Tensor) -> Tensor:
     return reference.linear(x.to(weight.smoothing.dtype), weight, activation_bits=4).float()
 
 
-def variants(model: nn.Module, name: str, checkpoints: Path) -> Iterator[tuple[str, float]]:
+def variants(
+    model: nn.Module, name: str, formats: list[str], checkpoints: Path
+) -> Iterator[tuple[str, float]]:
     """Turns the model into each variant in turn, and yields its label and bits per weight."""
     linears = {
         path: module
@@ -72,17 +70,20 @@ def variants(model: nn.Module, name: str, checkpoints: Path) -> Iterator[tuple[s
     original = {key: tensor.clone() for key, tensor in model.state_dict().items()}
     for label, bits, rounded in [
         ("Plain int4, groups of 64", 4.25, quantizer.plain_int4),
-        ("Plain NVFP4", 4.5, plain_nvfp4),
+        ("Plain NVFP4", 4.5, quantizer.plain_nvfp4),
     ]:
         for path, module in linears.items():
             module.weight.copy_(rounded(original[f"{path}.weight"]))
         yield label, bits
-    for format in quantizer.FORMATS:
+    for format in formats:
         folder = checkpoints / format
         if not (folder / "config.json").is_file():
             make_checkpoint(name, format, folder)
         stored = {key: t for key, t in original.items() if key != "lm_head.weight"}
         model.load_state_dict(quantizer.twin_tensors(stored, folder), strict=False)
+        if format == "nvfp4":
+            yield "`nvfp4`", 4.5
+            continue
         weights = quantizer.stored_weights(stored, folder)
         yield f"`{format}`", bits_per_weight(weights)
         if format != "awq":
@@ -98,6 +99,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", nargs="+", type=Path)
     parser.add_argument("--model", default=SMOLLM)
+    formats = quantizer.ALL_FORMATS
+    parser.add_argument("--formats", nargs="+", choices=formats, default=formats)
     parser.add_argument("--checkpoints", type=Path)
     args = parser.parse_args()
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
@@ -112,7 +115,8 @@ def main() -> None:
     print("|---" * (2 + len(texts)) + "|")
     baseline = None
     with tempfile.TemporaryDirectory() as scratch:
-        for label, bits in variants(model, args.model, args.checkpoints or Path(scratch)):
+        checkpoints = args.checkpoints or Path(scratch)
+        for label, bits in variants(model, args.model, args.formats, checkpoints):
             divergences = [
                 sum(map(quantizer.kl, rows, map(log_probs, windows))) / WINDOWS
                 for rows, windows in zip(expected, texts, strict=True)

@@ -154,6 +154,7 @@ def test_a_wrong_tensor(name, tensor, message, model, refused):
 def test_wrong_arguments(model, out, refused, tmp_path):
     refused("Set it to at most 32", "--rank", 33)
     refused("AWQ has no low-rank correction", "--format", "awq", "--rank", 16)
+    refused("NVFP4 has no low-rank correction", "--format", "nvfp4", "--rank", 16)
     refused("Give both", "--calibration-columns", "text")
     refused("cannot be read: No such file", "--calibration", tmp_path / "absent")
     refused("cannot be read: Is a directory", "--calibration", tmp_path)
@@ -179,7 +180,7 @@ def test_a_folder_in_use(out, refused):
     refused("is not empty: it has .notes")
 
 
-@pytest.mark.parametrize("format", tools.FORMATS)
+@pytest.mark.parametrize("format", tools.ALL_FORMATS)
 def test_too_little_space_is_found_to_within_a_tenth(format, model, out, request, monkeypatch):
     def leave(free):
         usage = shutil.disk_usage(model)._replace(free=free)

@@ -14,8 +14,8 @@ def _rotate(x, theta):
     return torch.cat([turned.real, turned.imag], -1)
 
 
-def log_probs(name, config, tensors, tokens):
-    """After each token, from the last pass."""
+def log_probs(name, config, tensors, tokens, on_linear=lambda path, x: None):
+    """After each token, from the last pass. `on_linear` sees each linear layer's inputs."""
     weights = {key.removeprefix("model."): each.float() for key, each in tensors.items()}
     size, is_ouro = config["head_dim"], name == "ouro"
 
@@ -24,6 +24,7 @@ def log_probs(name, config, tensors, tokens):
         return functional.rms_norm(x, x.shape[-1:], weight, config["rms_norm_eps"])
 
     def linear(x, path):
+        on_linear(path, x)
         return x @ weights[f"{path}.weight"].T
 
     def attend(x, layer):

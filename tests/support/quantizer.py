@@ -14,7 +14,8 @@ from vllm_loop_plugin.kernels.w4.svdquant.reference import dequantize
 from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat
 from vllm_loop_plugin.quantization.svdquant.tensors import unpack
 
-FORMATS = ("svdquant-int4", "svdquant-nvfp4", "awq")
+FORMATS = ("svdquant-int4", "svdquant-nvfp4", "awq")  # those in Nunchaku's layouts
+ALL_FORMATS = (*FORMATS, "nvfp4")
 # A token a byte, for the small models.
 TEXT = " ".join(f"Line {n}: {n * n:x} quick brown foxes jump over {n % 7} dogs." for n in range(20))
 
@@ -51,9 +52,23 @@ def stored_weights(original, folder):
     return weights
 
 
+def _is_nvfp4(folder):
+    return q.read_config(folder)["quantization_config"]["quant_method"] == "compressed-tensors"
+
+
+def _from_nvfp4(stored, name):
+    """By the format's definition, with no code of the plugin's or of compressed-tensors'."""
+    pairs = stored[f"{name}_packed"].long()
+    codes = torch.stack([pairs % 16, pairs // 16], -1).flatten(1)
+    scales = stored[f"{name}_scale"].float() / stored[f"{name}_global_scale"]
+    return torch.cat([q.E2M1, -q.E2M1])[codes] * scales.repeat_interleave(16, 1)
+
+
 def twin_tensors(original, folder):
     """The original's tensors, with the values that the quantized folder gives them."""
     twin = oracle.read_tensors(folder)
+    if _is_nvfp4(folder):
+        return {name: twin[name] if name in twin else _from_nvfp4(twin, name) for name in original}
     for module, weight in stored_weights(original, folder).items():
         twin |= {f"{module}.weight": dequantize(weight), f"{module}.bias": weight.bias}
     return {name: twin[name] for name in original}
@@ -66,10 +81,16 @@ def plain_int4(weight):
     return ((groups / scales).round() * scales).flatten(1)[:, : weight.shape[1]]
 
 
+def plain_nvfp4(weight):
+    return q.nvfp4("modelopt", float(weight.abs().max()) / (6 * 448))(weight)[1]
+
+
 def plainly_rounded(original, folder):
-    """The same layers as in the quantized folder, rounded to the nearest in groups of 64."""
-    stored = oracle.read_tensors(folder)
-    return {name: t if name in stored else plain_int4(t) for name, t in original.items()}
+    """The same layers as in the quantized folder, rounded to the nearest: in NVFP4 for
+    `--format nvfp4`, and otherwise in int4 with groups of 64.
+    """
+    stored, rounded = oracle.read_tensors(folder), plain_nvfp4 if _is_nvfp4(folder) else plain_int4
+    return {name: t if name in stored else rounded(t) for name, t in original.items()}
 
 
 def kl(expected, got):

@@ -19,8 +19,11 @@ def _rotate(x, config, is_huginn):
     return torch.cat([turned.real, turned.imag], -1)  # q and k share this order, so it is free
 
 
-def log_probs(name, config, tensors, tokens, state=None):
-    """After each token. `state` is the core's initial one, and zero by default."""
+def log_probs(name, config, tensors, tokens, state=None, on_linear=lambda path, x: None):
+    """After each token. `state` is the core's initial one, and zero by default.
+
+    `on_linear` sees each linear layer's inputs.
+    """
     weights = {key.removeprefix("transformer."): each.float() for key, each in tensors.items()}
     hidden, size, is_huginn = config["n_embd"], config["head_dim"], name == "huginn"
 
@@ -28,6 +31,7 @@ def log_probs(name, config, tensors, tokens, state=None):
         return functional.rms_norm(x, x.shape[-1:], weights[f"{path}.weight"], config["norm_eps"])
 
     def linear(x, path):
+        on_linear(path, x)
         return x @ weights[f"{path}.weight"].T
 
     def attend(x, layer):

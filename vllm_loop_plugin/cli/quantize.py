@@ -22,6 +22,7 @@ class Format(StrEnum):
     SVDQUANT_INT4 = "svdquant-int4"
     SVDQUANT_NVFP4 = "svdquant-nvfp4"
     AWQ = "awq"
+    NVFP4 = "nvfp4"
 
 
 def quantize(
@@ -61,8 +62,9 @@ def quantize(
 
     It runs on a GPU if there is one, a layer at a time.
     """
-    if format is Format.AWQ and rank:
-        fail("AWQ has no low-rank correction for --rank to set. Remove it, or change --format.")
+    if format in (Format.AWQ, Format.NVFP4) and rank:
+        remedy = "Remove it, or change --format."
+        fail(f"{format.name} has no low-rank correction for --rank to set. {remedy}")
     columns = [name for name in (calibration_columns or "").split(",") if name.strip()]
     if calibration_columns is not None and not (columns and calibration):
         fail("--calibration-columns names columns of --calibration. Give both, or remove it.")

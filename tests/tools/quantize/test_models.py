@@ -83,9 +83,7 @@ def inputs_by_visit(model, layers):
 
 @torch.no_grad()
 def assert_statistics(folder, inputs_by_stored_layer):
-    for index, _, inputs in calibrated_layers(
-        open_decoder(folder), TOKENS, lambda *_: lambda: None
-    ):
+    for index, _, inputs in calibrated_layers(open_decoder(folder), TOKENS, lambda: None):
         visits = inputs_by_stored_layer[index]
         assert sorted(name for each in inputs for name in each.consumers) == sorted(visits[0])
         for each in inputs:

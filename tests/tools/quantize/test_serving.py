@@ -29,7 +29,8 @@ def quantized_golden(tmp_path, *args):
 
 
 @pytest.mark.parametrize(
-    "format", [tools.FORMATS[0], *(pytest.param(name, marks=full) for name in tools.FORMATS[1:])]
+    "format",
+    [tools.FORMATS[0], *(pytest.param(name, marks=full) for name in tools.ALL_FORMATS[1:])],
 )
 def test_a_golden_case_stays_closer_than_plain_rounding(format, tmp_path):
     original, out = quantized_golden(tmp_path, "--format", format)
@@ -71,8 +72,9 @@ def test_an_adapter_of_the_original_fits(format, tmp_path):
 
 
 @full
-def test_the_mtp_head_is_kept_and_drafts(tmp_path):
-    original, out = quantized_golden(tmp_path)
+@pytest.mark.parametrize("format", ["svdquant-int4", "nvfp4"])
+def test_the_mtp_head_is_kept_and_drafts(format, tmp_path):
+    original, out = quantized_golden(tmp_path, "--format", format)
     twin = oracle.sensenova(out, tools.twin_tensors(original, out))
     run = run_engine(out, unequal_prompts(20, decode_only=True), **MTP)
     assert_head(run.probed, twin, load_file(tmp_path / "model/mtp.safetensors"))
@@ -84,7 +86,9 @@ def test_the_mtp_head_is_kept_and_drafts(tmp_path):
     [
         ("llama", "svdquant-int4", {"slices": [[0, 3], [1, 3], [4, 6]]}),
         ("minicpm3", "svdquant-int4", None),
+        ("llama", "nvfp4", {"slices": [[0, 3], [1, 3], [4, 6]]}),
         ("minicpm3", "awq", None),
+        ("minicpm3", "nvfp4", None),
         ("mistral", "svdquant-nvfp4", None),
         ("qwen2", "awq", None),
         ("qwen3", "svdquant-nvfp4", None),
@@ -111,22 +115,30 @@ def test_each_family_matches_its_dense_twin(family, format, plan, tmp_path):
     assert_match(run_engine(out, requests).answers, expected)
 
 
+@torch.no_grad()
+def smollms_loss(folder):
+    """The KL divergences of the folder and of plain rounding, its dense twin, and the tokens."""
+    model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    prose = " ".join(pydoc_data.topics.topics["execmodel"].split())  # from Python's manual
+    tokens = hf.AutoTokenizer.from_pretrained(SMOLLM)(prose, return_tensors="pt").input_ids
+    tokens = tokens[:, :1024]
+    original = dict(model.named_parameters())
+    twins = [twin(original, folder) for twin in (tools.twin_tensors, tools.plainly_rounded)]
+    expected, ours, plain = (
+        tools.with_tensors(model, tensors)(tokens).logits[0].log_softmax(-1)
+        for tensors in (original, *twins)
+    )
+    ours, plain = tools.kl(expected, ours), tools.kl(expected, plain)
+    print(ours, plain)
+    return ours, plain, tools.with_tensors(model, twins[0]), tokens
+
+
 @full
 @pytest.mark.hub
-@torch.no_grad()
 def test_smollm_chats_and_loses_far_less_than_plain_rounding(tmp_path):
     process = run_example("quantize_a_model.py", tmp_path)
     assert "Paris" in process.stdout, process.stderr[-4000:]
     print(process.stdout[-600:])
 
-    model = hf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    prose = " ".join(pydoc_data.topics.topics["execmodel"].split())  # from Python's manual
-    tokens = hf.AutoTokenizer.from_pretrained(SMOLLM)(prose, return_tensors="pt").input_ids
-    original = dict(model.named_parameters())
-    twins = [twin(original, tmp_path) for twin in (tools.twin_tensors, tools.plainly_rounded)]
-    expected, ours, plain = (
-        tools.with_tensors(model, tensors)(tokens[:, :1024]).logits[0].log_softmax(-1)
-        for tensors in (original, *twins)
-    )
-    print(tools.kl(expected, ours), tools.kl(expected, plain))
-    assert tools.kl(expected, ours) < 0.3 * tools.kl(expected, plain)
+    ours, plain, *_ = smollms_loss(tmp_path)
+    assert ours < 0.3 * plain

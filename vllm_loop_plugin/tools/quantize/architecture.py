@@ -16,6 +16,7 @@ from vllm_loop_plugin import minicpm3
 from vllm_loop_plugin.base.validation import invalid, one_line
 from vllm_loop_plugin.checkpoint.tied_head import ties_head
 from vllm_loop_plugin.features import families, family_of
+from vllm_loop_plugin.loop.family import Family
 from vllm_loop_plugin.loop.overrides import refuse_stray_settings
 from vllm_loop_plugin.loop.plan import Plan
 from vllm_loop_plugin.loop.reference import Reference
@@ -47,7 +48,7 @@ class Architecture:
     config: PreTrainedConfig  # as it is stored
     text: PreTrainedConfig  # for transformers' unlooped language model
     reference: Reference  # what the loop adds to that model, on the meta device
-    unused_modules: tuple[str, ...]
+    family: Family | None  # None for a model that is not looped
 
     @property
     def plan(self) -> Plan:
@@ -58,6 +59,10 @@ class Architecture:
         """Of a quantized layer's 16-bit tensors."""
         is_half = (self.config.dtype or self.text.dtype) == torch.float16
         return torch.float16 if is_half else torch.bfloat16
+
+    @property
+    def unused_modules(self) -> tuple[str, ...]:
+        return self.family.unused_modules if self.family else ()
 
     @property
     def ties_head(self) -> bool:
@@ -103,7 +108,7 @@ class Architecture:
         if family is None:
             _check_class(stored.get("architectures"), model_type)
             plan = Plan(text.num_hidden_layers, (range(text.num_hidden_layers),))
-            return cls(config, text, Reference(config, plan), ())
+            return cls(config, text, Reference(config, plan), None)
         served = copy.deepcopy(config)
         family.read_checkpoint(served, source.checkpoint)
         family.complete_config(served, stored)
@@ -111,7 +116,7 @@ class Architecture:
             reference = family.reference(served)
         if text.model_type in _FAMILIES:
             text = _in_transformers_terms(reference)
-        return cls(config, text, reference, family.unused_modules)
+        return cls(config, text, reference, family)
 
 
 def _reference_type(model_type: str) -> str:

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight
-from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat
-from vllm_loop_plugin.quantization.svdquant.tensors import awq_can_hold, pack
-from vllm_loop_plugin.tools.quantize.rounding.awq import fit_awq
-from vllm_loop_plugin.tools.quantize.rounding.svdquant import fit_svdquant
 from vllm_loop_plugin.tools.quantize.statistics import InputStats
+from vllm_loop_plugin.tools.quantize.targets.base import Target
 
 # Gated DeltaNet's gates have one output per head, so a low-rank correction would outweigh them.
 _GATES = ("in_proj_a", "in_proj_b")
@@ -28,15 +25,15 @@ class QuantizedLayer:
 
 
 def quantize_layer(
-    layer: nn.Module, inputs: list[InputStats], target: NunchakuFormat, dtype: torch.dtype
+    layer: nn.Module, inputs: list[InputStats], target: Target, dtype: torch.dtype
 ) -> QuantizedLayer:
     """Quantizes modules with a common input as one matrix, so that vLLM can run one fused GEMM."""
-    result, is_awq = QuantizedLayer({}, [], []), bool(target.awq_layers)
+    result = QuantizedLayer({}, [], [])
     linears = {name: m for name, m in layer.named_modules() if isinstance(m, nn.Linear)}
     while inputs:
         shared = inputs.pop()  # popping frees each Hessian after its use
         names = [name for name in shared.consumers if not name.endswith(_GATES)]
-        if is_awq and not all(awq_can_hold(*linears[name].weight.shape) for name in names):
+        if not all(target.holds(*linears[name].weight.shape) for name in names):
             names = []
         result.quantized += names
         result.unquantized += [name for name in shared.consumers if name not in names]
@@ -45,16 +42,17 @@ def quantize_layer(
         matrix, hessian = torch.cat([linears[name].weight for name in names]), shared.hessian()
         if not hessian.sum().isfinite():
             raise ValueError(f"The inputs of {names[0]} overflow. Check the model's weights.")
-        if is_awq:
-            weight = fit_awq(matrix, hessian, dtype)
-        else:
-            weight = fit_svdquant(matrix, hessian, target.rank, target.precision == "nvfp4", dtype)
-        _add(result, weight, {name: linears[name] for name in names}, dtype)
+        weight = target.fit(matrix, hessian, dtype)
+        _add(result, weight, {name: linears[name] for name in names}, target, dtype)
     return result
 
 
 def _add(
-    result: QuantizedLayer, weight: Weight, parts: dict[str, nn.Linear], dtype: torch.dtype
+    result: QuantizedLayer,
+    weight: Weight,
+    parts: dict[str, nn.Linear],
+    target: Target,
+    dtype: torch.dtype,
 ) -> None:
     extras = (weight.scales, weight.offsets, weight.smoothing, weight.down, weight.up)
     result.weights += weight.codes.numel()
@@ -63,5 +61,5 @@ def _add(
     for name, linear in parts.items():
         rows, start = slice(start, start + linear.out_features), start + linear.out_features
         bias = None if linear.bias is None else linear.bias.to(dtype)
-        for kind, tensor in pack(replace(weight.rows(rows), bias=bias)).items():
+        for kind, tensor in target.pack(replace(weight.rows(rows), bias=bias)).items():
             result.tensors[f"{name}.{kind}"] = tensor.cpu()

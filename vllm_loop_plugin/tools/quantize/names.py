@@ -30,6 +30,11 @@ class Names:
     def embedding(self) -> str:
         return self.prefix("embed_tokens") + "weight"
 
+    @staticmethod
+    def outermost(prefix: str) -> str:
+        """The first module in a name that is no wrapper."""
+        return _WRAPPERS.sub("", prefix).partition(".")[0]
+
     def published(self, name: str) -> str | None:
         """Returns None for a tensor that is no weight, and an unknown name as it is."""
         if name.endswith(self.computed):
@@ -43,7 +48,7 @@ class Names:
         if bare == "lm_head.weight":
             return self.head
         for prefix in (*self.towers, *self.unused):
-            if _WRAPPERS.sub("", prefix).startswith(f"{module}."):
+            if self.outermost(prefix) == module:
                 return prefix + rest.removeprefix("vision_model.")
         return name
 

@@ -1,14 +1,14 @@
 """Quantizes a 16-bit checkpoint, after running every check that can be made up front."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from vllm_loop_plugin.quantization.svdquant.format import HIGHEST_RANK, NunchakuFormat
-from vllm_loop_plugin.quantization.svdquant.tensors import stored_bytes
+from vllm_loop_plugin.quantization.svdquant.format import HIGHEST_RANK
 from vllm_loop_plugin.tools.quantize import inventory
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.calibration.chats import Document
@@ -26,7 +26,10 @@ from vllm_loop_plugin.tools.quantize.layers import quantize_layer
 from vllm_loop_plugin.tools.quantize.output import Output, new_output
 from vllm_loop_plugin.tools.quantize.progress import Progress
 from vllm_loop_plugin.tools.quantize.source import DESCRIPTIONS, Source
-from vllm_loop_plugin.tools.quantize.statistics import calibrated_layers
+from vllm_loop_plugin.tools.quantize.statistics import calibrated_layers, visits_before_last_pass
+from vllm_loop_plugin.tools.quantize.targets.base import Target
+from vllm_loop_plugin.tools.quantize.targets.compressed import CompressedNvfp4
+from vllm_loop_plugin.tools.quantize.targets.nunchaku import Awq, SvdQuant
 
 
 @dataclass
@@ -41,10 +44,10 @@ class Report:
     serving_flags: tuple[str, ...] = ()
 
 
-def target_format(name: str, rank: int) -> NunchakuFormat:
-    if name == "awq":
-        return NunchakuFormat(rank=0, awq_layers=("re:.*",), version=2)
-    return NunchakuFormat(name.removeprefix("svdquant-"), rank)
+def target_format(name: str, rank: int) -> Target:
+    if name.startswith("svdquant-"):
+        return SvdQuant(name.removeprefix("svdquant-"), rank)
+    return Awq() if name == Awq.name else CompressedNvfp4()
 
 
 def calibration_documents(
@@ -62,7 +65,7 @@ def calibration_documents(
 def quantize(
     model: str,
     folder: Path,
-    target: NunchakuFormat,
+    target: Target,
     documents: Sequence[Document],
     progress: Progress,
     revision: str | None = None,
@@ -81,6 +84,7 @@ def quantize(
         inventory.use_published_names(source, architecture)  # downloads the weights
         decoder = Decoder(source, architecture, device)
         inventory.check_beside_decoder(source, architecture, decoder.tensor_names)
+        _check_shapes(decoder, target)
         output.require_space(_expected_size(decoder, target))
         copied = _copy_companions(source, output, progress)
         flags = _serving_flags(source, architecture)
@@ -92,11 +96,12 @@ def quantize(
         where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
         progress.say(f"Calibrating on {windows.numel():,} tokens, on {where}.")
         report = _write(decoder, windows, target, output, progress)
-        written = Source(str(output.staging))
+        read = target.reader(Source(str(output.staging)), device)
         advance = progress.task("Comparing", len(decoder.plan.visits))
-        report.kl_divergence = kl_divergence(decoder, written, held_out, advance)
+        report.kl_divergence = kl_divergence(decoder, read, held_out, advance)
         output.publish()
-    return replace(report, held_out_tokens=held_out.numel(), serving_flags=tuple(flags))
+    all_flags = (*flags, *(() if architecture.family else target.serving_flags))
+    return replace(report, held_out_tokens=held_out.numel(), serving_flags=all_flags)
 
 
 def _copy_companions(source: Source, output: Output, progress: Progress) -> list[Path]:
@@ -132,29 +137,57 @@ def _check_rank(rank: int, hidden_size: int) -> None:
         )
 
 
-def _expected_size(decoder: Decoder, target: NunchakuFormat) -> int:
-    """Estimates the output's size in bytes, assuming that every linear layer is quantized."""
-    size = decoder.source.weight_bytes
+def _linear_weights(decoder: Decoder) -> Iterator[tuple[str, torch.Size]]:
+    """The name and the shape of each linear module's weight in the stored layers."""
     for index in range(decoder.plan.num_stored):
-        for own_name, module in decoder.empty_layer(index).named_modules():
-            name = decoder.layer_prefix(index) + own_name
-            if isinstance(module, nn.Linear) and (scheme := target.scheme(name)):
-                written = stored_bytes(scheme, module.out_features, module.in_features, target.rank)
-                size -= decoder.source[f"{name}.weight"].nbytes - written
+        for name, module in decoder.empty_layer(index).named_modules():
+            if isinstance(module, nn.Linear):
+                yield f"{decoder.layer_prefix(index)}{name}.weight", module.weight.shape
+
+
+def _check_shapes(decoder: Decoder, target: Target) -> None:
+    """A few layers may stay in 16 bits. If most weights did, the result would be no 4-bit model."""
+    shapes = dict(_linear_weights(decoder))
+
+    def unfit(target: Target) -> dict[str, torch.Size]:
+        return {name: shape for name, shape in shapes.items() if not target.holds(*shape)}
+
+    left = unfit(target)
+    share = sum(map(math.prod, left.values())) / sum(map(math.prod, shapes.values()))
+    if share > 0.5:
+        name, (outputs, inputs) = next(iter(left.items()))
+        size, multiple = (inputs, target.multiples[1])
+        if inputs % multiple == 0:
+            size, multiple = outputs, target.multiples[0]
+        others = (target_format(other, 0) for other in ("nvfp4", "svdquant-int4"))
+        raise ValueError(
+            f"--format {target.name} cannot hold {share:.0%} of this model's weights: {name} has "
+            f"shape {[outputs, inputs]}, and {size} is no multiple of {multiple}. Use --format "
+            f"{' or '.join(other.name for other in others if not unfit(other))}."
+        )
+
+
+def _expected_size(decoder: Decoder, target: Target) -> int:
+    """Estimates the output's size in bytes."""
+    size = decoder.source.weight_bytes
+    for name, shape in _linear_weights(decoder):
+        if target.holds(*shape):
+            size -= decoder.source[name].nbytes - target.stored_bytes(*shape)
     return size
 
 
 def _write(
     decoder: Decoder,
     windows: Tensor,
-    target: NunchakuFormat,
+    target: Target,
     output: Output,
     progress: Progress,
 ) -> Report:
     source, report = decoder.source, Report()
     unchanged, ignored = dict.fromkeys(source.names), []
+    advance_loop = progress.task("Running the loop", visits_before_last_pass(decoder))
     advance = progress.task("Quantizing layers", decoder.plan.num_stored)
-    for index, layer, inputs in calibrated_layers(decoder, windows, progress.task):
+    for index, layer, inputs in calibrated_layers(decoder, windows, advance_loop):
         prefix = decoder.layer_prefix(index)
         result = quantize_layer(layer, inputs, target, decoder.architecture.dtype)
         output.add({prefix + name: tensor for name, tensor in result.tensors.items()})
@@ -165,11 +198,9 @@ def _write(
         report.bits += result.bits
         advance()
     report.stored_bits = 8 * output.tensor_bytes  # so far, it has only the quantized modules
-    if not report.weights:
-        raise ValueError("AWQ supports none of the layer shapes. Use --format svdquant-int4.")
     for name in unchanged:  # cloned, since tensors from a .bin file may share memory
         output.add({name: source[name].clone(memory_format=torch.contiguous_format)})
-    quantization_config = replace(target, ignore=tuple(ignored)).to_dict()
+    quantization_config = target.config(ignored, decoder.architecture)
     output.finish(source.config | {"quantization_config": quantization_config})
     report.original_bytes, report.written_bytes = source.weight_bytes, output.tensor_bytes
     return report

@@ -69,23 +69,26 @@ CalibratedLayer = tuple[int, nn.Module, list[InputStats]]
 
 
 def calibrated_layers(
-    decoder: Decoder, windows: Tensor, task: Callable[[str, int], Callable[[], None]]
+    decoder: Decoder, windows: Tensor, advance: Callable[[], None]
 ) -> Iterator[CalibratedLayer]:
     """Yields each stored layer, which the caller may modify, with its unquantized input statistics.
 
     Between the passes of a loop, either the Hessians of the repeated layers must be kept, or each
     pass's hidden states. The statistics are the same, so this keeps whichever is smaller.
-    `task` starts a progress bar.
+    `advance` is called for each visit before the last pass.
     """
     passes, states = _passes(decoder.visits), decoder.embed(windows)
     repeated = {visit.layer for visit in decoder.visits if visit.pass_index}
     linears = (m for i in repeated for m in decoder.empty_layer(i).modules())
     hessian_size = sum(m.in_features**2 for m in linears if isinstance(m, nn.Linear))
     state_size = (len(passes) - 1) * sum(state["hidden"].numel() for state in states)
-    advance = task("Running the loop", sum(map(len, passes[:-1])))
     yield from _skipped_layers(decoder, list(states))
     walk = _keeping_hessians if hessian_size < state_size else _keeping_states
     yield from walk(decoder, passes, states, advance)
+
+
+def visits_before_last_pass(decoder: Decoder) -> int:
+    return sum(map(len, _passes(decoder.visits)[:-1]))
 
 
 def _passes(visits: list[Visit]) -> list[dict[int, Visit]]:
