@@ -11,7 +11,7 @@ from tests.support.configs import engine_config
 from tests.support.connectors import OFFLOADS, TAIL, round_trip
 from tests.support.engine import run_engine
 from tests.support.requests import BF16_LIMIT, assert_match, distances
-from vllm_loop_plugin.loop.connectors import loop_fingerprint
+from vllm_loop_plugin.loop.connectors import configure_connectors, loop_fingerprint
 
 engine, full, smoke = pytest.mark.engine, pytest.mark.full, pytest.mark.smoke
 # The same number of visits, and so caches of the same names and sizes.
@@ -131,6 +131,13 @@ def test_nixls_transfer_mode_is_honoured(llama):
     config = looped(llama, **flag(connector("NixlConnector", transfer_mode="push")))
     chosen = KVConnectorFactory.get_connector_class(config.kv_transfer_config)
     assert issubclass(chosen, KVConnectorFactory.get_connector_class_by_name("NixlPushConnector"))
+
+
+def test_nixl_is_refused_in_pipeline_stages(llama):
+    config = looped(llama, **flag(connector("NixlConnector")))
+    config.parallel_config.pipeline_parallel_size = 2
+    with pytest.raises(ValueError, match=r"in pipeline stages.* Use --tensor-parallel-size"):
+        configure_connectors(config)
 
 
 def test_every_way_to_ask_for_files_keeps_loops_apart(llama):
