@@ -51,6 +51,8 @@ def test_transformers_reads_exactly_the_dense_twin(family, changes, tmp_path):
     model_class, twin, out = quantized(family, tmp_path, **changes)
     got, expected = (in_transformers(model_class, folder) for folder in (out, twin))
     assert sum(hasattr(module, "quantization_scheme") for module in got.modules()) >= 8
+    weights, expected_weights = got.state_dict(), expected.state_dict()
+    assert [name for name, t in expected_weights.items() if not t.equal(weights[name])] == []
     assert distance(log_probs(got), log_probs(expected)) < FP32_LIMIT
 
 
@@ -96,4 +98,5 @@ def test_smollm_loses_far_less_than_with_plain_nvfp4_and_transformers_agrees(tmp
     ours, plain, twin, tokens = smollms_loss(tmp_path)
     assert ours < 0.6 * plain
     loaded = in_transformers(hf.AutoModelForCausalLM, tmp_path)
-    assert distance(log_probs(loaded.float(), tokens), log_probs(twin, tokens)) < FP32_LIMIT
+    torch.nn.Module.float(loaded)  # transformers' own method refuses a quantized model
+    assert distance(log_probs(loaded, tokens), log_probs(twin, tokens)) < FP32_LIMIT

@@ -130,10 +130,19 @@ def test_nvfp4_beats_plain_rounding_and_loads_on_loop_fp4(name, tmp_path):
     assert layers == 4 * config.num_hidden_layers
 
 
-def test_awq_refuses_huginns_sizes_and_names_the_formats_that_take_them(tmp_path):
-    write("huginn", tmp_path / "model", **HUGINNS_SHAPE)
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("huginn", HUGINNS_SHAPE, "288 is no multiple of 64. Use --format nvfp4 or svdquant-int4."),
+        ("huginn", {"injection_type": "add"}, "injection_type is 'add'"),
+        ("nanbeige", {"loop_share_kv": True}, "loop_share_kv is True"),
+        ("ouro", {"loop_settings": {"slices": [[0, 1]]}}, "Ouro has a loop of its own"),
+    ],
+)
+def test_what_could_not_be_served_is_refused_before_the_work(name, changes, message, tmp_path):
+    write(name, tmp_path / "model", **changes)
     result = tools.invoke(tmp_path / "model", tmp_path / "out", "--format", "awq")
-    assert "288 is no multiple of 64. Use --format nvfp4 or svdquant-int4." in result.stderr
+    assert message in result.stderr
     assert "Calibrating" not in result.stderr
     assert not (tmp_path / "out").exists()
 
