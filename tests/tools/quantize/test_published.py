@@ -158,7 +158,7 @@ def test_what_could_not_be_served_is_refused_before_the_work(name, changes, mess
                 *((name, "nvfp4", {}, {}) for name in goldens.CASES if name != "huginn"),
                 *(("huginn", format, HUGINNS_SHAPE, {}) for format in tools.FORMATS[:2]),
                 ("ouro", "svdquant-int4", {}, {}),
-                ("ouro", "awq", {}, {}),
+                ("ouro", "awq", {}, {"hf_overrides": {"total_ut_steps": 2}}),
                 ("nanbeige", "svdquant-int4", {}, {}),
                 ("retrofit-llama", "awq", {}, {}),
                 ("retrofit-olmo", "svdquant-int4", {}, {}),
@@ -170,9 +170,9 @@ def test_what_could_not_be_served_is_refused_before_the_work(name, changes, mess
 )
 def test_the_result_serves_and_matches_its_dense_twin(name, format, changes, args, tmp_path):
     _, original, out, _ = quantized(name, format, tmp_path, **changes)
-    requests = unequal_prompts(50, 9)
+    requests, config = unequal_prompts(50, 9), q.read_config(out) | args.get("hf_overrides", {})
     twin, unquantized = (
-        oracle_of(name).answer(name, q.read_config(out), tensors, requests)
+        oracle_of(name).answer(name, config, tensors, requests)
         for tensors in (tools.twin_tensors(original, out), original)
     )
     assert_match(run_engine(out, requests, **SHORT, **args).answers, twin)

@@ -52,7 +52,9 @@ def test_a_golden_case_stays_closer_than_plain_rounding(format, tmp_path):
     assert all(ours[part] < plain[part] for part in plain)
 
 
-@pytest.mark.parametrize("format", ["awq", pytest.param("svdquant-int4", marks=full)])
+@pytest.mark.parametrize(
+    "format", ["awq", *(pytest.param(name, marks=full) for name in ("svdquant-int4", "nvfp4"))]
+)
 def test_an_adapter_of_the_original_fits(format, tmp_path):
     folder, out = tmp_path / "model", tmp_path / "out"
     model = tools.write_model("llama", folder, num_hidden_layers=1)
@@ -67,7 +69,8 @@ def test_an_adapter_of_the_original_fits(format, tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     expected = oracle.answer(adapted, [request])
     assert min(distances(without, expected).values()) > 3 * BF16_LIMIT
-    run = run_engine(out, [replace(request, adapter=str(tmp_path / "adapter"))], enable_lora=True)
+    args = {"enable_lora": True, "quantization": "loop_fp4" if format == "nvfp4" else None}
+    run = run_engine(out, [replace(request, adapter=str(tmp_path / "adapter"))], **args)
     assert_match(run.answers, expected)
 
 
