@@ -7,15 +7,19 @@ import sys
 import pytest
 import transformers
 import vllm
+from vllm.config import ModelConfig
+from vllm.model_executor.model_loader import get_model_cls
 
 import vllm_loop_plugin
 from tests.support import damage, families, goldens
 from tests.support.configs import engine_config
 from vllm_loop_plugin import features
+from vllm_loop_plugin.loop.model import LoopedOrdinaryModel
 
 LOOP = {"start": 2, "end": 6, "eval_count": 2}
 MHC = {"start": 2, "end": 6, "streams": 2, "iterations": 20, "fixed_identity": False}
 LOOPED = {"architectures": ["LoopedForCausalLM"], "loop_settings": LOOP}
+LOOPED_LLAMA = ["LlamaForCausalLM", "LoopedForCausalLM"]
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +155,7 @@ def test_sensenova_keeps_qwens_fp32_state_and_needs_no_remote_code(sensenova):
 )
 def test_ways_to_ask_for_a_loop(in_file, overrides, expected, llama, tmp_path):
     config = hf_config(edited(llama, tmp_path, in_file), **overrides)
-    assert (config.architectures[0], config.loop_settings) == ("LoopedLlamaForCausalLM", expected)
+    assert (config.architectures, config.loop_settings) == (LOOPED_LLAMA, expected)
 
 
 @pytest.mark.parametrize(
@@ -159,14 +163,13 @@ def test_ways_to_ask_for_a_loop(in_file, overrides, expected, llama, tmp_path):
     [
         ({"architectures": ["LoopedForCausalLM"]}, "needs loop_settings"),
         ({"loop_settings": LOOP | {"counts": [2]}}, "unknown key 'counts'"),
-        ({"architectures": ["LoopedLlamaForCausalLM"]}, "needs loop_settings"),
         ({"loop_setting": LOOP}, "Did you mean 'loop_settings'"),
         ({"loop": LOOP}, "Did you mean 'loop_settings'"),
         (LOOP, "Put it inside 'loop_settings'"),
         ({"slices": [[0, 2]]}, "Put it inside 'loop_settings'"),
         ({"architecture": ["LoopedForCausalLM"]}, "Did you mean 'architectures'"),
         (LOOPED | {"mhc": MHC}, "only SenseNovaLoop.* has routers"),
-        (LOOPED | {"architectures": ["LlamaForSequenceClassification"]}, "would not run"),
+        (LOOPED | {"architectures": ["LlamaForSequenceClassification"]}, "no language model"),
         ({"architectures": ["SenseNovaLoopForConditionalGeneration"]}, "model_type is 'llama'"),
     ],
 )
@@ -175,18 +178,34 @@ def test_invalid_looped_config(overrides, message, llama):
         hf_config(llama, **overrides)
 
 
-@pytest.mark.parametrize("overrides", [LOOPED, {"loop_settings": LOOP}])
-def test_another_family_is_refused(overrides, tmp_path):
-    transformers.Phi3Config(architectures=["Phi3ForCausalLM"]).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"model_type is 'phi3'.* llama, mistral"):
-        hf_config(tmp_path, **overrides)
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (transformers.Phi3Config(architectures=["Phi3ForCausalLM"]), "Phi3ForCausalLM"),
+        (transformers.LlamaConfig(architectures=["MistralForCausalLM"]), "MistralForCausalLM"),
+        (transformers.GPT2Config(architectures=["LoopedForCausalLM"]), "GPT2LMHeadModel"),
+        (transformers.HeliumConfig(architectures=["HeliumForCausalLM"]), "HeliumForCausalLM"),
+    ],
+    ids=["named", "named otherwise", "by its type", "not in vLLM's list"],
+)
+def test_the_loop_is_added_to_the_class_that_vllm_would_choose(config, expected, tmp_path):
+    config.save_pretrained(tmp_path)
+    plain, looped = (
+        get_model_cls(ModelConfig(str(tmp_path), skip_tokenizer_init=True, hf_overrides=overrides))
+        for overrides in ({"architectures": [expected]}, LOOPED)
+    )
+    assert looped.__bases__ == (LoopedOrdinaryModel, plain)
+
+
+def test_a_published_loop_cannot_run_on_the_transformers_backend(sensenova):
+    with pytest.raises(ValueError, match="--model-impl is 'transformers'"):
+        engine_config(sensenova, model_impl="transformers")
 
 
 @pytest.mark.parametrize("model", ["sensenova", "llama"])
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ({"model_impl": "transformers"}, "--model-impl is 'transformers'"),
         (
             # With an executor named, vLLM does not count the GPUs first.
             {"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"},
@@ -258,7 +277,7 @@ def break_import(llama, monkeypatch):
 def test_a_broken_feature_leaves_looped_models_alone(module, break_import, llama, sensenova):
     break_import(module)
     assert sum(bool(feature.fault) for feature in features._load(features.FEATURES)) == 1
-    assert hf_config(llama, **LOOPED).architectures[0] == "LoopedLlamaForCausalLM"
+    assert hf_config(llama, **LOOPED).architectures == LOOPED_LLAMA
     assert hf_config(sensenova).architectures[0] == "SenseNovaLoopForConditionalGeneration"
 
 

@@ -1,15 +1,16 @@
 """Each check of the start, against the change in vLLM that it is there to catch."""
 
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from typing_extensions import override
-from vllm.config import ModelConfig
+from vllm import ModelRegistry
+from vllm.config import ModelConfig, VllmConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
-from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
 from tests.support import DEVICE, damage, families, goldens, paths
 from tests.support import quantize as q
@@ -18,6 +19,7 @@ from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.base.contracts import BrokenContractError, find_lost_override
 from vllm_loop_plugin.base.tuned_paths import TunedPaths
 from vllm_loop_plugin.loop import visits
+from vllm_loop_plugin.loop.decoder import LayerList
 from vllm_loop_plugin.loop.plan import Plan
 
 LOOP = {"loop_settings": {"start": 1, "end": 3, "eval_count": 2}}
@@ -81,11 +83,12 @@ def test_a_repeat_that_would_share_a_cache_is_refused(fault, qwen3):
         config.compilation_config.static_forward_context,
     )
     if "name" in fault:
-        registry["transformer.h.1.attn"] = registry.pop(holder.layer_name)
+        registry["attention_without_a_number"] = registry.pop(holder.layer_name)
     else:
         holder.impl.serves = holder.layer_name
+    plan = Plan.parse(LOOP["loop_settings"], 4)
     with pytest.raises(BrokenContractError, match=fault):
-        visits.apply_plan(decoder, Plan.parse(LOOP["loop_settings"], 4), config.compilation_config)
+        visits.apply_plan(LayerList(decoder), plan, config.compilation_config)
 
 
 def test_a_repeat_follows_new_cache_scales(qwen3):
@@ -118,9 +121,19 @@ def test_minicpm3_says_so_if_the_config_patch_never_fires(tmp_path, patch_never_
 
 def test_a_loop_is_refused_if_its_config_hook_never_runs(qwen3, monkeypatch):
     engine_config(qwen3)
-    monkeypatch.delitem(MODELS_CONFIG_MAP, "LoopedQwen3ForCausalLM")
+    stock = VllmConfig.try_verify_and_update_config.unpatched
+    monkeypatch.setattr(VllmConfig, "try_verify_and_update_config", stock)
     with pytest.raises(BrokenContractError, match="did not run the plugin's checks"):
         load_model(qwen3, hf_overrides=LOOP)
+
+
+def test_a_loop_is_refused_if_vllm_resolves_its_class_in_another_way(qwen3, tmp_path, monkeypatch):
+    engine_config(qwen3)
+    models = type(ModelRegistry)
+    monkeypatch.setattr(models, "resolve_model_cls", models.resolve_model_cls.unpatched)
+    with pytest.raises(BrokenContractError, match="without the plugin's loop"):
+        # vLLM remembers the class of each folder.
+        engine_config(shutil.copytree(qwen3, tmp_path / "copy"), hf_overrides=LOOP)
 
 
 def test_a_family_that_moved_to_the_transformers_backend_is_refused(qwen3, monkeypatch):
@@ -130,8 +143,8 @@ def test_a_family_that_moved_to_the_transformers_backend_is_refused(qwen3, monke
 
     engine_config(qwen3)  # registers the plugin
     monkeypatch.setattr(compat, "native_model_class", lambda _: TransformersForCausalLM)
-    with pytest.raises(BrokenContractError, match="no longer has a Qwen3ForCausalLM"):
-        looped.__getattr__.__wrapped__("LoopedQwen3ForCausalLM")
+    with pytest.raises(BrokenContractError, match="no longer has a LlamaForCausalLM"):
+        looped.__getattr__.__wrapped__("OuroForCausalLM")
 
 
 def test_a_step_of_the_stock_layer_that_routers_would_skip_is_refused(tmp_path):

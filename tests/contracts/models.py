@@ -15,12 +15,12 @@ from tests.quantization.fp4.test_experts_engine import write_gpt_oss
 from tests.support import families, family_goldens, goldens, nunchaku, omni, published
 from tests.support import quantize as q
 from tests.support.configs import single_rank
-from vllm_loop_plugin.families.ordinary import DECODERS
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
 
 PLAN = {"slices": [[0, 4], [1, 4], [1, 2], [5, 6]]}
 VISITS = [0, 1, 2, 3, 1, 2, 3, 1, 5]
 LOOP_FP4 = {"quantization": "loop_fp4"}
+LOOP_BOTH_LAYERS = {"hf_overrides": {"loop_settings": {"slices": [[0, 2], [0, 2]]}}}
 
 
 def _looped(family, folder):
@@ -54,11 +54,12 @@ CHECKPOINTS = {
     "sensenova-mixed": (published.mixed, {}),
     "sensenova-awq": (published.awq, {}),
     **{n: (functools.partial(family_goldens.write_case, n), {}) for n in family_goldens.CASES},
-    **{f"looped-{family}": (functools.partial(_looped, family), {}) for family in DECODERS},
+    **{f"looped-{family}": (functools.partial(_looped, family), {}) for family in families.MODELS},
     "minicpm3": (functools.partial(families.write_model, "minicpm3", num_hidden_layers=2), {}),
     "talker": (omni.write_checkpoint, {"config_format": "qwen3_omni_talker"}),
     "nvfp4-qwen3": (functools.partial(_nvfp4, "qwen3"), LOOP_FP4),
     "nvfp4-llama": (functools.partial(_nvfp4, "llama"), LOOP_FP4),  # on the Transformers backend
+    "looped-nvfp4-llama": (functools.partial(_nvfp4, "llama"), LOOP_BOTH_LAYERS),
     "mxfp4-experts": (_experts, LOOP_FP4),
     "gpt-oss": (functools.partial(write_gpt_oss, "mxfp4"), LOOP_FP4),
     "svdquant": (functools.partial(_nunchaku, Scheme.INT4, {"rank": 16}), {}),

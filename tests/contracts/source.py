@@ -40,6 +40,9 @@ def vllm_bases(cls):
 @functools.cache
 def subclasses_of_vllm():
     """All of ours, also those that are made on demand."""
+    from vllm.model_executor.models.transformers import TransformersForCausalLM
+
+    from vllm_loop_plugin.loop.classes import with_loop
     from vllm_loop_plugin.loop.family import REGISTERED
     from vllm_loop_plugin.minicpm3.backends import backend_classes
     from vllm_loop_plugin.minicpm3.choice import Latent
@@ -48,7 +51,9 @@ def subclasses_of_vllm():
         cls for module in modules() for cls in vars(module).values() if isinstance(cls, type)
     ]
     vllm_loop_plugin.register()
-    classes += [pkgutil.resolve_name(each.model_class(name)) for name, each in REGISTERED.items()]
+    own = ((name, each) for name, each in REGISTERED.items() if name in each.architectures)
+    classes += [pkgutil.resolve_name(family.model_class(name)) for name, family in own]
+    classes += [with_loop(TransformersForCausalLM)]
     for backend, prefill in (backend_classes(latent).values() for latent in Latent):
         classes += [backend, backend.get_impl_cls(), backend.get_builder_cls(), prefill]
     return [cls for cls in dict.fromkeys(classes) if is_ours(cls) and vllm_bases(cls)]
@@ -58,7 +63,7 @@ def attributes_of(owner):
     """Of a module or a class. A class also has its fields, and whatever its methods assign."""
     names = set(dir(owner))
     for base in owner.__mro__ if isinstance(owner, type) else ():
-        if base.__module__ == "builtins":
+        if base.__module__ in ("builtins", "torch._C"):
             continue
         names |= inspect.get_annotations(base).keys()
         for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base)))):

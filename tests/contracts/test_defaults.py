@@ -1,16 +1,20 @@
 """What each of our models and methods becomes on a Hopper GPU, with vLLM's default flags."""
 
+import functools
+import inspect
+
 import pytest
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
 from tests.contracts import hopper
-from tests.contracts.models import VISITS, build, loaded, worker
-from vllm_loop_plugin.families.ordinary import DECODERS
+from tests.contracts.models import VISITS, build, loaded
+from tests.support import families
 
 COMPILED = CompilationMode.VLLM_COMPILE, CUDAGraphMode.FULL_AND_PIECEWISE
 BREAKABLE = CompilationMode.NONE, CUDAGraphMode.FULL_AND_PIECEWISE  # as vLLM runs Qwen3.5
@@ -40,8 +44,8 @@ def decoder_of(model):
             None,
             (CompilationMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY),
         ),
-        ("looped-llama", "LoopedLlamaForCausalLM", None, COMPILED),
-        ("looped-qwen3_5", "LoopedQwen3_5ForConditionalGeneration", None, BREAKABLE),
+        ("looped-llama", "LlamaForCausalLM", None, COMPILED),
+        ("looped-qwen3_5", "Qwen3_5ForConditionalGeneration", None, BREAKABLE),
         ("minicpm3", "LatentMiniCPM3ForCausalLM", None, COMPILED),
         ("talker", "Qwen3OmniTalkerForSpeech", None, (CompilationMode.NONE, CUDAGraphMode.FULL)),
         ("mxfp4-experts", "Qwen3MoeForCausalLM", "loop_fp4", COMPILED),
@@ -95,25 +99,59 @@ def test_sensenova_gets_the_steady_decode_state(config_of):
     assert resolve_model_state_cls(config, build(config)).__name__ == "SteadyDecodeState"
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", families.MODELS)
 def test_vllms_decoder_runs_each_visit_once_in_order_with_its_own_cache(family, config_of):
     config = config_of(f"looped-{family}")
-    decoder, ran = decoder_of(build(config)), []
-    x = torch.zeros(2, config.model_config.get_hidden_size())
-    for visit in decoder.layers:
-        visit.forward = lambda *_, visit=visit, **__: ran.append(visit) or (x, x)
-    decoder.norm.forward = lambda x, residual=None: (x, x)
-    with worker(config):
-        decoder.forward(None, torch.arange(2), None, x)
+    with loaded(config) as model:
+        layers, ran = model._place.layers, []
+        x = torch.zeros(3, config.model_config.get_hidden_size(), dtype=torch.bfloat16)
 
-    stored = [decoder.layers.get_submodule(str(layer)) for layer in VISITS]
-    assert ran == list(decoder.layers)
-    assert [visit.mlp for visit in ran] == [layer.mlp for layer in stored]
+        def run(visit, *args, **kwargs):
+            ran.append(visit)
+            if len(ran) == len(VISITS):
+                raise InterruptedError  # the final norm needs a GPU
+            has_residual = "residual" in inspect.signature(type(visit).forward).parameters
+            return (x, x) if has_residual else x
+
+        for visit in layers:
+            visit.forward = functools.partial(run, visit)
+        positions = torch.arange(3).repeat(3, 1) if config.model_config.uses_mrope else None
+        with set_forward_context(None, config, skip_compiled=True), pytest.raises(InterruptedError):
+            model.forward(None, torch.arange(3) if positions is None else positions, None, x)
+
+    assert ran == list(layers)
+    stored = [layers.get_submodule(str(layer)) for layer in VISITS]
+    assert list(map(matrices, ran)) == list(map(matrices, stored))
     holders = [m for visit in ran for m in visit.modules() if isinstance(m, AttentionLayerBase)]
     names = [getattr(holder, "layer_name", None) or holder.prefix for holder in holders]
     registry = config.compilation_config.static_forward_context
     assert [registry[name] for name in names] == holders
-    assert len(set(names)) == len(VISITS)
+    assert len(set(names)) == len(holders)
+
+
+def matrices(layer):
+    return [module for module in layer.modules() if isinstance(module, LinearBase)]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "olmo2", "olmo3"])
+def test_the_backends_decoder_compiles_into_one_graph_of_all_visits(family, config_of):
+    config = config_of(f"looped-{family}")
+    with loaded(config) as model, set_forward_context(None, config):
+        assert config.model_config.using_transformers_backend()
+        assert modes(config) == COMPILED
+        graphs, ids = [], torch.arange(3)[None]
+
+        def keep(graph, inputs):
+            graphs.append((graph, inputs))
+            raise InterruptedError  # its attention needs a GPU
+
+        compiled = torch.compile(model.model.forward, backend=keep, fullgraph=True)
+        torch._dynamo.reset()
+        with pytest.raises(Exception, match="InterruptedError"):
+            compiled(input_ids=ids, position_ids=ids, use_cache=False, return_dict=False)
+    ((graph, _),) = graphs
+    attends = [node for node in graph.graph.nodes if "unified_attention" in str(node.target)]
+    assert len(attends) == len(VISITS)
 
 
 def snapshot(model):
@@ -134,6 +172,8 @@ def snapshot(model):
         # Humming packs on the GPU. The reference replaces the same parameters.
         ("sensenova-nvfp4", REFERENCE),
         ("nvfp4-llama", REFERENCE),
+        ("looped-llama", {}),
+        ("looped-nvfp4-llama", REFERENCE),
         ("mxfp4-experts", REFERENCE),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

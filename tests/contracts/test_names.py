@@ -21,7 +21,7 @@ ATTRIBUTES = {
     "vllm.model_executor.models.minicpm3:MiniCPM3Model": "_maybe_add_hidden_state",
     "vllm.config:ModelConfig": (
         "get_model_arch_config model_arch_config masked_token_ids "
-        "word_embeddings_untied_by_checkpoint"
+        "word_embeddings_untied_by_checkpoint config_updated"
     ),
     "vllm.model_executor.models.interfaces:SupportsMultiModal": "_tower_model_names",
     "vllm.model_executor.models.registry": "_run_in_subprocess _LazyRegisteredModel",
@@ -95,6 +95,7 @@ ATTRIBUTES = {
     ),
     "transformers:PreTrainedModel": "_from_config _init_weights",
     "torch.nn:Module": "_modules",
+    "torch._C:TensorBase": "_version",
 }
 # Names that vLLM sets or looks for from outside any class of ours, and the module that does.
 LOOKED_FOR = {
@@ -120,7 +121,7 @@ def test_registration_meets_no_error():
     vllm_loop_plugin.register()
     for table in (features.FAMILIES, features.FEATURES):
         assert [feature.fault for feature in features._load(table)] == [None] * len(table)
-    assert "LoopedQwen3ForCausalLM" in vllm.ModelRegistry.get_supported_archs()
+    assert "OuroForCausalLM" in vllm.ModelRegistry.get_supported_archs()
 
 
 def test_every_module_imports():

@@ -17,45 +17,87 @@ from tests.support.requests import (
     distances,
     unequal_prompts,
 )
-from vllm_loop_plugin.families.ordinary import DECODERS
 
 pytestmark = pytest.mark.engine
 
 REPEAT = {"start": 1, "end": 4, "eval_count": 2}
-PLANS = dict.fromkeys(DECODERS, REPEAT) | {
+# It breaks each pattern of layer kinds, repeats the first layer, and skips one.
+IRREGULAR = {"slices": [[0, 4], [1, 2], [0, 3], [5, 6]]}
+PLANS = dict.fromkeys(families.MODELS, IRREGULAR) | {
+    "llama": REPEAT,
     "mistral": {"slices": [[0, 4], [2, 6]]},
     "qwen3": {"start": 0, "end": 6, "eval_count": 2},
     "qwen3_moe": {"slices": [[0, 3], [1, 3], [4, 6]]},  # skips layer 3
+    "qwen3_5": REPEAT,
     "qwen3_5_text": {"slices": [[5, 8], [1, 4], [2, 8]]},  # skips layer 0, and starts late
+    "gemma3": REPEAT,
 }
+ON_THE_BACKEND = {"model_impl": "transformers"}
+FULL, FULL_ON_CPU = [pytest.mark.full], [pytest.mark.cpu, pytest.mark.full]
 
 
 def looped(plan):
     return {"architectures": ["LoopedForCausalLM"], "loop_settings": plan}
 
 
+def run_and_compare(family, folder, **args):
+    # 0.32's own Qwen2 gives all layers the same window.
+    is_own_qwen2 = family == "qwen2" and not HAS_GPU and "model_impl" not in args
+    changes = {"layer_types": None, "use_sliding_window": False} if is_own_qwen2 else {}
+    model, plan = families.write_model(family, folder, **changes), PLANS[family]
+    requests = unequal_prompts(150, 37) + families.IMAGE_REQUESTS.get(family, [])
+    run = run_engine(folder, requests, hf_overrides=looped(plan), **CHUNKS_OF_64, **args)
+
+    assert_match(run.answers, oracle.answer(oracle.copy_out(model, plan), requests, folder))
+    unlooped = distances(run.answers, oracle.answer(model, requests, folder))
+    assert min(unlooped.values()) > 3 * BF16_LIMIT
+    return run, model
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=() if f in families.COMMON else FULL) for f in families.MODELS]
+)
+def test_family_matches_transformers(family, tmp_path):
+    run, model = run_and_compare(family, tmp_path)
+    assert run.weight_bytes <= 1.001 * 2 * model.num_parameters()
+
+
 @pytest.mark.parametrize(
     ("family", "args"),
     [
-        *(pytest.param(family, {}, id=family) for family in DECODERS),
-        pytest.param(
-            "qwen2",
-            {"tensor_parallel_size": 2},
-            id="qwen2-tp2",
-            marks=[pytest.mark.cpu, pytest.mark.full],
-        ),
+        pytest.param("qwen2", ON_THE_BACKEND, marks=pytest.mark.cpu),
+        pytest.param("llama", ON_THE_BACKEND | {"enforce_eager": False}, marks=FULL_ON_CPU),
+        pytest.param("phi3", ON_THE_BACKEND, marks=FULL_ON_CPU),
+        pytest.param("mixtral", ON_THE_BACKEND, marks=FULL),
+        pytest.param("gemma3_text", ON_THE_BACKEND, marks=FULL),
+        pytest.param("qwen2", {"tensor_parallel_size": 2}, marks=FULL_ON_CPU),
+        pytest.param("qwen2", ON_THE_BACKEND | {"tensor_parallel_size": 2}, marks=FULL_ON_CPU),
     ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
-def test_family_matches_transformers(family, args, tmp_path):
-    model, plan = families.write_model(family, tmp_path), PLANS[family]
-    requests = unequal_prompts(150, 37) + families.IMAGE_REQUESTS.get(family, [])
-    run = run_engine(tmp_path, requests, hf_overrides=looped(plan), **CHUNKS_OF_64, **args)
+def test_family_matches_transformers_with_other_flags(family, args, tmp_path):
+    run, _ = run_and_compare(family, tmp_path, **args)
+    if "model_impl" in args:
+        assert "Using Transformers modeling backend" in run.log
 
-    assert_match(run.answers, oracle.answer(oracle.copy_out(model, plan), requests, tmp_path))
-    unlooped = distances(run.answers, oracle.answer(model, requests, tmp_path))
-    assert min(unlooped.values()) > 3 * BF16_LIMIT
-    if not args:
-        assert run.weight_bytes <= 1.001 * 2 * model.num_parameters()
+
+def how_it_runs(llm):
+    from vllm.compilation.counter import compilation_counter as counter
+
+    modules = llm.apply_model(lambda model: [base.__module__ for base in type(model).__mro__])[0]
+    return modules, counter.num_graphs_seen, counter.num_cudagraph_captured
+
+
+@pytest.mark.gpu
+@pytest.mark.smoke
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "olmo2", "olmo3"])
+def test_the_transformers_backend_in_cuda_graphs(family, tmp_path):
+    """With no flag: vLLM 0.36 has no other class for these."""
+    run, _ = run_and_compare(family, tmp_path, probe=how_it_runs)
+    modules, compiled_graphs, cuda_graphs = run.probed
+    assert "vllm.model_executor.models.transformers.base" in modules
+    assert compiled_graphs > 0
+    assert cuda_graphs > 0
 
 
 @pytest.mark.hub

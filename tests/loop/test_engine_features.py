@@ -31,7 +31,7 @@ def kind(request):
 
 def write(kind, folder):
     """Returns the model unlooped in transformers, and a way from its tensors to the oracle."""
-    if kind == "llama":
+    if kind.startswith("llama"):
         model = families.write_model("llama", folder)
         q.update_config(folder, loop_settings=PLAN)
         return model, lambda: oracle.copy_out(model, PLAN)
@@ -70,6 +70,7 @@ def test_a_preempted_request(kind, tmp_path):
     [
         "sensenova",
         "llama",
+        pytest.param("llama-backend", marks=[pytest.mark.cpu, pytest.mark.full]),
         pytest.param("awq", marks=pytest.mark.gpu),
         pytest.param("nvfp4_w4a16", marks=[pytest.mark.gpu, pytest.mark.full]),
     ],
@@ -89,6 +90,8 @@ def test_a_peft_adapter_acts_on_every_visit(kind, tmp_path):
 
     requests = [*plain, replace(plain[0], adapter=str(tmp_path / "adapter"))]
     options = {"enable_lora": True, "max_lora_rank": 8}
+    if kind == "llama-backend":  # where 0.36 runs it by default
+        options["model_impl"] = "transformers"
     if kind in published.WRITERS and hasattr(EngineArgs, "enable_lora_embedding_modules"):
         options["enable_lora_embedding_modules"] = True  # wraps the packed tables, as 0.32 does
     run = run_engine(tmp_path, requests, **options)

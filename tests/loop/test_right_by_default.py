@@ -77,7 +77,7 @@ def test_a_plan_in_config_json_beside_mistrals_own_files(tmp_path):
     q.update_config(tmp_path, loop_settings=PLAN)
     config = ModelConfig(str(tmp_path), skip_tokenizer_init=True)
     assert config.hf_config.model_type == "transformer"
-    assert config.architecture == "LoopedMistralForCausalLM"
+    assert config.architectures == ["MistralForCausalLM", "LoopedForCausalLM"]
 
 
 @pytest.mark.parametrize("where", ["override", "file"])
@@ -142,7 +142,7 @@ def test_a_change_in_vllms_estimates_stops_only_those_who_ask_for_them(llama, mo
     monkeypatch.setattr(VllmConfig, "__post_init__", VllmConfig.__post_init__)  # to restore it
     monkeypatch.delattr("vllm.v1.metrics.perf._QUANT_WEIGHT_BYTE_SIZE")
     vllm_loop_plugin.register()
-    assert engine_config(llama, **looped).model_config.architecture == "LoopedLlamaForCausalLM"
+    assert "LoopedForCausalLM" in engine_config(llama, **looped).model_config.architectures
     assert engine_config(llama, enable_mfu_metrics=True).observability_config.enable_mfu_metrics
     with pytest.raises(ValueError, match="remove --enable-mfu-metrics"):
         engine_config(llama, enable_mfu_metrics=True, **looped)

@@ -72,6 +72,52 @@ _MINICPM3 |= {
     },
 }
 
+_TOKENS = {"pad_token_id": 256, "bos_token_id": 257, "eos_token_id": 258}
+_PLAIN = SIZES | _TOKENS | {"tie_word_embeddings": False}
+_GPT2 = _TOKENS | {"vocab_size": 320, "n_embd": 256, "n_layer": 6, "n_head": 4}
+_ROPE_BY_KIND = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+    "full_attention": {"rope_type": "default", "rope_theta": 500000.0},
+}
+_DEEPSEEK = _PLAIN | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 128,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "max_position_embeddings": 163840,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 40.0,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+_QWEN3_5_EXPERTS = {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 4,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 64, "mamba_chunk_size": 32}
+_GRANITE_HYBRID = _PLAIN | _MAMBA | {"layer_types": ["linear_attention", "full_attention"] * 3}
+_GRANITE_HYBRID |= {"num_local_experts": 4, "num_experts_per_tok": 4, "attention_multiplier": 0.125}
+_NEMOTRON = {key: value for key, value in _PLAIN.items() if key != "num_hidden_layers"} | {
+    "layers_block_type": ["linear_attention", "mlp", "full_attention"] * 2,
+    "mamba_num_heads": 8,
+    "ssm_state_size": 64,
+    "n_groups": 1,
+    "chunk_size": 32,
+}
+
 # model_type -> the class in transformers, and its config
 MODELS = {
     "llama": ("LlamaForCausalLM", SIZES),
@@ -110,7 +156,36 @@ MODELS = {
     ),
     "gemma3_text": ("Gemma3ForCausalLM", _GEMMA_TEXT),
     "minicpm3": ("MiniCPM3ForCausalLM", _MINICPM3),
+    "phi3": ("Phi3ForCausalLM", _PLAIN),
+    "gemma2": ("Gemma2ForCausalLM", _GEMMA_TEXT),
+    "olmo2": ("Olmo2ForCausalLM", _PLAIN),
+    # Its decoder hands each layer the rotary table of its kind.
+    "olmo3": ("Olmo3ForCausalLM", _PLAIN | _WINDOWS | {"rope_parameters": _ROPE_BY_KIND}),
+    "smollm3": ("SmolLM3ForCausalLM", _PLAIN | {"no_rope_layers": [1, 0] * 3}),
+    "starcoder2": ("Starcoder2ForCausalLM", _PLAIN),
+    "gpt_neox": ("GPTNeoXForCausalLM", _PLAIN | {"num_key_value_heads": 4}),
+    "gpt2": ("GPT2LMHeadModel", _GPT2),
+    "gpt_bigcode": ("GPTBigCodeForCausalLM", _GPT2),
+    "opt": ("OPTForCausalLM", _PLAIN | {"ffn_dim": 512, "num_key_value_heads": 4}),
+    "glm4": ("Glm4ForCausalLM", _PLAIN),
+    "granite": ("GraniteForCausalLM", _PLAIN | {"attention_multiplier": 0.125}),
+    # vLLM's window is a token longer than transformers'. Here the kinds differ only in RoPE.
+    "cohere2": ("Cohere2ForCausalLM", SIZES | _TOKENS | _WINDOWS | {"sliding_window": 512}),
+    "mixtral": ("MixtralForCausalLM", SIZES | {"num_local_experts": 4, "num_experts_per_tok": 4}),
+    "olmoe": ("OlmoeForCausalLM", _PLAIN | {"num_experts": 4, "num_experts_per_tok": 4}),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", _DEEPSEEK),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", _QWEN3_5["text_config"] | _QWEN3_5_EXPERTS),
+    # Each layer has both attention and Mamba.
+    "falcon_h1": ("FalconH1ForCausalLM", _PLAIN | _MAMBA | {"mamba_d_ssm": 512}),
+    "granitemoehybrid": ("GraniteMoeHybridForCausalLM", _GRANITE_HYBRID),
+    # Each layer is Mamba, attention or an MLP alone, which has no cache.
+    "nemotron_h": ("NemotronHForCausalLM", _NEMOTRON),
 }
+# A family for each way in which the plugin meets a model. `make test` starts an engine for these.
+COMMON = (
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text"),
+    *("gemma3", "gemma3_text", "minicpm3"),
+)
 IMAGE_REQUESTS = {
     "qwen3_5": [Request(goldens.IMAGE_PROMPT)],
     "gemma3": [Request("Look:<start_of_image>What is this?")],
@@ -125,8 +200,10 @@ def write_model(family, folder, **config_changes):
     scales_by_weight = not family.startswith(("qwen3_5", "gemma"))
     for name, parameter in model.named_parameters():
         values = draw(name, tuple(parameter.shape), seed=0).float()
-        if "norm" in name and (scales_by_weight or "vision_tower" in name):
+        if re.search("norm|ln_", name) and (scales_by_weight or "vision_tower" in name):
             values += name.endswith("weight")
+        elif family == "gpt2" and ".c_" in name and values.dim() == 2:  # stored transposed
+            values *= (values.shape[1] / values.shape[0]) ** 0.5
         elif "embed_tokens" in name and model.config.tie_word_embeddings:
             # Or a token's own logit would drown all the layers do.
             values /= 16 * getattr(model.config, "scale_emb", 1)

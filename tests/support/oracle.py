@@ -25,16 +25,20 @@ def copy_out_config(config, visits):
     text = config.get_text_config()
     if text.model_type == "minicpm3":  # its residuals are divided by the root of the depth
         text.scale_depth *= (len(visits) / text.num_hidden_layers) ** 0.5
-    text.num_hidden_layers = len(visits)
-    if getattr(text, "layer_types", None):
-        text.layer_types = [text.layer_types[layer] for layer in visits]
+    for key in ("layer_types", "layers_block_type", "no_rope_layers"):
+        if kinds := vars(text).get(key):
+            setattr(text, key, [kinds[layer] for layer in visits])
+    if text.num_hidden_layers != len(visits):  # Nemotron-H counts its list
+        text.num_hidden_layers = len(visits)
     return config
 
 
 def copy_out_tensors(tensors, visits):
     copied = {}
     for name, tensor in tensors.items():
-        match = re.fullmatch(r"(.*(?:model)\.layers\.)(\d+)(\..*)", name)
+        match = re.fullmatch(
+            r"((?:.*model|.*decoder|gpt_neox)\.layers\.|transformer\.h\.)(\d+)(\..*)", name
+        )
         if match is None:
             copied[name] = tensor
             continue
@@ -48,6 +52,8 @@ def copy_out(model, settings):
     """What merging a model with itself gives."""
     visits = visits_of(settings, model.config.get_text_config().num_hidden_layers)
     twin = type(model)(copy_out_config(model.config, visits))
+    if hasattr(model.config, "first_k_dense_replace"):  # no config puts a dense layer after experts
+        twin.model.layers = nn.ModuleList(copy.deepcopy(model.model.layers[i]) for i in visits)
     twin.load_state_dict(copy_out_tensors(model.state_dict(), visits))
     return twin.float().eval()
 

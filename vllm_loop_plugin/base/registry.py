@@ -17,7 +17,8 @@ def names_our_class(hf_config: PreTrainedConfig) -> bool:
 def is_ours(model_config: ModelConfig) -> bool:
     """Whether a resolved model runs on a class or a quantization method of the plugin."""
     has_our_method = model_config.quantization in QUANTIZATION_METHODS
-    return model_config.architecture in ARCHITECTURES or has_our_method
+    names = (model_config.architecture, *model_config.architectures)
+    return not ARCHITECTURES.isdisjoint(names) or has_our_method
 
 
 def config_hooks() -> dict[str, Any]:

@@ -33,42 +33,49 @@ class ExpectedTensor:
     fused_shape: Shape | None = None
     is_unquantized: bool = False
     is_optional: bool = False
+    parameter: str = ""  # the name of the model's parameter that it fills
 
 
 def expected_tensors(model: Any, vllm_config: VllmConfig) -> Iterator[ExpectedTensor]:
-    parallel = vllm_config.parallel_config
     for name, parameter in model.named_parameters():  # Shared parameters come only once.
-        path, _, leaf = name.rpartition(".")
-        module = model.get_submodule(path)
-        if parameter.numel() == 0:
-            continue
-        is_plain = leaf in ("weight", "bias") and parameter.dtype in PLAIN_DTYPES
-        if isinstance(module, RoutedExperts):
-            kind = leaf.partition("_")[2]
-            is_optional = not is_stored(module, kind)
-            if (kind == "bias" or not is_optional) and not parallel.enable_ep_weight_filter:
-                tensors = _expert_tensors(module, path, leaf)
-                yield from (replace(tensor, is_optional=is_optional) for tensor in tensors)
-        elif not hasattr(module, "quant_method"):
-            is_sharded = parallel.tensor_parallel_size > 1 and hasattr(parameter, "weight_loader")
-            shape = None if is_sharded else tuple(parameter.shape)
-            yield ExpectedTensor(name, shape, is_unquantized=is_plain)
-        elif not is_stored(module, leaf):
-            continue
-        elif getattr(module.quant_method, "checks_its_tensors", False):
-            for tensor in _linear_tensors(module, path, leaf, model.packed_modules_mapping):
-                is_optional = leaf == "bias" and not module.has_bias
-                yield ExpectedTensor(tensor.name, None, tensor.fused, is_optional=is_optional)
-        elif isinstance(module, LinearBase):
-            tensors = _linear_tensors(module, path, leaf, model.packed_modules_mapping)
-            yield from (replace(tensor, is_unquantized=is_plain) for tensor in tensors)
-        elif isinstance(module, VocabParallelEmbedding) and _is_table(parameter):
-            # A tied checkpoint may store either the embedding or the LM head.
-            is_optional = claims_a_tie(vllm_config.model_config)
-            shape = (module.org_vocab_size, parameter.shape[1])
-            yield ExpectedTensor(name, shape, is_unquantized=is_plain, is_optional=is_optional)
-        else:
-            yield ExpectedTensor(name, None)
+        if parameter.numel():
+            tensors = _tensors_of(model, name, parameter, vllm_config)
+            yield from (replace(tensor, parameter=name) for tensor in tensors)
+
+
+def _tensors_of(
+    model: Any, name: str, parameter: Any, vllm_config: VllmConfig
+) -> Iterator[ExpectedTensor]:
+    parallel, packed = vllm_config.parallel_config, getattr(model, "packed_modules_mapping", {})
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+    is_plain = leaf in ("weight", "bias") and parameter.dtype in PLAIN_DTYPES
+    if isinstance(module, RoutedExperts):
+        kind = leaf.partition("_")[2]
+        is_optional = not is_stored(module, kind)
+        if (kind == "bias" or not is_optional) and not parallel.enable_ep_weight_filter:
+            tensors = _expert_tensors(module, path, leaf)
+            yield from (replace(tensor, is_optional=is_optional) for tensor in tensors)
+    elif not hasattr(module, "quant_method"):
+        is_sharded = parallel.tensor_parallel_size > 1 and hasattr(parameter, "weight_loader")
+        shape = None if is_sharded else tuple(parameter.shape)
+        yield ExpectedTensor(name, shape, is_unquantized=is_plain)
+    elif not is_stored(module, leaf):
+        return
+    elif getattr(module.quant_method, "checks_its_tensors", False):
+        for tensor in _linear_tensors(module, path, leaf, packed):
+            is_optional = leaf == "bias" and not module.has_bias
+            yield ExpectedTensor(tensor.name, None, tensor.fused, is_optional=is_optional)
+    elif isinstance(module, LinearBase):
+        tensors = _linear_tensors(module, path, leaf, packed)
+        yield from (replace(tensor, is_unquantized=is_plain) for tensor in tensors)
+    elif isinstance(module, VocabParallelEmbedding) and _is_table(parameter):
+        # A tied checkpoint may store either the embedding or the LM head.
+        is_optional = claims_a_tie(vllm_config.model_config)
+        shape = (module.org_vocab_size, parameter.shape[1])
+        yield ExpectedTensor(name, shape, is_unquantized=is_plain, is_optional=is_optional)
+    else:
+        yield ExpectedTensor(name, None)
 
 
 def _is_table(parameter: torch.Tensor) -> bool:

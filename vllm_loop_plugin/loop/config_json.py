@@ -13,9 +13,20 @@ MISTRAL_PARAMS_TYPE = "transformer"
 def read_config_json(model_config: ModelConfig) -> dict[str, Any]:
     from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-    source = model_config.hf_config_path or model_config.model
-    revision = None if model_config.hf_config_path else model_config.revision
-    return get_hf_file_to_dict("config.json", source, revision) or {}
+    return get_hf_file_to_dict("config.json", *_source_of(model_config)) or {}
+
+
+def read_mistral_params(model_config: ModelConfig) -> Any:
+    """The config that vLLM builds from params.json, without the overrides."""
+    from vllm.transformers_utils.config import get_config
+
+    source, revision = _source_of(model_config)
+    return get_config(source, False, revision, config_format="mistral")
+
+
+def _source_of(model_config: ModelConfig) -> tuple[str, str | None]:
+    path = model_config.hf_config_path
+    return (path, None) if path else (model_config.model, model_config.revision)
 
 
 def take_plan_from_config_json(model_config: ModelConfig) -> None:

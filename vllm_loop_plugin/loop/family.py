@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -22,9 +22,15 @@ from vllm_loop_plugin.loop.reference import Reference
 REGISTERED: dict[str, "Family"] = {}
 
 
+def looped_family(hf_config: PreTrainedConfig) -> "Family | None":
+    """The family that has completed this config, if it is a looped model's."""
+    return next(filter(None, map(REGISTERED.get, hf_config.architectures or ())), None)
+
+
 def selected_family(hf_config: PreTrainedConfig) -> "Family":
-    """The family that has completed this config."""
-    return REGISTERED[hf_config.architectures[0]]
+    family = looped_family(hf_config)
+    assert family is not None
+    return family
 
 
 def plan_of(hf_config: PreTrainedConfig) -> Plan:
@@ -36,9 +42,6 @@ class UpstreamModel:
     """A model of vLLM's whose forward runs `layers` in order, and whose layers share no state."""
 
     architecture: str  # vLLM picks defaults by this name, such as the kind of CUDA graph
-    # Another architecture or "module:Class" to subclass, and the config fields that it needs.
-    built_on: str | None = None
-    config: Mapping[str, object] = field(default_factory=dict)
 
 
 class Family(Feature):
@@ -55,6 +58,7 @@ class Family(Feature):
     reference_type: str | None = None
     # The config's keys that shape the loop, each with its inner keys, to catch misspellings.
     settings: Mapping[str, tuple[str, ...]] = {"loop_settings": PLAN_KEYS}
+    model_impls: tuple[str, ...] = ("auto", "vllm")  # what `--model-impl` may be
     # The methods that `--speculative-config` may name, and the family's own draft classes.
     draft_methods: tuple[str, ...] = ("ngram",)
     draft_architectures: Mapping[str, str] = {}
@@ -111,9 +115,7 @@ class Family(Feature):
                 f"architectures is {short_repr(config.architectures)}, which would not run this "
                 f"{config.model_type} model with its loop. Set it to [{allowed[0]!r}]."
             )
-        upstream = self.architectures[architecture]
-        config.update(upstream.config)
-        config.architectures = [architecture, upstream.architecture]
+        config.architectures = [architecture, self.architectures[architecture].architecture]
 
     @override
     def register(self) -> None:
@@ -136,7 +138,7 @@ class Family(Feature):
     @override
     def select(self, model_config: ModelConfig) -> None:
         config = model_config.hf_config
-        if model_config.model_impl not in ("auto", "vllm"):
+        if model_config.model_impl not in self.model_impls:
             raise ValueError(
                 f"--model-impl is {model_config.model_impl!r}, which would run this model without "
                 "its loop. Remove the flag, or set it to 'vllm'."

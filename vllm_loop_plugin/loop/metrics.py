@@ -7,7 +7,7 @@ from vllm_loop_plugin.base import patches
 from vllm_loop_plugin.base.compat import VllmConfig
 from vllm_loop_plugin.base.contracts import BrokenContractError
 from vllm_loop_plugin.base.registry import QUANTIZATION_METHODS, is_ours
-from vllm_loop_plugin.loop.family import REGISTERED, plan_of
+from vllm_loop_plugin.loop.family import looped_family, plan_of
 
 
 def count_visits_in_metrics() -> None:
@@ -33,7 +33,7 @@ def _patch_estimates() -> None:
     from vllm.v1.metrics import perf
 
     def estimate(upstream: Any, metrics: Any, vllm_config: VllmConfig) -> None:
-        is_looped = vllm_config.model_config.architecture in REGISTERED
+        is_looped = looped_family(vllm_config.model_config.hf_config) is not None
         upstream(metrics, _with_visits_as_layers(vllm_config) if is_looped else vllm_config)
 
     patches.wrap(perf.ModelMetrics, "__init__", estimate)

@@ -1,5 +1,6 @@
 """Turns one of vLLM's model classes into a looped one."""
 
+import inspect
 from typing import Any
 
 from typing_extensions import override
@@ -11,7 +12,9 @@ from vllm_loop_plugin.base.contracts import require_overrides
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.first_load import prepare_engine
 from vllm_loop_plugin.checkpoint.headers import Weights
+from vllm_loop_plugin.loop.decoder import LayerList
 from vllm_loop_plugin.loop.family import selected_family
+from vllm_loop_plugin.loop.obstacles import refuse_obstacles
 from vllm_loop_plugin.loop.proof import check_visits_on_first_pass
 from vllm_loop_plugin.loop.visits import PassBoundary, apply_plan, share_cache_scales
 
@@ -25,10 +28,12 @@ class LoopedModel(Mixin):
         self._paths.wait_for(self)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         require_overrides(type(self))
-        config, decoder = vllm_config.model_config.hf_config, self._decoder()
+        config = vllm_config.model_config.hf_config
         self.family = selected_family(config)
         plan = self.plan = self.family.plan(config)
-        if any("forward" in vars(layer) for layer in decoder.layers):
+        place = self._place = self._find_layers()
+        decoder = place.decoder
+        if any(inspect.isfunction(vars(layer).get("forward")) for layer in place.layers):
             raise ValueError(
                 "Weight offloading without unified addressing would make all visits of a layer "
                 "share one cache. Remove --cpu-offload-gb, or unset "
@@ -36,15 +41,21 @@ class LoopedModel(Mixin):
             )
         self.adapt_stored_layers(decoder, vllm_config)
         compilation = vllm_config.compilation_config
-        caches = apply_plan(decoder, plan, compilation, self.between_passes(decoder))
+        caches = apply_plan(place, plan, compilation, self.between_passes(decoder))
         check_visits_on_first_pass(self, caches, compilation)
 
         path = next(name for name, module in self.named_modules() if module is decoder)
-        skipped = (f"layers.{i}" for i in range(plan.num_stored) if i not in plan.visits)
-        unused = (f"{path}.{name}." for name in (*self.family.unused_modules, *skipped))
+        # A checkpoint may hold the layers of an MTP draft, numbered after the model's own.
+        drafts = getattr(config.get_text_config(), "num_nextn_predict_layers", None) or 0
+        skipped = set(range(plan.num_stored + drafts)) - set(plan.visits)
+        modules = (*self.family.unused_modules, *(f"{place.attribute}.{i}" for i in skipped))
+        unused = (f"{path}.{name}." for name in modules)
         mapper = getattr(self, "hf_to_vllm_mapper", None)
         meanings = self.family.unexpected_tensors
         self._audit = TensorAudit(self, vllm_config, mapper, f"{path}.", unused, meanings)
+
+    def _find_layers(self) -> LayerList:
+        return LayerList(self._decoder())
 
     def _decoder(self) -> Any:
         language_model: Any = getattr(self, "language_model", self)
@@ -64,5 +75,18 @@ class LoopedModel(Mixin):
     def process_weights_after_loading(self) -> None:
         if upstream_hook := getattr(super(), "process_weights_after_loading", None):
             upstream_hook()
-        share_cache_scales(self._decoder().layers, self.plan)
+        share_cache_scales(self._place.layers, self.plan)
         self._paths.log()
+
+
+class LoopedOrdinaryModel(LoopedModel):
+    """For any upstream class. It assumes no names, and refuses a model that it cannot loop."""
+
+    def _find_layers(self) -> LayerList:
+        return LayerList.find(self, self.plan.num_stored)
+
+    def _decoder(self) -> Any:
+        return self._place.decoder
+
+    def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
+        refuse_obstacles(self, self._place, vllm_config)

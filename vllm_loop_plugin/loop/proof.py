@@ -35,10 +35,11 @@ def check_visits(used: list[str], caches: list[list[str]]) -> None:
     visit_of = {name: visit for visit, names in enumerate(caches) for name in names}
     # An attention layer looks itself up once to write its cache and once to read it.
     order = [visit for visit, _ in groupby(visit_of[name] for name in used if name in visit_of)]
-    if order != list(range(len(caches))) or not visit_of.keys() <= set(used):
+    with_caches = [visit for visit, names in enumerate(caches) if names]  # an MLP alone has none
+    if order != with_caches or not visit_of.keys() <= set(used):
         raise BrokenContractError(
-            f"the plan has {len(caches)} visits, each with a cache of its own, but a forward pass "
-            f"used the caches of visits {order}"
+            f"the plan has {len(with_caches)} visits with a cache of their own, but a forward "
+            f"pass used the caches of visits {order}"
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from vllm_loop_plugin.base import patches
 from vllm_loop_plugin.base.registry import is_ours
 from vllm_loop_plugin.base.validation import closest, short_repr
-from vllm_loop_plugin.loop.family import REGISTERED
+from vllm_loop_plugin.loop.family import looped_family
 
 _GENERAL_SETTINGS = ("loop_settings", "eval_count", "slices", "hf_overrides")
 
@@ -15,7 +15,7 @@ def _refuse(keys: Iterable[object], model_config: Any) -> None:
     from vllm.exceptions import VLLMValidationError
 
     for key in map(str, keys):
-        family = REGISTERED.get(model_config.architecture)
+        family = looped_family(model_config.hf_config)
         settings = {*_GENERAL_SETTINGS, *(family.settings if family else ())}
         is_setting = key.lower().startswith("loop") or closest(key.lower(), settings, 0.85)
         if is_setting and is_ours(model_config):

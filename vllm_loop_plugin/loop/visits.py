@@ -1,21 +1,23 @@
 """Turns a decoder's stored layers into visits that share their weights."""
 
 import copy
+import re
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 from vllm.config import CompilationConfig
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from vllm_loop_plugin.base.contracts import BrokenContractError
+from vllm_loop_plugin.loop.decoder import LayerList, cache_holders
 from vllm_loop_plugin.loop.plan import Between, Plan, Visit
 
 # Maps the (hidden_states, residual) that one pass returns to those that the next pass takes.
 PassBoundary = Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]
 
 _REPEAT = "repeat_"
+_LAYER_NUMBER = re.compile(r"\w+\.\d+\b")  # with its list's name, as in "layers.3" or "h.3"
 
 
 class Steps(nn.ModuleList):
@@ -44,13 +46,16 @@ class _BetweenPasses(nn.Module):
 
 
 def apply_plan(
-    decoder: Any, plan: Plan, compilation: CompilationConfig, boundary: PassBoundary | None = None
+    place: LayerList,
+    plan: Plan,
+    compilation: CompilationConfig,
+    boundary: PassBoundary | None = None,
 ) -> list[list[str]]:
-    """Makes a decoder whose forward runs `layers[start_layer:end_layer]` follow a plan.
+    """Makes a decoder that runs its list of layers in order follow a plan.
 
     Returns the names of each visit's caches.
     """
-    stored = list(decoder.layers)
+    stored = list(place.layers)
     # vLLM allocates one cache for each attention or Mamba layer in this table.
     registry = compilation.static_forward_context
     names = {module: name for name, module in registry.items()}
@@ -61,18 +66,15 @@ def apply_plan(
         elif step.pass_index == 0:
             steps.add_module(str(step.layer), stored[step.layer])
         else:
-            # vLLM expects exactly one number in a cache's name. "repeats" keeps the name apart
-            # from a draft model's layers, which are also numbered after the stored ones.
-            rename = (f"layers.{step.layer}.", f"repeats.{len(stored) + repeats}.")
-            visit = _revisit(stored[step.layer], rename, names, registry)
+            visit = _revisit(stored[step.layer], len(stored) + repeats, names, registry)
             steps.add_module(f"{_REPEAT}{repeats}", visit)
             repeats += 1
     for layer in set(range(len(stored))) - set(plan.visits):
         for name in filter(None, map(names.get, stored[layer].modules())):
             del registry[name]
-    decoder.layers, decoder.end_layer = steps, len(steps)
+    place.replace(steps, plan.visits)
     names = {module: name for name, module in registry.items()}
-    return [[names[each] for each in _cache_holders(visit)] for _, visit in _visits(steps, plan)]
+    return [[names[each] for each in cache_holders(visit)] for _, visit in _visits(steps, plan)]
 
 
 def _visits(steps: Steps, plan: Plan) -> list[tuple[Visit, nn.Module]]:
@@ -87,51 +89,43 @@ def share_cache_scales(steps: Steps, plan: Plan) -> None:
     """
     for step, visit in _visits(steps, plan):
         stored = steps.get_submodule(str(step.layer))
-        for source, holder in zip(_cache_holders(stored), _cache_holders(visit), strict=True):
+        for source, holder in zip(cache_holders(stored), cache_holders(visit), strict=True):
             scales = (key for key in vars(source) if key.endswith(("_scale_float", "_scale_cpu")))
             vars(holder).update({key: vars(source)[key] for key in scales})
 
 
-def _cache_holders(module: nn.Module) -> list[nn.Module]:
-    return [inner for inner in module.modules() if isinstance(inner, AttentionLayerBase)]
-
-
 def _revisit(
-    module: nn.Module,
-    rename: tuple[str, str],
-    names: dict[nn.Module, str],
-    registry: dict[str, Any],
+    layer: nn.Module, number: int, names: dict[nn.Module, str], registry: dict[str, Any]
 ) -> nn.Module:
     """Copies the modules on the path to each attention or Mamba layer, and shares all others.
 
     Sharing modules rather than parameters matters: quantization replaces parameters after
     loading, once per module.
     """
-    if not _cache_holders(module):
-        return module
-    visit = _shallow_copy(module)
-    for key, child in module.named_children():
-        visit._modules[key] = _revisit(child, rename, names, registry)
-    if isinstance(module, AttentionLayerBase):
-        stored_name, name = names[module], names[module].replace(*rename)
-        if name in registry:
+    copies = {module: _shallow_copy(module) for module in layer.modules() if cache_holders(module)}
+    # The cache's number replaces the layer's. "repeats" keeps the name apart from a draft model's
+    # layers, which are also numbered after the stored ones.
+    renamed = {
+        names[module]: _LAYER_NUMBER.sub(f"repeats.{number}", names[module], count=1)
+        for module in copies
+        if module in names
+    }
+    replacements: dict[Any, Any] = {**copies, **renamed}
+    for module, visit in copies.items():
+        for table in (visit._modules, vars(visit)):
+            for key, value in table.items():
+                if isinstance(value, str | nn.Module):
+                    table[key] = replacements.get(value, value)
+        if (stored_name := names.get(module)) is None:
+            continue
+        if renamed[stored_name] in registry:
             raise BrokenContractError(f"a repeat of {stored_name} has no cache name of its own")
-        for attribute in _attributes_naming(module, stored_name):
-            setattr(visit, attribute, name)
         # The copies share their back end, so it must not know which layer it serves.
-        if hasattr(module, "impl") and _attributes_naming(module.impl, stored_name, module):
-            raise BrokenContractError(f"the attention back end of {stored_name} is tied to it")
-        registry[name] = visit
-    return visit
-
-
-def _attributes_naming(owner: object, name: str, module: nn.Module | None = None) -> list[str]:
-    """The attributes that hold a cache's name or, if it is given, the cache's layer."""
-    return [
-        key
-        for key, value in vars(owner).items()
-        if (isinstance(value, str) and value == name) or (module is not None and value is module)
-    ]
+        for value in vars(module.impl).values() if hasattr(module, "impl") else ():
+            if value is module or (isinstance(value, str) and value == stored_name):
+                raise BrokenContractError(f"the attention back end of {stored_name} is tied to it")
+        registry[renamed[stored_name]] = visit
+    return copies.get(layer, layer)
 
 
 def _shallow_copy(module: nn.Module) -> nn.Module:

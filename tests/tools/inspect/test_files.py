@@ -53,7 +53,7 @@ def test_files_that_vllm_does_not_read_stop_nothing(folder):
     for file in ("special_tokens_map.json", "added_tokens.json", "vocab.json"):
         (folder / file).write_text("{")
     assert get_tokenizer(str(folder)).encode("text")
-    assert configure(folder).architectures[0] == "LoopedQwen3ForCausalLM"
+    assert configure(folder).architectures == ["Qwen3ForCausalLM", "LoopedForCausalLM"]
     assert inspect(folder).problems == []
 
 
@@ -84,11 +84,11 @@ def test_no_vocabulary_is_refused(left, folder):
         configure(folder)
     (problem,) = inspect(folder).problems
     assert "has no tokenizer.json" in problem
-    assert configure(folder, skip_tokenizer_init=True).architectures[0].startswith("Looped")
+    assert configure(folder, skip_tokenizer_init=True).architectures[-1].startswith("Looped")
     assert ModelConfig(str(folder)).architectures == ["Qwen3ForCausalLM"]  # not ours
 
 
 def test_a_vocabulary_in_files_that_we_do_not_know_is_taken(folder):
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "ByT5Tokenizer"}')
-    assert configure(folder).architectures[0].startswith("Looped")
+    assert configure(folder).architectures[-1].startswith("Looped")

@@ -17,7 +17,6 @@ from tests.support.configs import TRANSFORMERS_BACKEND, engine_config, single_ra
 from tests.support.sensenova_checkpoint import byte_tokenizer
 from vllm_loop_plugin.base import compat
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
-from vllm_loop_plugin.families.ordinary import DECODERS
 from vllm_loop_plugin.quantization.svdquant.format import Scheme
 from vllm_loop_plugin.tools.inspect.report import inspect_model
 
@@ -72,7 +71,7 @@ _ONLY_EXPERTS = compressed("mxfp4", ignore=["lm_head", "re:.*self_attn", "re:.*m
 WRITERS = {
     "sensenova": functools.partial(goldens.write_case, "release"),
     **{f"sensenova-{name}": write for name, write in published.WRITERS.items()},
-    **{f"looped-{name}": functools.partial(write_looped, name) for name in DECODERS},
+    **{f"looped-{name}": functools.partial(write_looped, name) for name in families.COMMON},
     **{name: functools.partial(write_upstream, name) for name in UPSTREAM},
     **{name: functools.partial(family_goldens.write_case, name) for name in family_goldens.CASES},
     "minicpm3": functools.partial(families.write_model, "minicpm3", num_hidden_layers=2),
@@ -306,7 +305,8 @@ def test_a_multimodal_model_needs_its_processor(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=() if f == "qwen3" else pytest.mark.full) for f in DECODERS]
+    "family",
+    [pytest.param(f, marks=() if f == "qwen3" else pytest.mark.full) for f in families.COMMON],
 )
 def test_a_tensor_that_vllm_would_not_miss_is_named(family, tmp_path):
     families.write_model(family, tmp_path)

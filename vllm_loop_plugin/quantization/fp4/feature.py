@@ -43,5 +43,5 @@ class LoopFp4(Feature):
                 f"that it reads: it is {kind or 'not quantized'}. Remove the flag."
             )
         config.quantization_config, model_config.quantization = dialect.config, LOOP_FP4
-        if set(config.architectures or ()) == {UPSTREAM_GPT_OSS}:
-            config.architectures = [GPT_OSS, UPSTREAM_GPT_OSS]
+        if (config.architectures or ())[:1] == [UPSTREAM_GPT_OSS]:
+            config.architectures = [GPT_OSS, *config.architectures]

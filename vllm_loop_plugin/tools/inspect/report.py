@@ -21,7 +21,7 @@ from vllm_loop_plugin.base import registry, settings
 from vllm_loop_plugin.base.validation import one_line
 from vllm_loop_plugin.checkpoint.headers import Headers
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
-from vllm_loop_plugin.families.ordinary import DECODERS, OrdinaryDecoders
+from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
 from vllm_loop_plugin.features import family_of
 from vllm_loop_plugin.loop import LOOPED
 from vllm_loop_plugin.loop.plan import MAX_VISITS, Plan
@@ -100,7 +100,11 @@ def _configure(stored: Checkpoint, flags: dict[str, Any]) -> VllmConfig:
     config = vllm_config.model_config.hf_config
     if isinstance(family_of(config), OrdinaryDecoders):
         # Without these, a vLLM that has not loaded the plugin would run the model unlooped.
-        flags["model_impl"], flags["hf_overrides"]["architectures"] = "vllm", [LOOPED]
+        # A model that vLLM does not list needs the fallback that `--model-impl vllm` forbids.
+        is_listed = vllm_config.model_config.architecture in config.architectures
+        named = [name for name in flags["hf_overrides"].get("architectures", ()) if name != LOOPED]
+        flags["model_impl"] = "vllm" if is_listed else None
+        flags["hf_overrides"]["architectures"] = [LOOPED, *named]
     if config.model_type == "minicpm3":
         flags |= {"enable_auto_tool_choice": True, "tool_call_parser": "minicpm3"}
     return vllm_config
@@ -199,7 +203,7 @@ def _fill(report: Report, stored: Checkpoint, flags: dict[str, Any], length: int
         _describe_fit(report, caches, flags)
         if headers:
             meta_engine.load_headers(model, config, headers)
-        if headers and model_config.hf_config.model_type in DECODERS and not is_ours:
+        if headers and model_config.runner_type == "generate" and not is_ours:
             with _noting(report.warnings, "vLLM would load it without an error, but: "):
                 meta_engine.audit_headers(model, config, headers)
     with _noting(report.problems):

@@ -1,0 +1,171 @@
+"""Recognizes, by what it does, a model that would be wrong with its layers in another order."""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+from vllm_loop_plugin.base.validation import one_line
+from vllm_loop_plugin.loop.decoder import CannotLoopError, LayerList, cache_holders
+from vllm_loop_plugin.loop.plan import Plan
+
+_TOKENS = 7  # no layer returns so many values, so a tensor cannot be unpacked in their place
+_MOST_OUTPUTS = 5
+
+
+def refuse_obstacles(model: Any, place: LayerList, vllm_config: VllmConfig) -> None:
+    """Call it before the plan is applied. It computes nothing in a layer, and needs no weights."""
+    reason = (
+        _shared_state(place.layers)
+        or _use_of_own_number(place.layers, model.plan, vllm_config.model_config.dtype)
+        or _path_around_the_list(model)
+        or _dependence_on_position(model, place, vllm_config)
+    )
+    if reason:
+        raise CannotLoopError(reason)
+
+
+def _shared_state(layers: nn.ModuleList) -> str | None:
+    holders = [holder for layer in layers for holder in cache_holders(layer)]
+    if any(getattr(holder, "kv_sharing_target_layer_name", None) for holder in holders):
+        return "some of its layers read another layer's KV cache"
+    if any(getattr(module, "skip_topk", False) for module in layers.modules()):
+        return "some of its layers attend to the tokens that another layer's indexer chose"
+    owners = {id(p): layer for layer in layers for p in layer.parameters()}
+    for layer in layers:
+        if any(owners.get(id(p), layer) is not layer for p in _parameters_in_reach(layer)):
+            return "some of its layers use another layer's weights"
+    if not all(isinstance(holder, Attention | MLAAttention | MambaBase) for holder in holders):
+        # The start's proof of the plan sees only the caches that vLLM's own layers look up.
+        return "it has a kind of cache of its own, which the plugin cannot follow"
+    return None
+
+
+def _parameters_in_reach(layer: nn.Module) -> Iterator[nn.Parameter]:
+    """Also those behind attributes that are not registered, as a link to the next norm may be."""
+    yield from layer.parameters()
+    for value in (value for module in layer.modules() for value in vars(module).values()):
+        for item in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(item, nn.Module | nn.Parameter):
+                yield from item.parameters() if isinstance(item, nn.Module) else (item,)
+
+
+def _use_of_own_number(layers: nn.ModuleList, plan: Plan, dtype: torch.dtype) -> str | None:
+    """Looks for an integer that counts up through the layers, and that their methods read."""
+    numbers = defaultdict(list)
+    for layer in layers:
+        methods = (m for name, m in vars(type(layer)).items() if name != "__init__")
+        codes = (inspect.unwrap(m).__code__ for m in methods if inspect.isfunction(m))
+        for name in {name for code in codes for name in code.co_names} & vars(layer).keys():
+            if type(vars(layer)[name]) is int:
+                numbers[name].append(vars(layer)[name])
+    if any(hasattr(layer, "routed_scaling_factor") for layer in layers):
+        # DeepSeek reads it only in FP16, where layer 0 scales the residual down for all layers.
+        is_first_once = plan.visits[0] == 0 and plan.visits.count(0) == 1
+        if numbers.pop("layer_idx", None) and dtype == torch.float16 and not is_first_once:
+            return "in FP16, though not with --dtype bfloat16, layer 0 must run first and only once"
+    if any(len(set(values)) > 2 and values == sorted(values) for values in numbers.values()):
+        return "its layers compute with their own number"
+    return None
+
+
+def _path_around_the_list(model: nn.Module) -> str | None:
+    if any(hasattr(module, "specialized_decode") for module in model.modules()):
+        return "it decodes on a hand-written path, which does not run its list of layers"
+    return None
+
+
+class _Call(NamedTuple):
+    inputs: list[Any]
+    outputs: list[Tensor]
+
+
+class _LastLayerReachedError(Exception):
+    """Ends a trial pass, since the final norm has no weights yet."""
+
+
+def _dependence_on_position(model: Any, place: LayerList, vllm_config: VllmConfig) -> str | None:
+    """Has the decoder run a longer list, of stand-ins for one and the same layer.
+
+    Each must get the outputs of the one before it, and otherwise the same arguments.
+    """
+    length = len(place.layers) + 2
+    longest: list[_Call] = []
+    error = None
+    for num_outputs in range(_MOST_OUTPUTS + 1):  # the decoder does not say how many it expects
+        calls, fault = _trial_pass(model, place, vllm_config, length, num_outputs)
+        # The first and the last layer may be treated specially, as they are in any order.
+        if len(calls) == length and all(map(_follows, calls[1:-2], calls[2:-1])):
+            return None
+        if len(calls) >= len(longest):
+            longest, error = calls, fault
+    if not longest:
+        cause = f" ({one_line(error, 200)})" if error else ""
+        return f"a trial pass did not reach its layers{cause}"
+    if len(longest) < length and not isinstance(error, IndexError | KeyError):
+        return "its decoder does not run its layers once each, in the order of their list"
+    return "its layers get inputs that go by their number, such as embeddings or image features"
+
+
+def _follows(before: _Call, call: _Call) -> bool:
+    def is_expected(old: Any, new: Any) -> bool:
+        if any(new is output for output in before.outputs):
+            return new._version == 0  # the decoder has added nothing to it
+        return new is old or (isinstance(new, int | float | str) and new == old)
+
+    same_count = len(before.inputs) == len(call.inputs)
+    return same_count and all(map(is_expected, before.inputs, call.inputs))
+
+
+def _trial_pass(
+    model: Any, place: LayerList, vllm_config: VllmConfig, length: int, num_outputs: int
+) -> tuple[list[_Call], Exception | None]:
+    """Each stand-in returns a tuple of so many tensors, or for 0 a bare tensor."""
+    calls: list[_Call] = []
+
+    def record(*args: Any, **kwargs: Any) -> Any:
+        inputs = tree_leaves((args, kwargs))
+        hidden = next(x for x in inputs if isinstance(x, Tensor) and x.is_floating_point())
+        calls.append(_Call(inputs, [torch.zeros_like(hidden) for _ in range(num_outputs or 1)]))
+        if len(calls) == length:
+            raise _LastLayerReachedError
+        return tuple(calls[-1].outputs) if num_outputs else calls[-1].outputs[0]
+
+    index = next(i for i, layer in enumerate(place.layers) if cache_holders(layer))
+    stand_in = copy.copy(place.layers[index])
+    vars(stand_in).update(forward=record, _forward_pre_hooks={})
+    with (
+        place.replaced(nn.ModuleList([stand_in] * length), [index] * length),
+        set_forward_context(None, vllm_config, skip_compiled=True),
+        torch.inference_mode(False),  # in which tensors do not count their changes
+        torch.no_grad(),
+    ):
+        try:
+            model.forward(**_trial_inputs(model, vllm_config))
+        except Exception as error:  # a wrong number of outputs can cause any error
+            return calls, error
+    return calls, None
+
+
+def _trial_inputs(model: Any, vllm_config: VllmConfig) -> dict[str, Any]:
+    config, device = vllm_config.model_config, vllm_config.device_config.device
+    ids = torch.zeros(_TOKENS, dtype=torch.long, device=device)
+    size, received = config.get_inputs_embeds_size(), None
+    if not get_pp_group().is_first_rank:
+        received = model.make_empty_intermediate_tensors(_TOKENS, config.dtype, device)
+    return {
+        "input_ids": ids,
+        "positions": ids.repeat(3, 1) if config.uses_mrope else ids,
+        "intermediate_tensors": received,
+        "inputs_embeds": torch.zeros(_TOKENS, size, dtype=config.dtype, device=device),
+    }
