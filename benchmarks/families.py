@@ -3,7 +3,7 @@
     python -m benchmarks.families [FAMILY ...] [--profile]
 
 Weights are random. All engines start together and then take turns on the GPU. With all families
-they need 130 GB of its memory.
+they need 125 GB of its memory.
 """
 
 import argparse
@@ -14,6 +14,8 @@ from benchmarks.engine import DECODE_ERROR_LIMIT, RemoteEngine, median_times
 from benchmarks.timing import copy_bytes_per_microsecond, describe_machine
 from benchmarks.worker import DECODE_PROMPT_TOKENS, PREFILL_TOKENS
 
+STEPS = 30  # more would need more cache than one GPU has
+
 
 class Case(NamedTuple):
     config: Config
@@ -21,7 +23,6 @@ class Case(NamedTuple):
     stored_bytes: int  # two for each parameter of the published checkpoint
     cache_bytes: int
     prompt: int = DECODE_PROMPT_TOKENS
-    steps: int = 100
     prefill: int = PREFILL_TOKENS
     twin_options: Config = {}  # noqa: RUF012
 
@@ -31,13 +32,13 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "ouro": Case(OURO, llama_twin(OURO, 96), 2 * 1_434_652_673, 12 << 30),
-    "nanbeige": Case(NANBEIGE, llama_twin(NANBEIGE, 44), 2 * 4_169_800_704, 3 << 30),
+    "ouro": Case(OURO, llama_twin(OURO, 96), 2 * 1_434_652_673, 17 << 29),
+    "nanbeige": Case(NANBEIGE, llama_twin(NANBEIGE, 44), 2 * 4_169_800_704, 9 << 28),
     # A token takes 2.8 MB of cache. The twin's weights would take 104 GB, so its layers take turns
     # on four layers' memory, which is still far more than L2 holds.
     "huginn": Case(
         HUGINN, llama_twin(HUGINN, 132), 2 * 3_564_976_800, 14 << 30,
-        prompt=32, steps=30, prefill=4095, twin_options={"distinct_layers": 4},
+        prompt=32, prefill=4095, twin_options={"distinct_layers": 4},
     ),
 }  # fmt: skip
 
@@ -49,7 +50,7 @@ def start(case: Case) -> list[RemoteEngine]:
 
 def compare(name: str, engines: list[RemoteEngine], rounds: int) -> None:
     case = CASES[name]
-    calls = {f"batch {n}": ("step_ms", n, case.prompt, case.steps) for n in (1, 8, 64)}
+    calls = {f"batch {n}": ("step_ms", n, case.prompt, STEPS) for n in (1, 8, 64)}
     for label, call in (calls | {"prefill": ("generate_ms", 1, case.prefill, 1)}).items():
         ours, twin = median_times(engines, call, rounds)
         print(f"| {name} | {label} | {ours:.2f} | {twin:.2f} | {twin / ours:.3f}x |", flush=True)
@@ -58,7 +59,7 @@ def compare(name: str, engines: list[RemoteEngine], rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help=f"of {', '.join(CASES)}; all by default")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
     args = parser.parse_args()
     bandwidth = copy_bytes_per_microsecond()
