@@ -233,7 +233,7 @@ def llama_twin(config: Config, visits: int) -> Config:
         "model_type": "llama",
         "num_hidden_layers": visits,
     }
-    return {key: config[key] for key in llama(visits)} | own
+    return {key: (config | own)[key] for key in llama(visits)}
 
 
 # name -> our model, and the twin with its visits copied out that stock vLLM runs
