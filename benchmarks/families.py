@@ -3,7 +3,7 @@
     python -m benchmarks.families [FAMILY ...] [--profile]
 
 Weights are random. All engines start together and then take turns on the GPU. With all families
-they need 125 GB of its memory.
+they need 120 GB of its memory.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from benchmarks.engine import DECODE_ERROR_LIMIT, RemoteEngine, median_times
 from benchmarks.timing import copy_bytes_per_microsecond, describe_machine
 from benchmarks.worker import DECODE_PROMPT_TOKENS, PREFILL_TOKENS
 
-STEPS = 30  # more would need more cache than one GPU has
+STEPS = 30  # a request then takes three of vLLM's blocks of 64 tokens, or one in Huginn
 
 
 class Case(NamedTuple):
@@ -32,13 +32,13 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "ouro": Case(OURO, llama_twin(OURO, 96), 2 * 1_434_652_673, 17 << 29),
+    "ouro": Case(OURO, llama_twin(OURO, 96), 2 * 1_434_652_673, 37 << 28),
     "nanbeige": Case(NANBEIGE, llama_twin(NANBEIGE, 44), 2 * 4_169_800_704, 9 << 28),
     # A token takes 2.8 MB of cache. The twin's weights would take 104 GB, so its layers take turns
     # on four layers' memory, which is still far more than L2 holds.
     "huginn": Case(
-        HUGINN, llama_twin(HUGINN, 132), 2 * 3_564_976_800, 14 << 30,
-        prompt=32, prefill=4095, twin_options={"distinct_layers": 4},
+        HUGINN, llama_twin(HUGINN, 132), 2 * 3_564_976_800, 45 << 28,
+        prompt=16, prefill=4095, twin_options={"distinct_layers": 4},
     ),
 }  # fmt: skip
 

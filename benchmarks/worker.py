@@ -182,9 +182,10 @@ class Engine:
             engine.add_request(name, prompt, SamplingParams(temperature=0, **endless))
 
         def run(steps: int) -> None:
-            while steps:
-                assert engine.get_num_unfinished_requests() == batch
-                steps -= len(engine.step()) == batch
+            for _ in range(steps + 100):  # the first steps prefill
+                if not (steps := steps - (len(engine.step()) == batch)):
+                    return
+            raise RuntimeError(f"The KV cache does not hold {batch} requests at once.")
 
         run(5)
         yield run

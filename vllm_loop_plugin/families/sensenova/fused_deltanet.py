@@ -59,9 +59,19 @@ class FusedDeltaNet(QwenGatedDeltaNetAttention):
             *(self.norm.weight, self.norm.eps),
             *(past.transpose(1, 2) if is_conv_state_dim_first() else past, states),
         )
-        x_is_ready = len(x) <= few_tokens_of(self.in_proj_qkvz)
-        mixed = decode.decode(x, aligned(qkvz), layer, requests, x_is_ready=x_is_ready)
+        mixed = decode.decode(
+            *(x, aligned(qkvz), layer, requests),
+            x_is_ready=len(x) <= few_tokens_of(self.in_proj_qkvz),
+            next_weights=self._out_weights(),
+        )
         return self.out_proj(mixed)[0]
+
+    def _out_weights(self) -> Tensor | None:
+        """Whatever its format, `out_proj` reads mostly its largest tensor."""
+        if not few_tokens_of(self.out_proj):
+            return None
+        tensors = (*self.out_proj.parameters(), *self.out_proj.buffers())
+        return max(tensors, key=lambda tensor: tensor.nbytes)
 
     def _own_ba(self, x: Tensor) -> Tensor:
         ba, _ = self.in_proj_ba(x)

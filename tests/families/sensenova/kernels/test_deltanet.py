@@ -60,7 +60,8 @@ def assert_same_step(layer, twin, requests, rows, real_rows, **options):
 def test_plain_decode_with_padding(ranks, hidden):
     layer = random_layer((16 // ranks, 32 // ranks), hidden, slots=6, tokens=1)
     requests = Requests(ints([3, 1, 5, 0, 0])[:, None])
-    assert_same_step(layer, with_own_caches(layer), requests, rows=5, real_rows=slice(3))
+    weights = torch.zeros(100_003, device="cuda")
+    assert_same_step(layer, with_own_caches(layer), requests, 5, slice(3), next_weights=weights)
 
 
 @on_gpu

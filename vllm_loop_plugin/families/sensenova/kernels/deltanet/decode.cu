@@ -50,7 +50,8 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
                     const float* a_log, const float* dt_bias, const u16* norm, float eps,
                     u16* conv_states, int conv_slot_stride, int position_stride, int channel_stride,
                     float* states, int slot_stride, const int* slots, int request_stride,
-                    const int* starts, const int* accepted, int x_is_ready) {
+                    const int* starts, const int* accepted, int x_is_ready,
+                    const char* next_weights, int next_bytes) {
   __shared__ alignas(16) float parts[TOKENS][4][D];  // q, k and v after the convolution; the gate
   __shared__ alignas(16) float squares[TOKENS][2][4], ba_sums[TOKENS][2][WARPS];
   __shared__ alignas(16) float results[TOKENS][D];
@@ -61,11 +62,12 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
   const int request = blockIdx.x / SHARES / VALUE_HEADS;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int first = starts ? starts[request] : request;
-  const int count = starts ? starts[request + 1] - first : 1;
+  const int given = starts ? starts[request + 1] - first : 1;
+  const int count = TOKENS == 1 ? 1 : given;  // as a constant, it keeps the state from spilling
   const int kept = accepted ? min(max(accepted[request], 1), TOKENS) - 1 : 0;
   const int own_slot = lane < TOKENS ? slots[request * request_stride + lane] : 0;
   const int conv_slot = __shfl_sync(~0u, own_slot, 0);
-  if (count <= 0 || conv_slot <= 0) return await_inputs();
+  if (given <= 0 || conv_slot <= 0) return await_inputs();
   if (SHARES > 1) inbox.open(count * D * 4);
 
   const int row = share * (D / SHARES) + threadIdx.x / 8 * ROWS, column = lane % 8 * 4;
@@ -160,6 +162,10 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
   __syncthreads();
   // All blocks of a key head have used its past inputs, before one of them overwrites those.
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  // With one block for each head, the SMs are too full for the next kernel to start early.
+  if (const int share_bytes = next_bytes / gridDim.x / 16 * 16; SHARES == 1 && threadIdx.x == 0) {
+    if (share_bytes) prefetch_in_bulk(next_weights + blockIdx.x * share_bytes, share_bytes);
+  }
   const float own_key_scale = rsqrtf(total<4>(squares[own_token][KEY]) + 1e-6f);
 
 #pragma unroll 1

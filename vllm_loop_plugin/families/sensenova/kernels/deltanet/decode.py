@@ -16,6 +16,7 @@ from vllm_loop_plugin.kernels.runtime.program import Program, defines, load
 
 LARGEST_CLUSTER = 8  # the blocks of a key head form one
 SHARES = (1, 2, 4)
+_MOST_PREFETCHED_BYTES = 10 << 20  # more would not arrive while the kernel runs
 
 
 class Sizes(NamedTuple):
@@ -48,9 +49,19 @@ def choose_shares(sizes: Sizes, requests: int, card: Card) -> int:
 
 
 def decode(
-    x: Tensor, qkvz: Tensor, layer: DeltaNet, requests: Requests, *, x_is_ready: bool = False
+    x: Tensor,
+    qkvz: Tensor,
+    layer: DeltaNet,
+    requests: Requests,
+    *,
+    x_is_ready: bool = False,
+    next_weights: Tensor | None = None,
 ) -> Tensor:
-    """`x_is_ready`: the previous kernel lets no other start before it has waited for `x` itself."""
+    """`x_is_ready`: the previous kernel lets no other start before it has waited for `x` itself.
+
+    `next_weights` are those of the next kernel, contiguous, to be prefetched to L2.
+    """
+    next_bytes = 0 if next_weights is None else next_weights.nbytes
     (count, tokens), card = requests.slots.shape, card_of(x.device)
     sizes = Sizes(*layer.heads, 0 if layer.ba is None else x.shape[1], tokens)
     shares = choose_shares(sizes, count, card)
@@ -60,6 +71,6 @@ def decode(
         x, qkvz, output, layer.ba, layer.conv, layer.a_log, layer.dt_bias, layer.norm, layer.eps,
         layer.conv_states, *layer.conv_states.stride(), layer.states, layer.states.stride(0),
         requests.slots, requests.slots.stride(0), requests.starts, requests.accepted,
-        int(x_is_ready),
+        int(x_is_ready), next_weights, next_bytes * (next_bytes <= _MOST_PREFETCHED_BYTES),
     )  # fmt: skip
     return output
