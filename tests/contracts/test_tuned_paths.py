@@ -30,6 +30,9 @@ MTP = {"method": "mtp", "num_speculative_tokens": 2}
 ADAPTIVE = MTP | {"enable_adaptive_verification": True}
 DELTANET, ATTENTION = "fused DeltaNet decode", "fused attention decode"
 IN_PIECES = {"steady decode": "whole CUDA graphs", DELTANET: "piecewise", ATTENTION: "piecewise"}
+_FACTORS = {"short_factor": [1.0] * 32, "long_factor": [2.0] * 32, "rope_theta": 1e4}
+_LONG = {"rope_type": "longrope", "original_max_position_embeddings": 128, "factor": 2.0}
+LONG_ROPE = {"hf_overrides": {"rope_parameters": _LONG | _FACTORS}}
 NO_GATE = {"fused SiLU": "not on one of the plugin's kernels"}
 
 
@@ -128,6 +131,8 @@ def assert_off(logged, reasons):
         ("ouro", {"kv_cache_dtype": "fp8"}, {ATTENTION: "KV cache is not in the model's"}),
         ("ouro", {"compilation_config": {"cudagraph_mode": "FULL"}}, {ATTENTION: "prefills"}),
         ("nanbeige", {"compilation_config": NO_DECODE_GRAPHS}, {"fused decode steps": "piecewise"}),
+        ("ouro", {"compilation_config": {"compile_sizes": [2]}}, {"fused decode steps": "sizes"}),
+        ("nanbeige", LONG_ROPE, {"fused RoPE": "usual RoPE", ATTENTION: "usual RoPE"}),
         ("huginn", {"enable_lora": True}, {LINEAR_16_BIT: "LoRA", "fused SiLU": "LoRA"}),
         ("minicpm3", {"enable_lora": True}, {"latent cache": "adapter", "fused layers": "latent"}),
         ("talker", {"compilation_config": {"mode": 3}}, {"fused backbone": "torch.compile"}),

@@ -63,6 +63,7 @@ def test_an_exit_step_ends_the_plan_only_if_it_names_a_pass(step, passes, ouro):
     [
         ({"total_ut_steps": 0}, "total_ut_steps is 0. Set it to an integer from 1 to 512"),
         ({"total_ut_steps": "4"}, "total_ut_steps is '4'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"total_ut_step": 2}, "Did you mean 'total_ut_steps'"),
         ({"early_exit_threshold": "high"}, "early_exit_threshold is 'high'"),
         ({"loop_settings": {"slices": [[0, 2]]}}, "loop of its own. Set total_ut_steps"),

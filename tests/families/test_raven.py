@@ -180,6 +180,13 @@ def test_another_rope_scaling_keeps_the_stored_theta(scaling, tmp_path):
     assert config.rope_parameters == {"rope_theta": 5e5} | (scaling or {"rope_type": "default"})
 
 
+def test_long_rope_is_refused_by_name(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [2.0] * 32}
+    write("retrofit-llama", tmp_path, rope_scaling=rope)
+    with pytest.raises(ValueError, match="LongRoPE is not built"):
+        engine_config(tmp_path, **SHORT)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

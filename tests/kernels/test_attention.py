@@ -70,16 +70,30 @@ def test_decode_at_the_borders_of_tiles_and_pages(sizes):
 @gpu
 @smoke
 def test_a_request_sees_the_key_that_another_writes_in_the_same_step():
-    """vLLM's prefix cache gives out a page in the step that fills it."""
+    """vLLM's prefix cache gives out a page in the step that fills it.
+
+    In a graph, attention starts while the slow projection still runs.
+    """
     from vllm_loop_plugin.kernels.attention import decode, rotary
+    from vllm_loop_plugin.kernels.dense import streaming
 
     with torch.device("cuda"):
-        cache, batch, slots = random_cache([1, 1], [16, 17], 16, 128, 16, torch.bfloat16)
-        qkv, positions, turn = random_inputs(3, 16, 16, 128, torch.bfloat16)
+        cache, batch, slots = random_cache([1, 1], [16, 17], 2, 128, 16, torch.bfloat16)
+        _, positions, turn = random_inputs(3, 2, 2, 128, torch.bfloat16)
+        x, weight = torch.randn(3, 1 << 16).bfloat16(), torch.randn(768, 1 << 16).bfloat16() / 256
     batch.pages[1, 0] = batch.pages[0, 0]
-    queries = rotary.rotate_and_store(qkv, positions, turn, cache, slots)
-    got = decode.attend(queries, cache, batch, 1)[:2].float()
-    torch.testing.assert_close(got, reference.attend(queries, cache, batch)[:2], rtol=0, atol=0.02)
+
+    def step(cache):
+        qkv = streaming.linear(x, weight).chunk(3, dim=1)
+        queries = rotary.rotate_and_store(qkv, positions, turn, cache, slots)
+        return queries, decode.attend(queries, cache, batch, 1)
+
+    step(cache.clone())  # compiles
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        queries, got = step(cache)
+    graph.replay()
+    expected = reference.attend(queries, cache, batch)
+    torch.testing.assert_close(got[:2].float(), expected[:2], rtol=0, atol=0.02)
 
 
 @gpu

@@ -128,6 +128,8 @@ def test_nixl_shakes_hands_only_with_the_same_loop(name, llama, monkeypatch):
 
 
 def test_nixls_transfer_mode_is_honoured(llama):
+    with pytest.raises(ValueError, match="transfer_mode is 'psuh'"):
+        looped(llama, **flag(connector("NixlConnector", transfer_mode="psuh")))
     config = looped(llama, **flag(connector("NixlConnector", transfer_mode="push")))
     chosen = KVConnectorFactory.get_connector_class(config.kv_transfer_config)
     assert issubclass(chosen, KVConnectorFactory.get_connector_class_by_name("NixlPushConnector"))

@@ -71,7 +71,7 @@ class Nanbeige(Family):
     def complete_config(self, config: PreTrainedConfig, stored: dict[str, Any]) -> None:
         self.name_class(config, ARCHITECTURE)
         off = dict.fromkeys(_NOT_BUILT, False) | {"num_physical_layers": config.num_hidden_layers}
-        refuse_options(self.title, config, off)
+        refuse_options(self.title, config, off | {"hidden_act": "silu"})
         Depth.of(config)
 
     @override

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, Qwen2Config
 from typing_extensions import override
 
 from vllm_loop_plugin.base.compat import VllmConfig
-from vllm_loop_plugin.base.validation import StrictModel
+from vllm_loop_plugin.base.validation import StrictModel, refuse_options
 from vllm_loop_plugin.families.ouro_reference import OuroReference
 from vllm_loop_plugin.loop.between import NormBetweenPasses
 from vllm_loop_plugin.loop.family import Family, UpstreamModel
@@ -121,6 +121,7 @@ class Ouro(Family):
     @override
     def complete_config(self, config: PreTrainedConfig, stored: dict[str, Any]) -> None:
         self.name_class(config, ARCHITECTURE)
+        refuse_options(self.title, config, {"hidden_act": "silu"})
         Depth.of(config)
 
     @override

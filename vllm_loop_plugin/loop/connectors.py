@@ -12,6 +12,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from vllm_loop_plugin.base.validation import invalid
 from vllm_loop_plugin.loop.family import selected_family
 
 _CLASSES = f"{__package__}.connector_classes"
@@ -80,8 +81,10 @@ def _configure(fields: dict[str, Any], vllm_config: VllmConfig) -> None:
                 f"{name} does not work with a looped model in pipeline stages: it sorts all "
                 "repeats after the last stage's layers. Use --tensor-parallel-size."
             )
-        if name == "NixlConnector" and extra.get("transfer_mode", "pull") != "pull":
-            fields["kv_connector"] = f"Nixl{extra['transfer_mode'].capitalize()}Connector"
+        if (mode := extra.get("transfer_mode", "pull")) not in ("pull", "push"):
+            raise invalid("transfer_mode", mode, 'Set it to "pull" or "push".')
+        if name == "NixlConnector" and mode == "push":
+            fields["kv_connector"] = "NixlPushConnector"
         fields["kv_connector_module_path"] = _CLASSES
     elif name is not None and name not in _PRIVATE:
         raise _refusal(f"The KV connector {name}", _WHY_NOT.get(name, _UNCHECKED))

@@ -21,6 +21,12 @@ class RavenConfig(PreTrainedConfig):
     rope_parameters: dict[str, Any] | None = None
     default_theta = None
 
+    def __post_init__(self, **kwargs: Any) -> None:
+        for rope in (self.rope_parameters or {}, kwargs.get("rope_scaling") or {}):
+            if "longrope" in (rope.get("rope_type"), rope.get("type")):
+                raise invalid("rope_scaling", rope, "LongRoPE is not built here. Remove it.")
+        super().__post_init__(**kwargs)
+
 
 class Kind(StrEnum):
     """No key of a published config names it."""

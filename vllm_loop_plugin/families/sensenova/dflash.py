@@ -5,26 +5,26 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from vllm_loop_plugin.base import patches
-from vllm_loop_plugin.base.tuned_paths import tuned_paths
+from vllm_loop_plugin.base.tuned_paths import tuned_paths, warn_of_path_off
 from vllm_loop_plugin.families.sensenova import ARCHITECTURES
 from vllm_loop_plugin.families.sensenova.decode_kernels import (
     use_kernel_for_head_copy,
     use_kernels_for_linears,
 )
 from vllm_loop_plugin.families.sensenova.draft_head import DRAFT_HEAD, wants_head_copy
-from vllm_loop_plugin.kernels.runtime.support import why_no_gpu_kernels
 from vllm_loop_plugin.loop.fused.choice import guarded
 
-DRAFT_LAYERS = "DFlash kernels"
+# The paths that it turns on have names of their own, so this one is named only when it is off.
+_TUNING = "the tuning of the DFlash draft"
 
 
-def tune_dflash_after_loading(vllm_config: VllmConfig) -> None:
+def tune_dflash_after_loading() -> None:
     """Call it in the worker, before the draft is built. vLLM has no hook for this."""
 
     def load(upstream: Any, speculator: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
         draft, config = upstream(speculator, target, *args, **kwargs), speculator.vllm_config
         if config.model_config.architecture in ARCHITECTURES:
-            tuned_paths(config).choose(DRAFT_LAYERS, guarded(_tune, draft, target, config))
+            _warn_of(guarded(_tune, draft, target, config))
         return draft
 
     def patch() -> None:
@@ -32,7 +32,12 @@ def tune_dflash_after_loading(vllm_config: VllmConfig) -> None:
 
         patches.wrap(DFlashSpeculator, "load_draft_model", load)
 
-    tuned_paths(vllm_config).choose(DRAFT_LAYERS, why_no_gpu_kernels(vllm_config) or guarded(patch))
+    _warn_of(guarded(patch))
+
+
+def _warn_of(fault: str | None) -> None:
+    if fault:
+        warn_of_path_off(_TUNING, fault)
 
 
 def _tune(draft: Any, target: Any, vllm_config: VllmConfig) -> None:

@@ -50,7 +50,7 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         self._engine_config, self._is_loaded = vllm_config, False
         choose_draft_head(self.language_model.lm_head, vllm_config)
         if getattr(vllm_config.speculative_config, "method", None) == "dflash":
-            tune_dflash_after_loading(vllm_config)
+            tune_dflash_after_loading()
         if self._paths.choose(STEADY_DECODE, why_no_steady_decode(vllm_config)):
             offer_steady_decode(self, self._paths)
 

@@ -40,7 +40,9 @@ class Mixer(NamedTuple):
         return decode.attend(q, cache, requests, 1 if batch.max_query_len == 1 else most_tokens)
 
     def why_no_fused_rope(self) -> str | None:
-        is_usual = type(self.rope).forward_native is RotaryEmbedding.forward_native
+        is_usual = (
+            getattr(type(self.rope), "forward_native", None) is RotaryEmbedding.forward_native
+        )
         is_whole = is_usual and self.rope.rotary_dim == self.attn.head_size
         return None if is_whole else "its kernel needs the usual RoPE, over the whole head"
 

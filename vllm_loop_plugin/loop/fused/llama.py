@@ -24,6 +24,7 @@ from vllm_loop_plugin.quantization.few_tokens import few_tokens_of
 from vllm_loop_plugin.quantization.unquantized import unquantized_layers
 
 FUSED_STEPS = "fused decode steps"
+_MOST_TOKENS = 32  # of any few-token kernel
 
 
 def _mixer(layer: Any) -> Mixer:
@@ -56,10 +57,13 @@ class FusedLlama(Mixin):
         self._steps = self.plan.steps
         pairs = zip(self._steps, self.model.layers, strict=True)
         visits = [layer for each, layer in pairs if not isinstance(each, Between)]
+        own_sizes = vllm_config.compilation_config.compile_sizes or ()
         why_not = choice.why_no_decode_kernels(vllm_config) or first_reason(
             (vllm_config.lora_config, choice.LORA),
             (step.decodes_in_pieces(vllm_config), step.IN_PIECES),
             (step.is_compiled_whole(vllm_config), "the whole model is compiled"),
+            # Their warm-up would go around them, and they would first run inside a capture.
+            (any(size <= _MOST_TOKENS for size in own_sizes), "compile_sizes has such steps"),
         )
         if why_not is None:
             linears = unquantized_layers(self.model.layers, self.lm_head)
