@@ -173,3 +173,38 @@ def test_dummy_weights_need_only_the_config(tmp_path):
     layers = load_model(tmp_path, load_format="dummy").language_model.model.layers
     assert len(layers) == 12
     assert layers[2].mhc_attn.weight.dtype == torch.float32
+
+
+def test_gpt2_as_published_has_no_prefix_and_holds_its_masks(tmp_path):
+    families.write_model("gpt2", tmp_path)
+    tensors = {n.removeprefix("transformer."): t for n, t in oracle.read_tensors(tmp_path).items()}
+    tensors |= {f"h.{layer}.attn.bias": torch.ones(1, 1, 8, 8) for layer in range(6)}
+    q.replace_tensors(tmp_path, tensors)
+    plan = {"loop_settings": {"slices": [[0, 2], [1, 2], [4, 6]]}}
+    layers = load_model(tmp_path, hf_overrides=plan).transformer.h
+    assert torch.equal(layers[3].ln_1.weight.cpu(), tensors["h.4.ln_1.weight"])
+
+
+def test_the_layer_of_an_mtp_draft_is_passed_over(tmp_path):
+    families.write_model("deepseek_v3", tmp_path, num_nextn_predict_layers=1)
+    rewrite(tmp_path, {"model.layers.6.enorm.weight": (256,)})
+    load_model(tmp_path, hf_overrides=LOOPED)
+    rewrite(tmp_path, {"model.layers.7.enorm.weight": (256,)})
+    with pytest.raises(ValueError, match=r"layers\.7\.enorm\.weight .* is unexpected"):
+        load_model(tmp_path, hf_overrides=LOOPED)
+
+
+@pytest.mark.parametrize(
+    ("family", "args", "name"),
+    [
+        ("nemotron_h", {}, "layers.2.mixer.k_proj.weight"),
+        ("granitemoehybrid", {}, "layers.1.self_attn.k_proj.weight"),  # its loader renames
+        ("phi3", {"model_impl": "transformers"}, "layers.2.self_attn.qkv_proj.weight"),
+        ("qwen2", {"model_impl": "transformers"}, "layers.2.self_attn.v_proj.bias"),
+    ],
+)
+def test_any_family_misses_a_tensor(family, args, name, tmp_path):
+    families.write_model(family, tmp_path)
+    rewrite(tmp_path, {next(n for n in oracle.read_tensors(tmp_path) if n.endswith(name)): None})
+    with pytest.raises(ValueError, match=f"lacks .*{name.split('.')[1]}.*_proj"):
+        load_model(tmp_path, hf_overrides=LOOPED, **args)

@@ -27,6 +27,8 @@ class DryRun(TorchFunctionMode):
             return _ANSWERS[name]
         elif name in ("item", "tolist") and args[0].is_meta:
             return func(torch.ones_like(args[0], device="cpu"))
+        elif name == "cpu" and args[0].is_meta:  # as before `item`
+            return args[0]
         elif name in _WRITERS:
             view = args[0][args[1]] if name == "__setitem__" else args[0]
             writes[view.untyped_storage()][view.storage_offset() * view.itemsize] = view

@@ -1,10 +1,14 @@
 """Recognizes, by what it does, a model that would be wrong with its layers in another order."""
 
+import contextlib
 import copy
+import dis
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +17,9 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_loop_plugin.base.validation import one_line
 from vllm_loop_plugin.loop.decoder import CannotLoopError, LayerList, cache_holders
@@ -61,12 +67,10 @@ def _parameters_in_reach(layer: nn.Module) -> Iterator[nn.Parameter]:
 
 
 def _use_of_own_number(layers: nn.ModuleList, plan: Plan, dtype: torch.dtype) -> str | None:
-    """Looks for an integer that counts up through the layers, and that their methods read."""
+    """Looks for an integer that counts up through the layers, and that their `forward` reads."""
     numbers = defaultdict(list)
     for layer in layers:
-        methods = (m for name, m in vars(type(layer)).items() if name != "__init__")
-        codes = (inspect.unwrap(m).__code__ for m in methods if inspect.isfunction(m))
-        for name in {name for code in codes for name in code.co_names} & vars(layer).keys():
+        for name in _names_in_forward(type(layer)) & vars(layer).keys():
             if type(vars(layer)[name]) is int:
                 numbers[name].append(vars(layer)[name])
     if any(hasattr(layer, "routed_scaling_factor") for layer in layers):
@@ -77,6 +81,16 @@ def _use_of_own_number(layers: nn.ModuleList, plan: Plan, dtype: torch.dtype) ->
     if any(len(set(values)) > 2 and values == sorted(values) for values in numbers.values()):
         return "its layers compute with their own number"
     return None
+
+
+def _names_in_forward(layer_class: type) -> set[str]:
+    """The attributes that `forward` names, also through the layer's other methods."""
+    names, pending = set(), {"forward"}
+    while pending:
+        names.add(name := pending.pop())
+        if inspect.isfunction(method := getattr(layer_class, name, None)):
+            pending |= set(inspect.unwrap(method).__code__.co_names) - names
+    return names
 
 
 def _path_around_the_list(model: nn.Module) -> str | None:
@@ -131,10 +145,12 @@ def _trial_pass(
     model: Any, place: LayerList, vllm_config: VllmConfig, length: int, num_outputs: int
 ) -> tuple[list[_Call], Exception | None]:
     """Each stand-in returns a tuple of so many tensors, or for 0 a bare tensor."""
+    kinds = {type(layer) for layer in place.layers} - {PPMissingLayer}
     calls: list[_Call] = []
+    unread = set.intersection(*(_unread_arguments(kind) for kind in kinds))
 
     def record(*args: Any, **kwargs: Any) -> Any:
-        inputs = tree_leaves((args, kwargs))
+        inputs = tree_leaves((args, {k: v for k, v in kwargs.items() if k not in unread}))
         hidden = next(x for x in inputs if isinstance(x, Tensor) and x.is_floating_point())
         calls.append(_Call(inputs, [torch.zeros_like(hidden) for _ in range(num_outputs or 1)]))
         if len(calls) == length:
@@ -146,6 +162,7 @@ def _trial_pass(
     vars(stand_in).update(forward=record, _forward_pre_hooks={})
     with (
         place.replaced(nn.ModuleList([stand_in] * length), [index] * length),
+        _linear_layers_returning_zeros(model),
         set_forward_context(None, vllm_config, skip_compiled=True),
         torch.inference_mode(False),  # in which tensors do not count their changes
         torch.no_grad(),
@@ -155,6 +172,27 @@ def _trial_pass(
         except Exception as error:  # a wrong number of outputs can cause any error
             return calls, error
     return calls, None
+
+
+def _unread_arguments(layer_class: Any) -> set[str]:
+    """The arguments that a layer's `forward` takes, and never uses."""
+    forward = inspect.unwrap(layer_class.forward)
+    used = tree_leaves([instruction.argval for instruction in dis.get_instructions(forward)])
+    return inspect.signature(forward).parameters.keys() - {x for x in used if isinstance(x, str)}
+
+
+@contextlib.contextmanager
+def _linear_layers_returning_zeros(model: nn.Module) -> Iterator[None]:
+    """A decoder may project its input, but no kernel can read weights before they are packed."""
+
+    def zeros(layer: Any, x: Tensor, *_: Any, **__: Any) -> Tensor:
+        return x.new_zeros(*x.shape[:-1], sum(layer.output_partition_sizes))
+
+    method = SimpleNamespace(apply=zeros)
+    with contextlib.ExitStack() as stack:
+        for layer in (module for module in model.modules() if isinstance(module, LinearBase)):
+            stack.enter_context(mock.patch.dict(vars(layer), quant_method=method))
+        yield
 
 
 def _trial_inputs(model: Any, vllm_config: VllmConfig) -> dict[str, Any]:
