@@ -206,11 +206,6 @@ def test_a_published_loop_cannot_run_on_the_transformers_backend(sensenova):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (
-            # With an executor named, vLLM does not count the GPUs first.
-            {"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"},
-            "--pipeline-parallel-size 2 does not work",
-        ),
         ({"offload_group_size": 2}, "--offload-group-size"),
         ({"load_format": "sharded_state"}, "--load-format sharded_state"),
         ({"enable_return_routed_experts": True}, "--enable-return-routed-experts"),

@@ -2,18 +2,21 @@
 
 import functools
 import inspect
+from unittest import mock
 
 import pytest
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
 from tests.contracts import hopper
-from tests.contracts.models import VISITS, build, loaded
+from tests.contracts.models import VISITS, build, loaded, worker
 from tests.support import families
 
 COMPILED = CompilationMode.VLLM_COMPILE, CUDAGraphMode.FULL_AND_PIECEWISE
@@ -127,6 +130,31 @@ def test_vllms_decoder_runs_each_visit_once_in_order_with_its_own_cache(family, 
     registry = config.compilation_config.static_forward_context
     assert [registry[name] for name in names] == holders
     assert len(set(names)) == len(holders)
+
+
+def test_on_the_backend_a_later_stage_hands_its_input_to_its_first_visit_alone(config_of):
+    plan = {"slices": [[0, 3], [1, 3], [4, 5], [4, 6]]}
+    config, inputs = config_of("looped-llama", hf_overrides={"loop_settings": plan}), []
+
+    def add_one(x, **_):
+        inputs.append(x.mean().item())
+        if len(inputs) == 3:
+            raise InterruptedError  # the final norm needs a GPU
+        return x + 1
+
+    # This process is rank 0, and the second of two stages.
+    last = {"world_size": 2, "rank_in_group": 1, "ranks": [1, 0]}
+    with worker(config), mock.patch.multiple(get_pp_group(), **last):
+        model = get_model(vllm_config=config)
+        for visit in model.model.layers:
+            visit.forward = add_one
+        received = model.make_empty_intermediate_tensors(3, torch.bfloat16, "cpu")
+        with set_forward_context(None, config, skip_compiled=True), pytest.raises(InterruptedError):
+            model.forward(None, torch.arange(3), received)
+    assert inputs == [0, 1, 2]
+    # The first stage has the repeats 6 and 7.
+    names = (name.split(".")[2] for name in config.compilation_config.static_forward_context)
+    assert sorted(names) == ["4", "5", "8"]
 
 
 def matrices(layer):

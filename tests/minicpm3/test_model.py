@@ -12,7 +12,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support import HAS_GPU, families, oracle, paths, probes
 from tests.support import quantize as q
-from tests.support.engine import CHUNKS_OF_64, TWO_RANKS, run_engine
+from tests.support.engine import CHUNKS_OF_64, TWO_RANKS, TWO_STAGES, run_engine
 from tests.support.requests import (
     BF16_LIMIT,
     FP32_LIMIT,
@@ -27,9 +27,6 @@ from tests.support.server import serve
 pytestmark = pytest.mark.engine
 cpu, gpu, full = pytest.mark.cpu, pytest.mark.gpu, pytest.mark.full
 
-# The CPU engine makes a pipeline's buffers only while it warms up for compiling.
-TWO_STAGES = {"pipeline_parallel_size": 2, "enforce_eager": False}
-TWO_STAGES |= {"compilation_config": {"backend": "eager"}}
 REQUESTS = unequal_prompts(150, 37)
 
 

@@ -22,6 +22,9 @@ SMALL_ENGINE = {
 if HAS_GPU and importlib.util.find_spec("flashinfer") is None:
     SMALL_ENGINE["gdn_prefill_backend"] = "triton"
 CHUNKS_OF_64 = {"long_prefill_token_threshold": 64}
+# The CPU engine makes a pipeline's buffers only while it warms up for compiling.
+TWO_STAGES = {"pipeline_parallel_size": 2, "enforce_eager": False}
+TWO_STAGES |= {"compilation_config": {"backend": "eager"}}
 TWO_RANKS = {"tensor_parallel_size": 2}
 if torch.cuda.device_count() == 1:
     TWO_RANKS |= {

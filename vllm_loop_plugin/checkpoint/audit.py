@@ -44,7 +44,8 @@ class TensorAudit:
     ) -> None:
         self._decoder, self._meanings = decoder, meanings or {}
         # A checkpoint that was saved without its LM head, as GPT-2's, lacks the first word.
-        self._unused = tuple(form for name in unused for form in (name, name.partition(".")[2]))
+        forms = (form for name in unused for form in (name, name.partition(".")[2]))
+        self._unused = tuple(filter(None, forms))
         self._towers = tower_prefixes(model)
         self._quant_config = quant_config = vllm_config.quant_config
         self._expected = expected = list(expected_tensors(model, vllm_config))

@@ -32,6 +32,7 @@ class OrdinaryDecoders(Family):
     title = "looped decoders"
     architectures = {}  # it has no class until vLLM has resolved one
     model_impls = ("auto", "vllm", "transformers")
+    has_stages = True
 
     @override
     def register(self) -> None:

@@ -13,6 +13,7 @@ from vllm_loop_plugin.base.tuned_paths import warn_of_path_off
 from vllm_loop_plugin.base.validation import refuse_flags
 from vllm_loop_plugin.loop.connectors import configure_connectors
 from vllm_loop_plugin.loop.family import selected_family
+from vllm_loop_plugin.loop.stages import why_not_these_stages
 
 logger = compat.get_logger(__name__)
 
@@ -53,12 +54,9 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
 def _refuse_unsupported(vllm_config: VllmConfig) -> None:
     stages = vllm_config.parallel_config.pipeline_parallel_size
     load_format, cache = vllm_config.load_config.load_format, vllm_config.cache_config
+    why_not_staged = why_not_these_stages(vllm_config) or ""
     flags = [
-        (
-            stages > 1,
-            f"--pipeline-parallel-size {stages}",
-            "a pass cannot go back to an earlier stage. Use --tensor-parallel-size.",
-        ),
+        (why_not_staged, f"--pipeline-parallel-size {stages}", why_not_staged),
         (
             vllm_config.offload_config.prefetch.offload_group_size > 0,
             "--offload-group-size",

@@ -59,6 +59,7 @@ class Family(Feature):
     # The config's keys that shape the loop, each with its inner keys, to catch misspellings.
     settings: Mapping[str, tuple[str, ...]] = {"loop_settings": PLAN_KEYS}
     model_impls: tuple[str, ...] = ("auto", "vllm")  # what `--model-impl` may be
+    has_stages = False  # whether its model class can be split for pipeline parallelism
     # The methods that `--speculative-config` may name, and the family's own draft classes.
     draft_methods: tuple[str, ...] = ("ngram",)
     draft_architectures: Mapping[str, str] = {}
@@ -81,6 +82,10 @@ class Family(Feature):
 
     def plan(self, config: PreTrainedConfig) -> Plan:
         return Plan.parse(config.loop_settings, config.get_text_config().num_hidden_layers)
+
+    def stage_boundaries(self, config: PreTrainedConfig) -> list[int]:
+        """The stored layers at which a pipeline stage may start."""
+        return self.plan(config).boundaries
 
     def model_class(self, architecture: str) -> str:
         """Override this to write the class out, in place of listing `mixins`."""

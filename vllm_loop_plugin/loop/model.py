@@ -5,6 +5,7 @@ from typing import Any
 
 from typing_extensions import override
 from vllm.config import VllmConfig
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_loop_plugin.base.compat import Mixin
 from vllm_loop_plugin.base.compile_key import require_config_hook
@@ -16,6 +17,7 @@ from vllm_loop_plugin.loop.decoder import LayerList
 from vllm_loop_plugin.loop.family import selected_family
 from vllm_loop_plugin.loop.obstacles import refuse_obstacles
 from vllm_loop_plugin.loop.proof import check_visits_on_first_pass
+from vllm_loop_plugin.loop.stages import own_stage
 from vllm_loop_plugin.loop.visits import PassBoundary, apply_plan, share_cache_scales
 
 
@@ -41,15 +43,18 @@ class LoopedModel(Mixin):
             )
         self.adapt_stored_layers(decoder, vllm_config)
         compilation = vllm_config.compilation_config
-        caches = apply_plan(place, plan, compilation, self.between_passes(decoder))
+        modules = self.named_modules()
+        other_stages = [f"{name}." for name, m in modules if isinstance(m, PPMissingLayer)]
+        stage = self._stage = own_stage(plan.num_stored)
+        caches = apply_plan(place, plan, compilation, self.between_passes(decoder), stage)
         check_visits_on_first_pass(self, caches, compilation)
 
         path = next(name for name, module in self.named_modules() if module is decoder)
         # A checkpoint may hold the layers of an MTP draft, numbered after the model's own.
         drafts = getattr(config.get_text_config(), "num_nextn_predict_layers", None) or 0
         skipped = set(range(plan.num_stored + drafts)) - set(plan.visits)
-        modules = (*self.family.unused_modules, *(f"{place.attribute}.{i}" for i in skipped))
-        unused = (f"{path}.{name}." for name in modules)
+        parts = (*self.family.unused_modules, *(f"{place.attribute}.{i}" for i in skipped))
+        unused = (*other_stages, *(f"{path}.{name}." for name in parts))
         mapper = getattr(self, "hf_to_vllm_mapper", None)
         meanings = self.family.unexpected_tensors
         self._audit = TensorAudit(self, vllm_config, mapper, f"{path}.", unused, meanings)
@@ -75,7 +80,7 @@ class LoopedModel(Mixin):
     def process_weights_after_loading(self) -> None:
         if upstream_hook := getattr(super(), "process_weights_after_loading", None):
             upstream_hook()
-        share_cache_scales(self._place.layers, self.plan)
+        share_cache_scales(self._place.layers, self.plan.within(self._stage))
         self._paths.log()
 
 

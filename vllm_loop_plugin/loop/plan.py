@@ -1,8 +1,8 @@
 """The plan: which stored layers run in which order, and the `loop_settings` that describe it."""
 
 from collections import Counter
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, Field, field_validator
@@ -52,6 +52,18 @@ class Plan:
     def visits(self) -> tuple[int, ...]:
         """The stored layer that each visit runs."""
         return tuple(layer for layers in self.slices for layer in layers)
+
+    @property
+    def boundaries(self) -> list[int]:
+        """The stored layers from which, once it has reached them, the plan never goes back."""
+        reached = zip(accumulate(self.visits, max), self.visits, strict=True)
+        inside = {n for highest, layer in set(reached) for n in range(layer + 1, highest + 1)}
+        return [layer for layer in range(1, self.num_stored) if layer not in inside]
+
+    def within(self, layers: range) -> "Plan":
+        """The part of the plan that runs these stored layers."""
+        parts = (range(max(s.start, layers.start), min(s.stop, layers.stop)) for s in self.slices)
+        return replace(self, slices=tuple(filter(None, parts)))
 
     def __str__(self) -> str:
         spans = []

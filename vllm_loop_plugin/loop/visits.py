@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import OrderedDict
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -50,16 +51,22 @@ def apply_plan(
     plan: Plan,
     compilation: CompilationConfig,
     boundary: PassBoundary | None = None,
+    stage: range | None = None,
 ) -> list[list[str]]:
     """Makes a decoder that runs its list of layers in order follow a plan.
 
-    Returns the names of each visit's caches.
+    `stage` are the stored layers of this pipeline stage. Returns the names of each visit's caches.
     """
     stored = list(place.layers)
+    stage = stage or range(len(stored))
+    # A cache's name must be unique over all stages.
+    earlier, plan = plan.within(range(stage.start)).visits, plan.within(stage)
+    # The Transformers backend hands a later stage its input in a hook on the stage's first layer.
+    entry_hooks = _swap_pre_hooks(stored[stage.start], [OrderedDict(), OrderedDict()])
     # vLLM allocates one cache for each attention or Mamba layer in this table.
     registry = compilation.static_forward_context
     names = {module: name for name, module in registry.items()}
-    steps, repeats = Steps(), 0
+    steps, repeats = Steps(), len(earlier) - len(set(earlier))
     for step in plan.steps:
         if isinstance(step, Between):
             steps.add_module(f"between_{len(steps)}", _BetweenPasses(boundary))
@@ -72,9 +79,17 @@ def apply_plan(
     for layer in set(range(len(stored))) - set(plan.visits):
         for name in filter(None, map(names.get, stored[layer].modules())):
             del registry[name]
+    _swap_pre_hooks(steps[0], entry_hooks)
     place.replace(steps, plan.visits)
     names = {module: name for name, module in registry.items()}
     return [[names[each] for each in cache_holders(visit)] for _, visit in _visits(steps, plan)]
+
+
+def _swap_pre_hooks(layer: nn.Module, tables: list[Any]) -> list[Any]:
+    names = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+    old = [vars(layer)[name] for name in names]
+    vars(layer).update(zip(names, tables, strict=True))
+    return old
 
 
 def _visits(steps: Steps, plan: Plan) -> list[tuple[Visit, nn.Module]]:
