@@ -48,20 +48,26 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
     "deepseek_v3": _BIASED_ROUTER,
     "deepseek_v32": _BIASED_ROUTER,
+    "dory": {"n_input_layers": 2, "n_recurrent_layers": 4, "n_output_layers": 2},
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "glm4_moe": {"head_dim": 128},
     "glm4_moe_lite": _BIASED_ROUTER | {"first_k_dense_replace": 1},
     "glm_moe_dsa": _BIASED_ROUTER,
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
-    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 1536, "route_norm": True},
-    "inkling_text": {"use_embed_norm": True, "local_layer_ids": [0, 1]},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 1536, "route_norm": True}
+    | {"qk_norm": True},
+    "inkling_text": dict.fromkeys(("use_embed_norm", "use_gate_bias", "use_global_scale"), True)
+    | {"local_layer_ids": [0, 1], "q_bias": False, "o_bias": False, "norm_after_topk": True}
+    | {"gate_activation": "sigmoid", "final_logit_softcapping": None},
     "kimi_linear": {"mla_use_nope": True},
     "lfm2": _HYBRID | {"block_dim": 2560, "conv_dim": 2560},
     "lfm2_moe": _HYBRID,
     "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True}
     | {"num_layers": 4, "zero_expert_type": "identity"},
-    "mimo_v2_flash": {"hybrid_layer_pattern": [0] * LAYERS, "layernorm_epsilon": 1e-5},
+    "mimo_v2_flash": {"hybrid_layer_pattern": [0] * LAYERS, "layernorm_epsilon": 1e-5}
+    | {"layer_types": ["full_attention"] * LAYERS, "moe_layer_freq": [0] + [1] * (LAYERS - 1)}
+    | _BIASED_ROUTER,
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp_text": {"output_gate_type": "sigmoid"},
@@ -104,6 +110,8 @@ def start(name: str, loads: bool, **overrides: Any) -> bool:
     """Returns whether the model runs on the Transformers backend."""
     flags = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "bfloat16"}
     flags |= {"additional_config": {"vllm_loop_plugin": {"kernels": "reference"}}}
+    if name == "FlintForCausalLM":
+        flags["attention_backend"] = "FLASHINFER"
     tensors = saved_tensors(name) if loads else None
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -208,3 +208,19 @@ def test_any_family_misses_a_tensor(family, args, name, tmp_path):
     rewrite(tmp_path, {next(n for n in oracle.read_tensors(tmp_path) if n.endswith(name)): None})
     with pytest.raises(ValueError, match=f"lacks .*{name.split('.')[1]}.*_proj"):
         load_model(tmp_path, hf_overrides=LOOPED, **args)
+
+
+def test_a_loader_that_indexes_the_layers_gets_the_stored_ones(tmp_path, monkeypatch):
+    """As Llama 4's does."""
+    from vllm.model_executor.models.llama import LlamaModel
+
+    found = []
+
+    def load_weights(self, weights, stock=LlamaModel.load_weights):
+        found.append(self.layers[5])
+        return stock(self, weights)
+
+    families.write_model("mistral", tmp_path)
+    monkeypatch.setattr(LlamaModel, "load_weights", load_weights)
+    layers = load_model(tmp_path, hf_overrides=LOOPED).model.layers
+    assert set(found) == {layers[-1]} != {layers[5]}

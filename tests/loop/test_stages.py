@@ -39,9 +39,9 @@ def test_a_boundary_cuts_the_visits_in_two(slices):
 @pytest.mark.parametrize(
     ("slices", "stages", "problem", "split"),
     [
-        ([[0, 4], [1, 6]], 2, "start at layer 3, inside the loop", "4,2"),
-        ([[0, 6], [2, 6]], 2, "start at layer 3, inside the loop", "2,4"),
-        ([[0, 4], [1, 6]], 4, "inside the loop", "1,3,1,1"),
+        ([[0, 4], [1, 6]], 2, "split layers 2 and 3, .* stage", "4,2"),
+        ([[0, 6], [2, 6]], 2, "split layers 2 and 3, .* stage", "2,4"),
+        ([[0, 4], [1, 6]], 4, "needs in one stage", "1,3,1,1"),
         ([[0, 2], [1, 3]], 2, "a stage with no layer to run", "1,5"),
     ],
 )

@@ -40,7 +40,7 @@ class LayerList(NamedTuple):
                 is_full = isinstance(child, nn.ModuleList) and len(child) == num_layers
                 if is_full and holders and holders == set(cache_holders(child)):
                     return cls(module, name)
-        raise CannotLoopError(f"its {num_layers} layers are not one list that holds all its caches")
+        raise CannotLoopError("it has no list of num_hidden_layers layers with all its caches")
 
     def replace(self, layers: nn.ModuleList, stored_indices: Sequence[int]) -> None:
         """Makes the decoder run all of `layers`, which stand for these stored layers."""

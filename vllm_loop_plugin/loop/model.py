@@ -75,7 +75,11 @@ class LoopedModel(Mixin):
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:
-        return self._audit.load(super().load_weights, weights)
+        self._place.layers.is_loading = True
+        try:
+            return self._audit.load(super().load_weights, weights)
+        finally:
+            self._place.layers.is_loading = False
 
     def process_weights_after_loading(self) -> None:
         if upstream_hook := getattr(super(), "process_weights_after_loading", None):

@@ -49,7 +49,8 @@ def why_not_these_stages(vllm_config: VllmConfig) -> str | None:
         if not plan.within(layers).visits:
             return f"the plan would leave a stage with no layer to run. {remedy}"
         if layers.start and layers.start not in allowed:
-            return f"a stage would start at layer {layers.start}, inside the loop. {remedy}"
+            pair = f"layers {layers.start - 1} and {layers.start}"
+            return f"vLLM would split {pair}, which the loop needs in one stage. {remedy}"
     return None
 
 

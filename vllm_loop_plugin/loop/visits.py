@@ -28,7 +28,11 @@ class Steps(nn.ModuleList):
     find it. The other steps have names that no checkpoint uses.
     """
 
+    is_loading = False
+
     def __getitem__(self, position: Any) -> Any:
+        if self.is_loading and str(position) in self._modules:  # a loader means the stored layer
+            return self._modules[str(position)]
         return list(self._modules.values())[position]
 
 
