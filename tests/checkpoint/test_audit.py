@@ -148,7 +148,7 @@ def test_mistrals_own_layout_beside_transformers(tmp_path):
 
     del consolidated["layers.2.attention.wk.weight"]
     save_file(consolidated, tmp_path / "consolidated.safetensors")
-    with pytest.raises(ValueError, match=r"lacks model\.layers\.2\.self_attn\.k_proj"):
+    with pytest.raises(ValueError, match=r"lacks layers\.2\.attention\.wk"):
         load_model(tmp_path, hf_overrides=plan)
 
 
@@ -206,7 +206,7 @@ def test_the_layer_of_an_mtp_draft_is_passed_over(tmp_path):
 def test_any_family_misses_a_tensor(family, args, name, tmp_path):
     families.write_model(family, tmp_path)
     rewrite(tmp_path, {next(n for n in oracle.read_tensors(tmp_path) if n.endswith(name)): None})
-    with pytest.raises(ValueError, match=f"lacks .*{name.split('.')[1]}.*_proj"):
+    with pytest.raises(ValueError, match=f"lacks .*{name}"):
         load_model(tmp_path, hf_overrides=LOOPED, **args)
 
 

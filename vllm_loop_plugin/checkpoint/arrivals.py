@@ -7,7 +7,7 @@ write a marker at the start of each shard before the load, and look for markers 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,9 +38,12 @@ def tower_prefixes(model: nn.Module) -> tuple[str, ...]:
     return tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
 
 
-def missing_tensors_error(names: list[str], mappers: list[Any], towers: tuple[str, ...]) -> Any:
-    """`names` are the model's. The message spells them as the checkpoint does."""
-    stored = list(dict.fromkeys(checkpoint_names(name, mappers)[-1] for name in names))
+def missing_tensors_error(
+    names: Mapping[str, str | None], mappers: list[Any], towers: tuple[str, ...]
+) -> Any:
+    """`names` are the model's, each with the checkpoint's spelling if the caller knows it."""
+    spelt = (known or checkpoint_names(name, mappers)[-1] for name, known in names.items())
+    stored = list(dict.fromkeys(spelt))
     listed = ", ".join(stored[:4]) + (f" and {len(stored) - 4} more" if len(stored) > 4 else "")
     lacks_only_towers = all(name.startswith(towers) for name in names)
     hint = " To serve text alone, pass --language-model-only." if lacks_only_towers else ""
@@ -187,4 +190,5 @@ class Arrivals:
                 missing.append(mark.name)
         if missing:
             mappers = list(filter(None, [getattr(self._model, "hf_to_vllm_mapper", None)]))
-            raise missing_tensors_error(missing, mappers, tower_prefixes(self._model))
+            towers = tower_prefixes(self._model)
+            raise missing_tensors_error(dict.fromkeys(missing), mappers, towers)

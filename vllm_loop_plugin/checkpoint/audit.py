@@ -4,6 +4,7 @@ A model with a weight left out still writes fluent text, and vLLM's loader lets 
 faults pass: a missing matrix, a matrix that is too large, a bias with no place to go.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from vllm_loop_plugin.checkpoint.diagnose import MISMATCH_REMEDY
 from vllm_loop_plugin.checkpoint.headers import PLAIN_DTYPES, Weights
 from vllm_loop_plugin.checkpoint.manifest import ExpectedTensor, expected_tensors
 
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert
+
 
 def _comparable(shape: Iterable[int]) -> list[int]:
     """vLLM also accepts a column of scales as a vector, and some matrices transposed."""
@@ -23,7 +26,17 @@ def _comparable(shape: Iterable[int]) -> list[int]:
 
 def _layer_of(name: str) -> str:
     """The first number in a tensor's name, if any."""
-    return next(filter(str.isdigit, name.split(".")), "")
+    return next(iter(_NUMBER.findall(name)), "")
+
+
+def _spell_like(examples: Mapping[str, str], tensor: ExpectedTensor) -> str | None:
+    """A missing tensor's name in the checkpoint, going by that of another layer's."""
+    for name in filter(None, (tensor.name, tensor.fused)):
+        words = _NUMBER.split(examples.get(_NUMBER.sub("", name), ""))
+        numbers = [*_NUMBER.findall(name), ""]
+        if words != [""] and len(words) == len(numbers):
+            return "".join(word + number for word, number in zip(words, numbers, strict=True))
+    return None
 
 
 class TensorAudit:
@@ -65,6 +78,7 @@ class TensorAudit:
         # Only the first load must be complete. A trainer may update some of the weights later.
         must_be_complete, self._awaits_checkpoint = self._awaits_checkpoint, False
         seen: set[str] = set()
+        examples: dict[str, str] = {}  # for each kind of tensor, its name in the checkpoint
         unexpected: dict[str, str] = {}  # each name's fault, unless the model's loader renames it
         current = None
 
@@ -78,6 +92,7 @@ class TensorAudit:
                     renamed = self._first_name(renamed)
                     self._check(name, renamed, tensor)
                     seen.add(renamed)
+                    examples[_NUMBER.sub("", renamed)] = name
                     current = renamed, f"Tensor {name} (shape {list(tensor.shape)})"
                     if self._is_unexpected(renamed, tensor):
                         unexpected[renamed] = f"{current[1]} is unexpected"
@@ -99,9 +114,10 @@ class TensorAudit:
         for name, fault in unexpected.items():
             if _layer_of(name) not in renamed_layers:
                 raise ValueError(f"{fault}. {MISMATCH_REMEDY}")
-        missing = [t.name for t in absent if _layer_of(t.name) not in renamed_layers]
+        missing = [t for t in absent if _layer_of(t.name) not in renamed_layers]
         if must_be_complete and missing:
-            raise missing_tensors_error(missing, self._renamers, self._towers)
+            names = {tensor.name: _spell_like(examples, tensor) for tensor in missing}
+            raise missing_tensors_error(names, self._renamers, self._towers)
         return loaded
 
     def _first_name(self, name: str) -> str:

@@ -90,7 +90,7 @@ QUICK = ("looped-llama", "modelopt-nvfp4")
 
 def damaged(tensors):
     """Yields the tensors with one fault at a time, all in the second layer."""
-    names = sorted(name for name in tensors if re.search(r"(?<!mtp)\.layers\.1\.", name))
+    names = sorted(n for n in tensors if re.search(r"(?<!mtp)\.(layers|core_block)\.1\.", n))
     largest = max(names, key=lambda name: tensors[name].numel())
     norm = next(name for name in names if "norm" in name)
     shard = next((name for name in reversed(names) if re.search("[kv]_proj", name)), names[-1])
@@ -104,7 +104,7 @@ def load(folder, command):
     """The bytes of one token's cache after a real load, or the error that the load raises."""
     flags = {"quantization": "loop_fp4"} if "loop_fp4" in command else {}
     try:
-        config = engine_config(folder, **flags)
+        config = engine_config(folder, max_model_len=256, **flags)
         with single_rank(config):
             get_model(vllm_config=config)
             specs = compat.kv_cache_specs(config).values()
