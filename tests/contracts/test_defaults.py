@@ -132,8 +132,9 @@ def test_vllms_decoder_runs_each_visit_once_in_order_with_its_own_cache(family, 
     assert len(set(names)) == len(holders)
 
 
-def test_on_the_backend_a_later_stage_hands_its_input_to_its_first_visit_alone(config_of):
-    plan = {"slices": [[0, 3], [1, 3], [4, 5], [4, 6]]}
+@pytest.mark.parametrize("first", [3, 4])  # the stage starts at layer 3, which the plan may skip
+def test_on_the_backend_a_later_stage_hands_its_input_to_its_first_visit_alone(first, config_of):
+    plan = {"slices": [[0, 3], [1, 3], [first, first + 1], [first, first + 2]]}
     config, inputs = config_of("looped-llama", hf_overrides={"loop_settings": plan}), []
 
     def add_one(x, **_):
@@ -152,9 +153,10 @@ def test_on_the_backend_a_later_stage_hands_its_input_to_its_first_visit_alone(c
         with set_forward_context(None, config, skip_compiled=True), pytest.raises(InterruptedError):
             model.forward(None, torch.arange(3), received)
     assert inputs == [0, 1, 2]
+    assert [len(visit._forward_pre_hooks) for visit in model.model.layers] == [1, 0, 0]
     # The first stage has the repeats 6 and 7.
     names = (name.split(".")[2] for name in config.compilation_config.static_forward_context)
-    assert sorted(names) == ["4", "5", "8"]
+    assert sorted(names) == [str(first), str(first + 1), "8"]
 
 
 def matrices(layer):

@@ -33,10 +33,10 @@ def passes_the_number(self, input_ids, positions, intermediate_tensors, x):
         x, _ = layer(positions, x, number)
 
 
-def adds_features_to_early_layers(self, input_ids, positions, intermediate_tensors, x):
+def adds_features_after_the_first_layer(self, input_ids, positions, intermediate_tensors, x):
     for number, layer in enumerate(self.layers):
         x, _ = layer(positions, x, None)
-        x = x + 1 if number < 3 else x
+        x = x + 1 if number == 0 else x
 
 
 def adds_them_in_place(self, input_ids, positions, intermediate_tensors, x):
@@ -56,7 +56,7 @@ def stops_at_the_stored_count(self, input_ids, positions, intermediate_tensors, 
     [
         (reads_a_table, "inputs that go by their number"),
         (passes_the_number, "inputs that go by their number"),
-        (adds_features_to_early_layers, "inputs that go by their number"),
+        (adds_features_after_the_first_layer, "inputs that go by their number"),
         (adds_them_in_place, "inputs that go by their number"),
         (stops_at_the_stored_count, "does not run its layers once each"),
     ],

@@ -6,6 +6,7 @@ import dis
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -113,13 +114,12 @@ def _dependence_on_position(model: Any, place: LayerList, vllm_config: VllmConfi
 
     Each must get the outputs of the one before it, and otherwise the same arguments.
     """
-    length = len(place.layers) + 2
+    length = len(place.layers) + 3
     longest: list[_Call] = []
     error = None
     for num_outputs in range(_MOST_OUTPUTS + 1):  # the decoder does not say how many it expects
         calls, fault = _trial_pass(model, place, vllm_config, length, num_outputs)
-        # The first and the last layer may be treated specially, as they are in any order.
-        if len(calls) == length and all(map(_follows, calls[1:-2], calls[2:-1])):
+        if len(calls) == length and _is_uniform(calls):
             return None
         if len(calls) >= len(longest):
             longest, error = calls, fault
@@ -131,14 +131,25 @@ def _dependence_on_position(model: Any, place: LayerList, vllm_config: VllmConfi
     return "its layers get inputs that go by their number, such as embeddings or image features"
 
 
-def _follows(before: _Call, call: _Call) -> bool:
-    def is_expected(old: Any, new: Any) -> bool:
-        if any(new is output for output in before.outputs):
-            return new._version == 0  # the decoder has added nothing to it
-        return new is old or (isinstance(new, int | float | str) and new == old)
+def _is_uniform(calls: list[_Call]) -> bool:
+    handed_on = [_handed_on(before, call) for before, call in pairwise(calls)]
+    if not handed_on[0] or any(places != handed_on[0] for places in handed_on):
+        return False
+    # The first and the last layer may get other arguments, as they would in any order.
+    others = [[x for i, x in enumerate(c.inputs) if i not in handed_on[0]] for c in calls[1:-1]]
+    return all(
+        len(each) == len(others[0]) and all(map(_is_same, each, others[0])) for each in others
+    )
 
-    same_count = len(before.inputs) == len(call.inputs)
-    return same_count and all(map(is_expected, before.inputs, call.inputs))
+
+def _handed_on(before: _Call, call: _Call) -> set[int]:
+    """The places of the inputs that are the previous layer's outputs, with nothing added."""
+    unchanged = {id(output) for output in before.outputs if output._version == 0}
+    return {place for place, value in enumerate(call.inputs) if id(value) in unchanged}
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (isinstance(one, int | float | str) and one == other)
 
 
 def _trial_pass(
