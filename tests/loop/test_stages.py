@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import families, family_goldens, oracle
+from tests.support import families, family_goldens, goldens, oracle
 from tests.support.configs import engine_config
 from tests.support.engine import CHUNKS_OF_64, TWO_STAGES, run_engine
 from tests.support.requests import FP32_LIMIT, assert_match, unequal_prompts
@@ -80,3 +80,21 @@ def test_two_stages_match_one_and_transformers(family, args, tmp_path):
     assert_match(two.answers, run_engine(tmp_path, requests, **args).answers, FP32_LIMIT)
     expected = oracle.answer(oracle.copy_out(model, TWO_LOOPS), requests)
     assert_match(two.answers, expected, FP32_LIMIT)
+
+
+def test_sensenovas_routed_layers_stay_in_one_stage(tmp_path):
+    goldens.write_case("release", tmp_path)
+    loop = {"start": 0, "end": 2, "eval_count": 2}  # layers 2 to 5 have routers
+    with pytest.raises(ValueError, match=f"split layers 3 and 4, .* {PARTITION}=2,6"):
+        staged_config(tmp_path, 2, loop_settings=loop)
+
+
+@pytest.mark.engine
+@pytest.mark.cpu
+@pytest.mark.full
+def test_sensenova_in_two_stages(tmp_path):
+    """The first stage ends with the loop, where the streams collapse."""
+    goldens.write_case("release", tmp_path)
+    requests, split = unequal_prompts(150, 37), {PARTITION: "6,2"}
+    two = run_engine(tmp_path, requests, environment=split, **TWO_STAGES, **CHUNKS_OF_64)
+    assert_match(two.answers, oracle.answer(oracle.sensenova(tmp_path), requests))

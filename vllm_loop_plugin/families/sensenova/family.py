@@ -40,6 +40,7 @@ class SenseNova(Family):
         "mhc": tuple(RouterSettings.model_fields),
         "loop_settings": (*LoopSettings.model_fields, "slices"),
     }
+    has_stages = True
     draft_methods = ("mtp", "dflash", "ngram")
     draft_architectures = {MTP: f"{__package__}.mtp:{MTP}"}
     unused_modules = ("loop_gate",)
@@ -95,6 +96,13 @@ class SenseNova(Family):
             super().complete_draft_config(config)
         config.model_type, config.architectures = _MTP_TYPE, [MTP, UPSTREAM_MTP]
         config.n_predict = config.text_config.mtp_num_hidden_layers = 1
+
+    @override
+    def stage_boundaries(self, config: PreTrainedConfig) -> list[int]:
+        """A stage hands on one residual stream, so the routed layers stay together."""
+        routers = RouterSettings.of(config)
+        routed = routers.layers[1:] if routers else ()
+        return [layer for layer in super().stage_boundaries(config) if layer not in routed]
 
     @override
     def configure_engine(self, vllm_config: VllmConfig) -> None:

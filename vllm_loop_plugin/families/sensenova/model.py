@@ -29,7 +29,9 @@ from vllm_loop_plugin.quantization.svdquant.awq import take_over_awq_layers
 Qwen3_5: Any = compat.native_model_class(UPSTREAM)
 
 
-def _packed_embedding(group_size: int, table: Any) -> VocabParallelEmbedding:
+def _packed_embedding(group_size: int, table: Any) -> Any:
+    if not isinstance(table, VocabParallelEmbedding):  # a later pipeline stage has none
+        return table
     method = Int4EmbeddingMethod(group_size)
     return VocabParallelEmbedding(table.num_embeddings, table.embedding_dim, quant_method=method)
 
@@ -60,7 +62,8 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         routing = RouterSettings.of(vllm_config.model_config.hf_config)
         if routing is not None:
             choose_routing_paths(routing, vllm_config)
-        for index, layer in enumerate(decoder.layers):
+        for index in range(decoder.start_layer, decoder.end_layer):  # this pipeline stage's
+            layer = decoder.layers[index]
             # `dt_bias` was trained in FP32. vLLM rounds it, which only its CPU kernels need.
             if layer.layer_type == "linear_attention" and current_platform.is_cuda():
                 layer.linear_attn.dt_bias.data = layer.linear_attn.dt_bias.data.float()
@@ -71,7 +74,8 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         # This waits for the load, since a method that repacks the LM head may add a `weight`.
         config, decoder, head = self._engine_config, self._decoder(), self.language_model.lm_head
         for table in (decoder.embed_tokens, head) if config.lora_config else ():
-            compat.let_lora_wrap(table, config.model_config.dtype)
+            if isinstance(table, VocabParallelEmbedding):
+                compat.let_lora_wrap(table, config.model_config.dtype)
         if not self._is_loaded:  # a reload keeps the layers' classes
             use_decode_kernels(decoder.layers, [head], config)
         self._is_loaded = True

@@ -17,6 +17,7 @@ from vllm_loop_plugin.kernels.runtime.support import (
     why_no_cuda_kernels,
     why_no_gpu_kernels,
 )
+from vllm_loop_plugin.loop.stages import own_stage
 
 
 class Streams(NamedTuple):
@@ -89,7 +90,8 @@ class RoutedLayer(nn.Module):
         self.mhc_ffn = Router(settings, vllm_config)
 
         self.collapses = index == settings.layers[-1]
-        self.ends_model = index == vllm_config.model_config.hf_text_config.num_hidden_layers - 1
+        num_layers = vllm_config.model_config.hf_text_config.num_hidden_layers
+        self.ends_stage = index == own_stage(num_layers)[-1]
         # vLLM may leave the all-reduce to the next norm, which a router now replaces.
         down_proj = upstream.mlp.down_proj
         self.outputs_are_partial = down_proj.tp_size > 1 and not down_proj.reduce_results
@@ -124,7 +126,7 @@ class RoutedLayer(nn.Module):
             return update, streams
 
         hidden_states = self.mhc_ffn.collapse(self._sum_ranks(update), streams)
-        if self.ends_model:  # the final norm expects a residual to add
+        if self.ends_stage:  # the final norm, or the next stage, expects a residual to add
             return torch.zeros_like(hidden_states), hidden_states
         return hidden_states, None
 

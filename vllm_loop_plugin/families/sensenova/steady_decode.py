@@ -28,6 +28,7 @@ def why_no_steady_decode(vllm_config: VllmConfig) -> str | None:
         (compat.why_not_v2_runner(vllm_config), "it needs vLLM's V2 model runner"),
         ("update_block_table" not in vars(Builder), "this vLLM cannot refresh DeltaNet's metadata"),
         (not has_whole_decode_graphs(vllm_config), NO_WHOLE_GRAPHS),
+        (vllm_config.parallel_config.pipeline_parallel_size > 1, "the model runs in stages"),
         (is_adaptive, "adaptive verification decides each step's lengths on the GPU"),
     )
 
