@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 from typer.testing import CliRunner
 
-from tests.support import family_goldens, goldens
+from tests.support import families, family_goldens, goldens
 from tests.support.engine import SMALL_ENGINE, engine_environment
+from tests.support.quantize import update_config
 from vllm_loop_plugin.cli import app
 
 
@@ -47,6 +48,16 @@ def test_demo_fits_the_context_of_a_deep_loop_to_its_cache(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "512 visits of 4 stored layers" in result.stdout
     assert "trust_remote_code" not in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("name", "impl"), [("Qwen3", "vllm"), ("Unlisted", "auto")])
+def test_demo_leaves_an_unlisted_model_its_fallback(name, impl, tmp_path):
+    families.write_model("qwen3", tmp_path)
+    update_config(tmp_path, architectures=[f"{name}ForCausalLM"])
+    with mock.patch.dict(os.environ), mock.patch("vllm.LLM", side_effect=OSError) as start:
+        result = CliRunner().invoke(app, ["demo", str(tmp_path)], catch_exceptions=False)
+    assert start.call_args.kwargs["model_impl"] == impl
+    assert f"--model-impl {impl}" in result.output
 
 
 def test_demo_on_an_empty_folder_says_so_without_a_traceback(tmp_path):

@@ -48,7 +48,7 @@ def demo(
 
 
 def _start_engine(model: str) -> "LLM":
-    from vllm import LLM
+    from vllm import LLM, ModelRegistry
     from vllm.platforms import current_platform
 
     from vllm_loop_plugin import register
@@ -64,18 +64,19 @@ def _start_engine(model: str) -> "LLM":
     if no_tokenizer:
         raise ValueError(no_tokenizer)
     # With `architectures` and `model_impl` set, a vLLM without the plugin fails to start, rather
-    # than run the model unlooped.
+    # than run the model unlooped. But `model_impl` forbids the fallback that unlisted models need.
     names = set(config.get("architectures") or ())
     family = next((each for each in families() if names & each.architectures.keys()), None)
     overrides: dict[str, Any] = {} if family else {"architectures": [LOOPED]}
-    options: dict[str, Any] = {"model_impl": "vllm", "hf_overrides": overrides}
+    impl = "vllm" if names & set(ModelRegistry.get_supported_archs()) else "auto"
+    options: dict[str, Any] = {"model_impl": impl, "hf_overrides": overrides}
     if "loop_settings" not in config and (family is None or "loop_settings" in family.settings):
         layers = config.get("text_config", config).get("num_hidden_layers")
         if layers is None:
             raise ValueError(f"{model}'s config.json gives no num_hidden_layers. Check the name.")
         plan = {"start": layers // 2, "end": layers // 2 + max(layers // 10, 1), "eval_count": 2}
         overrides["loop_settings"] = plan
-        print(f"with --model-impl vllm --hf-overrides '{json.dumps(overrides)}'")
+        print(f"with --model-impl {impl} --hf-overrides '{json.dumps(overrides)}'")
     if current_platform.is_cpu():
         options |= {"distributed_executor_backend": "uni", "gpu_memory_utilization": 0.1}
     return LLM(
