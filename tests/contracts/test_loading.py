@@ -5,9 +5,10 @@ import torch
 from vllm.config import ModelConfig
 
 from tests.checkpoint.test_tied_head import EMBEDDING, HEAD
-from tests.contracts.models import loaded, serve_config
+from tests.contracts.models import build, loaded, serve_config
 from tests.contracts.test_defaults import reload_weights, snapshot
 from tests.loop.test_right_by_default import PLAN, figures
+from tests.loop.test_skipping import ENDS_ONLY, assert_freed
 from tests.support import damage, families, omni
 from tests.support import quantize as q
 
@@ -41,6 +42,13 @@ def test_the_tensors_decide_a_tie(has_names, tmp_path, monkeypatch):
         embedding, head = tables_of(tmp_path)
         assert embedding.equal(table)
         assert head.equal(tables.get(HEAD, table))
+
+
+@pytest.mark.parametrize("family", ["llama", "olmoe", "qwen3_moe"])
+def test_skipped_layers_are_freed(family, tmp_path):
+    families.write_model(family, tmp_path)
+    config = serve_config(tmp_path, "stock-qwen3", hf_overrides=ENDS_ONLY)
+    assert_freed(lambda: build(config))
 
 
 def test_utilisation_counts_visits(tmp_path):

@@ -1,11 +1,15 @@
 """Pipeline parallelism: where a stage may start, and two stages against one."""
 
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from vllm.distributed import get_pp_group
+from vllm.model_executor.model_loader.utils import initialize_model
 
 from tests.support import families, family_goldens, goldens, oracle
-from tests.support.configs import engine_config
+from tests.support.configs import engine_config, single_rank
 from tests.support.engine import CHUNKS_OF_64, TWO_STAGES, run_engine
 from tests.support.requests import FP32_LIMIT, assert_match, unequal_prompts
 from vllm_loop_plugin.loop.plan import Plan
@@ -65,6 +69,18 @@ def test_a_published_loop_that_has_no_stages(case, reason, tmp_path):
     family_goldens.write_case(case, tmp_path)
     with pytest.raises(ValueError, match=reason):
         staged_config(tmp_path, 2)
+
+
+@pytest.mark.parametrize(("rank", "visits"), [(0, 5), (1, 3)])
+def test_only_the_last_stage_runs_to_the_end_of_its_list(rank, visits, tmp_path):
+    """That is how Flint's decoder tells the last stage."""
+    families.write_model("qwen3", tmp_path)
+    config = engine_config(tmp_path, hf_overrides={"loop_settings": TWO_LOOPS})
+    place = {"ranks": [0, 1], "rank": rank, "rank_in_group": rank, "world_size": 2}
+    with single_rank(config), mock.patch.multiple(get_pp_group(), **place):
+        decoder = initialize_model(config).model
+    assert decoder.end_layer == visits
+    assert (decoder.end_layer == len(decoder.layers)) == (rank == 1)
 
 
 @pytest.mark.engine

@@ -80,13 +80,7 @@ class OrdinaryDecoders(Family):
             )
         if isinstance(given, dict) and "slices" not in given:
             config.loop_settings = with_stored_keys(given, stored.get("loop_settings"), RANGE_KEYS)
-        visits = self.plan(config).visits
-        kinds = getattr(config.get_text_config(), "layer_types", None) or ()
-        if "full_attention" in kinds and all(kinds[i] == "linear_attention" for i in visits):
-            raise ValueError(
-                f"loop_settings is {short_repr(given)}, which visits only linear-attention layers. "
-                "Include at least one full-attention layer."
-            )
+        self.plan(config)  # validates it
 
     @override
     def verify(self, model_config: ModelConfig) -> None:

@@ -17,6 +17,7 @@ from vllm_loop_plugin.loop.decoder import LayerList
 from vllm_loop_plugin.loop.family import selected_family
 from vllm_loop_plugin.loop.obstacles import refuse_obstacles
 from vllm_loop_plugin.loop.proof import check_visits_on_first_pass
+from vllm_loop_plugin.loop.skipping import drop_skipped_layers
 from vllm_loop_plugin.loop.stages import own_stage
 from vllm_loop_plugin.loop.visits import PassBoundary, apply_plan, share_cache_scales
 
@@ -45,8 +46,10 @@ class LoopedModel(Mixin):
         compilation = vllm_config.compilation_config
         modules = self.named_modules()
         other_stages = [f"{name}." for name, m in modules if isinstance(m, PPMissingLayer)]
-        stage = self._stage = own_stage(plan.num_stored)
+        stored, stage = place.layers, own_stage(plan.num_stored)
+        self._stage = stage
         caches = apply_plan(place, plan, compilation, self.between_passes(decoder), stage)
+        drop_skipped_layers(self, stored, plan, compilation)
         check_visits_on_first_pass(self, caches, compilation)
 
         path = next(name for name, module in self.named_modules() if module is decoder)

@@ -8,7 +8,9 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from vllm.config import CompilationConfig
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_loop_plugin.base.contracts import BrokenContractError
 from vllm_loop_plugin.loop.decoder import LayerList, cache_holders
@@ -80,11 +82,11 @@ def apply_plan(
             visit = _revisit(stored[step.layer], len(stored) + repeats, names, registry)
             steps.add_module(f"{_REPEAT}{repeats}", visit)
             repeats += 1
-    for layer in set(range(len(stored))) - set(plan.visits):
-        for name in filter(None, map(names.get, stored[layer].modules())):
-            del registry[name]
     _swap_pre_hooks(steps[0], entry_hooks)
     place.replace(steps, plan.visits)
+    if stage.stop < len(stored) and not isinstance(place.decoder, PreTrainedModel):
+        # Some of vLLM's decoders tell that a stage follows by an entry after `end_layer`.
+        steps.add_module("later_stages", PPMissingLayer())
     names = {module: name for name, module in registry.items()}
     return [[names[each] for each in cache_holders(visit)] for _, visit in _visits(steps, plan)]
 
@@ -97,7 +99,7 @@ def _swap_pre_hooks(layer: nn.Module, tables: list[Any]) -> list[Any]:
 
 
 def _visits(steps: Steps, plan: Plan) -> list[tuple[Visit, nn.Module]]:
-    pairs = zip(plan.steps, steps, strict=True)
+    pairs = zip(plan.steps, steps, strict=False)  # an entry for later stages may follow
     return [(step, module) for step, module in pairs if isinstance(step, Visit)]
 
 

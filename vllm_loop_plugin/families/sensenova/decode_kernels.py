@@ -27,7 +27,7 @@ def use_decode_kernels(layers: nn.Module, others: list[nn.Module], vllm_config: 
     """`layers` are decoder layers or their visits, and `others` any further linear layers."""
     paths, why_not = tuned_paths(vllm_config), _why_no_kernels(vllm_config)
     use_kernels_for_linears([layers, *others], vllm_config)
-    for mlp in dict.fromkeys(layer.mlp for layer in layers.children()):
+    for mlp in dict.fromkeys(m.mlp for m in layers.children() if hasattr(m, "mlp")):
         paths.choose(choice.GATE, why_not or guarded(_fuse_gate, mlp, vllm_config))
     for path, (attribute, class_name) in _MIXERS.items():
         if mixers := [getattr(m, attribute) for m in layers.children() if hasattr(m, attribute)]:
