@@ -70,6 +70,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     | _BIASED_ROUTER,
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "nemotron": {"num_key_value_heads": 8},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"] * 2},
     "qwen4_exp_text": {"output_gate_type": "sigmoid"},
 }
 
