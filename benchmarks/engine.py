@@ -58,8 +58,8 @@ def median_times(
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def compare(name: str, engines: list[RemoteEngine], rounds: int, is_single: bool) -> None:
-    for label, call in list(WORKLOADS.items())[: 1 if is_single else None]:
+def compare(name: str, engines: list[RemoteEngine], rounds: int, workloads: dict[str, Any]) -> None:
+    for label, call in workloads.items():
         ours, twin = median_times(engines, call, rounds)
         print(f"| {name} | {label} | {ours:.2f} | {twin:.2f} | {twin / ours:.3f}x |", flush=True)
 
@@ -72,6 +72,7 @@ def main() -> None:
     parser.add_argument("--single", action="store_true", help="only batch 1, in less memory")
     args = parser.parse_args()
     options = ONE_REQUEST if args.single else {}
+    workloads = dict(list(WORKLOADS.items())[:1]) if args.single else WORKLOADS
     pairs = {
         name: [
             RemoteEngine(PAIRS[name][0], True, OUR_FLAGS.get(name, {}) | options),
@@ -84,7 +85,7 @@ def main() -> None:
     print("| Model | Workload | Ours, ms | Twin, ms | Speed |\n|---|---|---|---|---|")
     for name, engines in pairs.items():
         if errors[name][0] < DECODE_ERROR_LIMIT:
-            compare(name, engines, args.rounds, args.single)
+            compare(name, engines, args.rounds, workloads)
 
     bandwidth = copy_bytes_per_microsecond()
     for name, engines in pairs.items():

@@ -7,10 +7,10 @@ they need 120 GB of its memory.
 """
 
 import argparse
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.configs import HUGINN, NANBEIGE, OURO, Config, llama_twin
-from benchmarks.engine import DECODE_ERROR_LIMIT, RemoteEngine, median_times
+from benchmarks.engine import DECODE_ERROR_LIMIT, RemoteEngine, compare
 from benchmarks.timing import copy_bytes_per_microsecond, describe_machine
 from benchmarks.worker import DECODE_PROMPT_TOKENS, PREFILL_TOKENS
 
@@ -30,6 +30,10 @@ class Case(NamedTuple):
         sizes = {"max_model_len": self.prefill + 1, "max_num_batched_tokens": self.prefill}
         return sizes | {"kv_cache_memory_bytes": self.cache_bytes}
 
+    def workloads(self) -> dict[str, Any]:
+        steps = {f"batch {n}": ("step_ms", n, self.prompt, STEPS) for n in (1, 8, 64)}
+        return steps | {"prefill": ("generate_ms", 1, self.prefill, 1)}
+
 
 CASES = {
     "ouro": Case(OURO, llama_twin(OURO, 96), 2 * 1_434_652_673, 37 << 28),
@@ -46,14 +50,6 @@ CASES = {
 def start(case: Case) -> list[RemoteEngine]:
     twin = RemoteEngine(case.twin, False, case.options() | case.twin_options)
     return [RemoteEngine(case.config, True, case.options()), twin]
-
-
-def compare(name: str, engines: list[RemoteEngine], rounds: int) -> None:
-    case = CASES[name]
-    calls = {f"batch {n}": ("step_ms", n, case.prompt, STEPS) for n in (1, 8, 64)}
-    for label, call in (calls | {"prefill": ("generate_ms", 1, case.prefill, 1)}).items():
-        ours, twin = median_times(engines, call, rounds)
-        print(f"| {name} | {label} | {ours:.2f} | {twin:.2f} | {twin / ours:.3f}x |", flush=True)
 
 
 def main() -> None:
@@ -75,7 +71,7 @@ def main() -> None:
     print(describe_machine())
     print("| Model | Workload | Ours, ms | Twin, ms | Ratio |\n|---|---|---|---|---|")
     for name, engines in pairs.items():
-        compare(name, engines, args.rounds)
+        compare(name, engines, args.rounds, CASES[name].workloads())
     for name, (ours, _) in pairs.items():
         floor = ours.call("bytes_read_per_token") / bandwidth / 1000
         memory = ours.call("loaded_bytes") / CASES[name].stored_bytes
