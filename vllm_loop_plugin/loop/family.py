@@ -122,6 +122,12 @@ class Family(Feature):
             )
         config.architectures = [architecture, self.architectures[architecture].architecture]
 
+    def refuse_a_second_loop(self, config: PreTrainedConfig) -> None:
+        plan = getattr(config, "loop_settings", None)
+        if plan is not None and "loop_settings" not in self.settings:
+            remedy = f"{self.title} has a loop of its own. Set {next(iter(self.settings))} instead."
+            raise invalid("loop_settings", plan, remedy)
+
     @override
     def register(self) -> None:
         from vllm_loop_plugin.loop.engine_config import LoopedEngineConfig
@@ -148,10 +154,7 @@ class Family(Feature):
                 f"--model-impl is {model_config.model_impl!r}, which would run this model without "
                 "its loop. Remove the flag, or set it to 'vllm'."
             )
-        plan = getattr(config, "loop_settings", None)
-        if plan is not None and "loop_settings" not in self.settings:
-            remedy = f"{self.title} has a loop of its own. Set {next(iter(self.settings))} instead."
-            raise invalid("loop_settings", plan, remedy)
+        self.refuse_a_second_loop(config)
         if model_config.runner == "draft":
             self.complete_draft_config(config)
         else:

@@ -31,6 +31,7 @@ class LoopedModel(Mixin):
         self._paths.wait_for(self)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         require_overrides(type(self))
+        self._engine_config, self._is_loaded = vllm_config, False
         config = vllm_config.model_config.hf_config
         self.family = selected_family(config)
         plan = self.plan = self.family.plan(config)
@@ -55,7 +56,7 @@ class LoopedModel(Mixin):
         path = next(name for name, module in self.named_modules() if module is decoder)
         # A checkpoint may hold the layers of an MTP draft, numbered after the model's own.
         drafts = getattr(config.get_text_config(), "num_nextn_predict_layers", None) or 0
-        skipped = set(range(plan.num_stored + drafts)) - set(plan.visits)
+        skipped = (*plan.skipped, *range(plan.num_stored, plan.num_stored + drafts))
         parts = (*self.family.unused_modules, *(f"{place.attribute}.{i}" for i in skipped))
         unused = (*other_stages, *(f"{path}.{name}." for name in parts))
         mapper = getattr(self, "hf_to_vllm_mapper", None)
@@ -76,6 +77,9 @@ class LoopedModel(Mixin):
         """Override this to say what the plan's `Between` steps compute."""
         return None
 
+    def choose_kernels(self, vllm_config: VllmConfig) -> None:
+        """Override this to move the loaded layers to other kernels. A reload keeps the choice."""
+
     @override
     def load_weights(self, weights: Weights) -> set[str]:
         self._place.layers.is_loading = True
@@ -85,6 +89,9 @@ class LoopedModel(Mixin):
             self._place.layers.is_loading = False
 
     def process_weights_after_loading(self) -> None:
+        if not self._is_loaded:
+            self.choose_kernels(self._engine_config)
+        self._is_loaded = True
         if upstream_hook := getattr(super(), "process_weights_after_loading", None):
             upstream_hook()
         share_cache_scales(self._place.layers, self.plan.within(self._stage))

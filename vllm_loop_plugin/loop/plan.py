@@ -54,6 +54,11 @@ class Plan:
         return tuple(layer for layers in self.slices for layer in layers)
 
     @property
+    def skipped(self) -> set[int]:
+        """The stored layers that no visit runs."""
+        return set(range(self.num_stored)) - set(self.visits)
+
+    @property
     def boundaries(self) -> list[int]:
         """The stored layers from which, once it has reached them, the plan never goes back."""
         reached = zip(accumulate(self.visits, max), self.visits, strict=True)
@@ -71,8 +76,7 @@ class Plan:
             span = f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else f"{layers[0]}"
             passes = len(list(repeats))
             spans.append(span if passes == 1 else f"({span}) x{passes}")
-        skipped = self.num_stored - len(set(self.visits))
-        note = f" ({skipped} skipped)" if skipped else ""
+        note = f" ({len(self.skipped)} skipped)" if self.skipped else ""
         order = ", ".join(spans)
         return f"{len(self.visits)} visits of {self.num_stored} stored layers{note}: {order}"
 

@@ -85,7 +85,7 @@ def apply_plan(
     _swap_pre_hooks(steps[0], entry_hooks)
     place.replace(steps, plan.visits)
     if stage.stop < len(stored) and not isinstance(place.decoder, PreTrainedModel):
-        # Some of vLLM's decoders tell that a stage follows by an entry after `end_layer`.
+        # Some decoders, such as Flint's, take `end_layer == len(layers)` to mean the last stage.
         steps.add_module("later_stages", PPMissingLayer())
     names = {module: name for name, module in registry.items()}
     return [[names[each] for each in cache_holders(visit)] for _, visit in _visits(steps, plan)]

@@ -141,19 +141,12 @@ class _Raven(nn.Module, SupportsLoRA, SupportsQuant):
 
 
 class RavenForCausalLM(LoopedModel, _Raven):
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self._engine_config, self._is_loaded = vllm_config, False
-
     def _decoder(self) -> Any:
         return self.transformer
 
-    def process_weights_after_loading(self) -> None:
-        config, decoder = self._engine_config, self._decoder()
-        if not self._is_loaded:  # a reload keeps the choices
-            linears = unquantized_layers(decoder.layers, decoder.adapter, self.lm_head)
-            choice.use_streaming(linears, choice.why_no_decode_kernels(config), config)
-            gate_ups = dict.fromkeys(visit.mlp.fc for visit in decoder.layers)
-            decoder.ops = choose_ops([v.attn.mixer for v in decoder.layers], gate_ups, config)
-        self._is_loaded = True
-        super().process_weights_after_loading()
+    def choose_kernels(self, vllm_config: VllmConfig) -> None:
+        decoder = self._decoder()
+        linears = unquantized_layers(decoder.layers, decoder.adapter, self.lm_head)
+        choice.use_streaming(linears, choice.why_no_decode_kernels(vllm_config), vllm_config)
+        gate_ups = dict.fromkeys(visit.mlp.fc for visit in decoder.layers)
+        decoder.ops = choose_ops([v.attn.mixer for v in decoder.layers], gate_ups, vllm_config)

@@ -49,7 +49,6 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         packed = {"embed_tokens": functools.partial(_packed_embedding, group_size)}
         with substituting(packed if group_size else {}):
             super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self._engine_config, self._is_loaded = vllm_config, False
         choose_draft_head(self.language_model.lm_head, vllm_config)
         if getattr(vllm_config.speculative_config, "method", None) == "dflash":
             tune_dflash_after_loading()
@@ -70,15 +69,15 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
             if routing is not None and index in routing.layers:
                 decoder.layers[index] = RoutedLayer(layer, index, routing, vllm_config)
 
+    def choose_kernels(self, vllm_config: VllmConfig) -> None:
+        use_decode_kernels(self._decoder().layers, [self.language_model.lm_head], vllm_config)
+
     def process_weights_after_loading(self) -> None:
         # This waits for the load, since a method that repacks the LM head may add a `weight`.
         config, decoder, head = self._engine_config, self._decoder(), self.language_model.lm_head
         for table in (decoder.embed_tokens, head) if config.lora_config else ():
             if isinstance(table, VocabParallelEmbedding):
                 compat.let_lora_wrap(table, config.model_config.dtype)
-        if not self._is_loaded:  # a reload keeps the layers' classes
-            use_decode_kernels(decoder.layers, [head], config)
-        self._is_loaded = True
         super().process_weights_after_loading()
 
     @override

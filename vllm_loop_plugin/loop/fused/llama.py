@@ -1,7 +1,7 @@
 """Steps of few tokens for a family that is built on vLLM's Llama.
 
-vLLM compiles that decoder once, for any number of tokens. Steps of few tokens go around it, and run
-the same layers on the plugin's kernels.
+vLLM compiles that decoder once, for any number of tokens. Steps of few tokens bypass the compiled
+graph, and run the same layers on the plugin's kernels.
 """
 
 import functools
@@ -44,16 +44,9 @@ class FusedLlama(Mixin):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self._engine_config, self._is_loaded = vllm_config, False
         self._ops, self._few_tokens = Ops(), 0
 
-    def process_weights_after_loading(self) -> None:
-        if not self._is_loaded:  # a reload keeps the choices
-            self._ops = self._choose_kernels(self._engine_config)
-        self._is_loaded = True
-        super().process_weights_after_loading()
-
-    def _choose_kernels(self, vllm_config: VllmConfig) -> Ops:
+    def choose_kernels(self, vllm_config: VllmConfig) -> None:
         self._steps = self.plan.steps
         pairs = zip(self._steps, self.model.layers, strict=True)
         visits = [layer for each, layer in pairs if not isinstance(each, Between)]
@@ -62,7 +55,7 @@ class FusedLlama(Mixin):
             (vllm_config.lora_config, choice.LORA),
             (step.decodes_in_pieces(vllm_config), step.IN_PIECES),
             (step.is_compiled_whole(vllm_config), "the whole model is compiled"),
-            # Their warm-up would go around them, and they would first run inside a capture.
+            # The warm-up would bypass those graphs, which would first run during graph capture.
             (any(size <= _MOST_TOKENS for size in own_sizes), "compile_sizes has such steps"),
         )
         if why_not is None:
@@ -70,10 +63,9 @@ class FusedLlama(Mixin):
             choice.use_streaming(linears, None, vllm_config)
             self._few_tokens = min(few_tokens_of(each) for v in visits for each in _linears(v))
             why_not = None if self._few_tokens else "a linear layer is not on the plugin's kernels"
-        if not tuned_paths(vllm_config).choose(FUSED_STEPS, why_not):
-            return Ops()
-        gate_ups = dict.fromkeys(visit.mlp.gate_up_proj for visit in visits)
-        return choose_ops(list(map(_mixer, visits)), gate_ups, vllm_config)
+        if tuned_paths(vllm_config).choose(FUSED_STEPS, why_not):
+            gate_ups = dict.fromkeys(visit.mlp.gate_up_proj for visit in visits)
+            self._ops = choose_ops(list(map(_mixer, visits)), gate_ups, vllm_config)
 
     @override
     def forward(

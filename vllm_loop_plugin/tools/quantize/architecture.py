@@ -109,9 +109,7 @@ class Architecture:
             _check_class(stored.get("architectures"), model_type)
             plan = Plan(text.num_hidden_layers, (range(text.num_hidden_layers),))
             return cls(config, text, Reference(config, plan), None)
-        if stored.get("loop_settings") is not None and "loop_settings" not in family.settings:
-            remedy = f"{family.title} has a loop of its own, so vLLM would refuse that. Remove it."
-            raise invalid("config.loop_settings", stored["loop_settings"], remedy)
+        family.refuse_a_second_loop(config)
         served = copy.deepcopy(config)
         family.read_checkpoint(served, source.checkpoint)
         family.complete_config(served, stored)

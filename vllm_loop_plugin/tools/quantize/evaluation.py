@@ -20,7 +20,7 @@ def kl_divergence(
         decoder.run(decoder.layer(visit.layer), visit, original)
         decoder.run(decoder.layer(visit.layer, read), visit, quantized)
         advance()
-    for index in set(range(decoder.plan.num_stored)) - set(decoder.plan.visits):
+    for index in decoder.plan.skipped:
         decoder.layer(index, read)  # vLLM loads a skipped layer too, so it must be readable
     total = 0.0
     chunks = (decoder.outputs(each).split(_TOKENS_AT_ONCE) for each in (original, quantized))

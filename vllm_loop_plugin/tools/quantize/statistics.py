@@ -141,7 +141,7 @@ def _keeping_states(
 
 def _skipped_layers(decoder: Decoder, states: States) -> Iterator[CalibratedLayer]:
     """A layer that the plan skips gets the inputs that it would have in the unlooped model."""
-    skipped = set(range(decoder.plan.num_stored)) - set(decoder.plan.visits)
+    skipped = decoder.plan.skipped
     for index in range(max(skipped, default=-1) + 1):
         layer = decoder.layer(index)
         if index not in skipped:
