@@ -100,9 +100,7 @@ def compile_all() -> None:
     """The plugin's kernels and Humming's, in threads. Layer by layer, that takes minutes."""
     skip_untimed_tiles()
     with ThreadPoolExecutor(6) as pool:
-        programs = our_programs(
-            card_of(torch.device("cuda", torch.cuda.current_device())).portable_unless_tuned()
-        )
+        programs = our_programs(card_of(torch.device("cuda", torch.cuda.current_device())))
         jobs = [pool.submit(load, programs)]
         for n, k in SHAPES:
             jobs.append(pool.submit(call_once, stock_layer("humming", plain_weight(n, k)), k))

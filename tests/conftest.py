@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import logging
 import os
@@ -65,6 +66,14 @@ def fp8_left_as_loaded(monkeypatch):
         monkeypatch.setattr(fp8, "init_fp8_linear_kernel", MagicMock())
         for method in (fp8.Fp8LinearMethod, modelopt.ModelOptLinearMethod):
             monkeypatch.setattr(method, "process_weights_after_loading", lambda *_: None)
+
+
+@pytest.fixture
+def other_cards_run_as_ptx():
+    from tests.support import other_cards
+
+    with other_cards.running_as_ptx() if HAS_GPU else contextlib.nullcontext():
+        yield
 
 
 def _log_of(prefix, monkeypatch):

@@ -54,6 +54,10 @@ def families() -> list[Family]:
     return _load(FAMILIES)
 
 
+def all_features() -> list[Feature]:
+    return [*families(), *_load(FEATURES)]
+
+
 def family_of(hf_config: PreTrainedConfig) -> Family | None:
     """Returns None for a model that is not looped."""
     return next((family for family in families() if family.claims(hf_config)), None)
@@ -62,8 +66,7 @@ def family_of(hf_config: PreTrainedConfig) -> Family | None:
 def register_all() -> None:
     # This patch cannot fail, and refuses a looped model if the patch below does not fire.
     patches.after_model_resolution(_verify)
-    feature: Feature
-    for feature in (*families(), *_load(FEATURES)):
+    for feature in all_features():
         try:
             patches.before_model_resolution(_select)  # every feature depends on it
             feature.register()

@@ -92,13 +92,18 @@ def build(config):
 _GPU_WORK = {
     "vllm_loop_plugin.quantization.svdquant.awq.compile_kernels": None,
     "vllm_loop_plugin.quantization.svdquant.linear.compile_kernels": None,
-    "vllm_loop_plugin.quantization.fp4.experts.Fp4ExpertsMethod._trials": [],
+    "vllm_loop_plugin.quantization.fp4.experts.Fp4ExpertsMethod._trials": {},
     "vllm_loop_plugin.quantization.fp4.experts.find_fault": None,
+    "vllm_loop_plugin.quantization.fp4.experts.load": None,
+    "vllm_loop_plugin.quantization.fp4.packed.PackedLayer.compile_kernels": None,
+    "vllm_loop_plugin.kernels.w4.fp4.linear.find_fault": None,
+    "vllm_loop_plugin.quantization.fp4.linear.prove_backend": None,
+    "vllm_loop_plugin.quantization.fp4.packed.PackedLayer.apply": mock.MagicMock(),
+    "vllm_loop_plugin.base.patches.compile_humming_kernels_once": None,
     "vllm_loop_plugin.families.sensenova.decode_kernels.find_fault": None,
     "vllm_loop_plugin.loop.fused.step.Trial.find_fault": None,
     "vllm_loop_plugin.kernels.attention.decode.compile_kernels": None,
     "vllm_loop_plugin.kernels.dense.streaming.compile_kernels": None,
-    "vllm_loop_plugin.kernels.w4.fp4.few_tokens.compile_kernels": None,
     "vllm_loop_plugin.kernels.w4.svdquant.linear._gated_plan": mock.MagicMock(),
     "vllm_loop_plugin.kernels.w4.svdquant.linear.load": None,
     "vllm_loop_plugin.speech.talker.backbone.Backbone._find_fault": None,
@@ -106,9 +111,10 @@ _GPU_WORK = {
     "process_weights_after_loading": None,
 }
 _PACKING = {
-    "vllm_loop_plugin.kernels.w4.experts.humming.pack": lambda experts, dtype: experts,
-    "vllm_loop_plugin.quantization.fp4.linear.Fp4LinearMethod._prepare_and_prove": (
-        lambda self, layer, weight, _: self._keep(layer, *vars(weight).values())
+    "vllm_loop_plugin.kernels.w4.experts.humming.pack": lambda experts, dtype, **_: experts,
+    "vllm_loop_plugin.kernels.w4.fp4.humming_layout.repack": lambda codes, scales, *_: (
+        codes,
+        scales,
     ),
 }
 

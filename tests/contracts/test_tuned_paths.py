@@ -214,8 +214,9 @@ def test_a_fused_layer_that_vllm_has_changed_is_left_alone(config_of, warnings, 
 
 
 def test_another_gpu_is_named(start):
-    with hopper.as_capability(8, 9):
-        assert_off(start("nvfp4-qwen3"), {"NVFP4 linear kernels": "Hopper GPU.*run on Humming"})
+    with hopper.as_capability(7, 5):
+        logged = start("nvfp4-qwen3", dtype="float16")
+    assert_off(logged, {"NVFP4 linear kernels": "Ampere or later GPU.*run on Humming"})
 
 
 def test_stock_minicpm3_is_never_chosen_in_silence(config_of, warnings, monkeypatch):

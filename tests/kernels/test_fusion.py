@@ -10,7 +10,7 @@ from vllm_loop_plugin.kernels.fusion import Fusion
 from vllm_loop_plugin.kernels.runtime.card import Card, card_of
 from vllm_loop_plugin.kernels.w4.fp4 import few_tokens as fp4
 from vllm_loop_plugin.kernels.w4.fp4 import humming_layout
-from vllm_loop_plugin.kernels.w4.schedule import Shape
+from vllm_loop_plugin.kernels.w4.shape import Shape
 from vllm_loop_plugin.kernels.w4.svdquant import few_tokens as svdquant
 from vllm_loop_plugin.kernels.w4.svdquant import layout, reference
 from vllm_loop_plugin.quantization.svdquant.format import Scheme

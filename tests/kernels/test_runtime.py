@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from vllm_loop_plugin.kernels.runtime import cubin_cache, nvrtc, program
+from vllm_loop_plugin.kernels.runtime import disk_cache, nvrtc, program
 from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.kernels.runtime.program import Program, defines
 
@@ -21,9 +21,9 @@ STORE = Program("store.cu", "store", Card(90), defines(offset=1), threads=32)
         (Card(75), set()),
         (Card(86), {"bf16"}),
         (Card(89), {"bf16", "fp8"}),
-        (Card(90).portable_unless_tuned(), {"bf16", "fp8", "pdl", "clusters", "wgmma"}),
-        (Card(120), {"bf16", "fp8", "pdl", "clusters", "fp4"}),
-        (Card(120).portable_unless_tuned(), {"bf16"}),
+        (Card(90), {"bf16", "fp8", "pdl", "clusters", "wgmma"}),
+        (Card(100), {"bf16", "fp8", "pdl", "clusters", "fp4"}),
+        (Card(120), {"bf16", "fp8", "pdl", "fp4"}),
     ],
 )
 def test_capabilities(card, has):
@@ -39,7 +39,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(program, "PACKAGE", tmp_path)
     monkeypatch.setattr(program, "_headers", program._headers.__wrapped__)
     monkeypatch.setattr(nvrtc, "compile_cubin", mock.Mock(wraps=nvrtc.compile_cubin))
-    monkeypatch.setattr(cubin_cache.envs, "VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.setattr(disk_cache.envs, "VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     return tmp_path / "cache/vllm_loop_plugin/cubins"
 
 
@@ -78,7 +78,9 @@ def test_a_cache_that_cannot_be_written_only_warns(cache, tmp_path, warnings):
 def test_many_writers_and_readers_at_once(cache):
     cubin = bytes(range(256)) * 4096
     with ThreadPoolExecutor(8) as pool:
-        got = set(pool.map(lambda i: cubin_cache.cached("k", i // 8, lambda: cubin), range(32)))
+        got = set(
+            pool.map(lambda i: disk_cache.cached("cubins", "k", i // 8, lambda: cubin), range(32))
+        )
     assert got == {cubin}
     assert [entry.read_bytes()[32:] for entry in cache.iterdir()] == [cubin] * 4
 

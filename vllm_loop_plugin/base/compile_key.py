@@ -16,7 +16,7 @@ _KEY = "vllm_loop_plugin_build"
 def add_to_compile_key(vllm_config: VllmConfig, choice: str = "") -> None:
     """Adds the plugin's build, and a `choice` that shapes the graph but is in no config."""
     if isinstance(vllm_config.additional_config, dict):
-        parts = (vllm_config.additional_config.get(_KEY), _plugin_build(), choice)
+        parts = (vllm_config.additional_config.get(_KEY), plugin_build(), choice)
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
         vllm_config.additional_config = vllm_config.additional_config | {_KEY: digest}
 
@@ -29,9 +29,9 @@ def require_config_hook(vllm_config: VllmConfig) -> None:
 
 
 @functools.cache
-def _plugin_build() -> str:
+def plugin_build() -> str:
     """A digest of the source, since installs from Git share one version."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
+        digest.update(path.read_bytes() if path.suffix in (".py", ".cu", ".cuh") else b"")
     return digest.hexdigest()

@@ -1,6 +1,7 @@
 """The interface between the plugin's table of features and each feature."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 from vllm_loop_plugin.base.compat import ModelConfig
 
@@ -26,3 +27,7 @@ class Feature(ABC):
 
     def verify(self, model_config: ModelConfig) -> None:  # noqa: B027
         """Checks the finished config of every model, whether or not it needs the feature."""
+
+    def kernel_checks(self, device: Any) -> list[Any]:
+        """For `vllm-loop doctor`: a `self_check.Check` for each kernel that suits this GPU."""
+        return []

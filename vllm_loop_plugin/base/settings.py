@@ -9,6 +9,7 @@ KEY = "vllm_loop_plugin"
 
 class Settings(StrictModel):
     kernels: Literal["auto", "reference"] = "auto"
+    activations: Literal["auto", "fp8", "unquantized"] = "auto"  # of FP4 layers
     svdquant_activation_bits: Literal[16, 4] = 16
 
     @classmethod

@@ -30,11 +30,18 @@ def _gpus() -> str:
     return "; ".join((answer.stdout or answer.stderr).strip().splitlines())
 
 
-def print_versions(is_asked: bool) -> None:
-    if not is_asked:
-        return
-    lines = {"vllm-loop-plugin": __version__} | {name: _version_of(name) for name in _PACKAGES}
-    lines |= {"python": platform.python_version(), "system": platform.platform(), "gpu": _gpus()}
-    for name, value in lines.items():
+def versions() -> dict[str, str]:
+    found = {"vllm-loop-plugin": __version__} | {name: _version_of(name) for name in _PACKAGES}
+    machine = {"python": platform.python_version(), "system": platform.platform(), "gpu": _gpus()}
+    return found | machine
+
+
+def print_table(rows: dict[str, str]) -> None:
+    for name, value in rows.items():
         print(f"{name:<20}{value}")
-    raise typer.Exit
+
+
+def print_versions(is_asked: bool) -> None:
+    if is_asked:
+        print_table(versions())
+        raise typer.Exit

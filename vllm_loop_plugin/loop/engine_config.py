@@ -53,7 +53,7 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
 
 def _refuse_unsupported(vllm_config: VllmConfig) -> None:
     stages = vllm_config.parallel_config.pipeline_parallel_size
-    load_format, cache = vllm_config.load_config.load_format, vllm_config.cache_config
+    load_format = vllm_config.load_config.load_format
     why_not_staged = why_not_these_stages(vllm_config) or ""
     flags = [
         (why_not_staged, f"--pipeline-parallel-size {stages}", why_not_staged),
@@ -71,11 +71,6 @@ def _refuse_unsupported(vllm_config: VllmConfig) -> None:
             vllm_config.aux_output_config.enable_return_routed_experts,
             "--enable-return-routed-experts",
             "a later visit would overwrite an earlier one's experts. Remove the flag.",
-        ),
-        (
-            cache.use_replayssm,
-            "--use-replayssm",
-            "it expects layers to run in their stored order. Remove the flag.",
         ),
     ]
     refuse_flags("a looped model", flags)

@@ -17,6 +17,7 @@ from vllm_loop_plugin.loop.decoder import LayerList
 from vllm_loop_plugin.loop.family import selected_family
 from vllm_loop_plugin.loop.obstacles import refuse_obstacles
 from vllm_loop_plugin.loop.proof import check_visits_on_first_pass
+from vllm_loop_plugin.loop.replayssm import plan_in_first_visits
 from vllm_loop_plugin.loop.skipping import drop_skipped_layers
 from vllm_loop_plugin.loop.stages import own_stage
 from vllm_loop_plugin.loop.visits import PassBoundary, apply_plan, share_cache_scales
@@ -52,6 +53,8 @@ class LoopedModel(Mixin):
         caches = apply_plan(place, plan, compilation, self.between_passes(decoder), stage)
         drop_skipped_layers(self, stored, plan, compilation)
         check_visits_on_first_pass(self, caches, compilation)
+        if vllm_config.cache_config.use_replayssm:
+            plan_in_first_visits(self, caches, compilation.static_forward_context)
 
         path = next(name for name, module in self.named_modules() if module is decoder)
         # A checkpoint may hold the layers of an MTP draft, numbered after the model's own.

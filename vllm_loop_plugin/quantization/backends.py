@@ -29,7 +29,8 @@ class KernelContext:
     card: Card
     has_humming: bool = True
     is_16_bit: bool = True
-    kernels: str = "auto"  # the plugin's setting
+    kernels: str = "auto"  # this and the next are the plugin's settings
+    activations: str = "auto"
     linear_backend: str = "auto"
     batch_invariant: bool = False
 
@@ -44,7 +45,7 @@ class KernelContext:
     def why_not_plugin_kernels(self, asked: str) -> str | None:
         """`asked` is the back end that the user named."""
         return self.why_only_reference() or first_reason(
-            (not self.card.is_tuned, "they need a Hopper GPU"),
+            (not self.card.has("bf16"), "they need an Ampere or later GPU"),
             (asked != "auto", f"a flag asks for {asked}"),
             # A sum must not depend on the number of tokens, and so neither must the kernel.
             (self.batch_invariant, "VLLM_BATCH_INVARIANT is set"),
@@ -61,13 +62,15 @@ class KernelContext:
 def current_context(scheme: str | None, dtype: torch.dtype) -> KernelContext:
     """`scheme` is the prefix of the keys of `linear_backend_per_quant` that apply."""
     config = get_current_vllm_config()
+    settings = Settings.of(config.additional_config)
     by_format = config.kernel_config.linear_backend_per_quant or {}
     asked = (name for key, name in by_format.items() if scheme and key.startswith(scheme.lower()))
     return KernelContext(
         card=platform_card(),
         has_humming=importlib.util.find_spec("humming") is not None,
         is_16_bit=dtype.itemsize == 2,
-        kernels=Settings.of(config.additional_config).kernels,
+        kernels=settings.kernels,
+        activations=settings.activations,
         linear_backend=next(asked, config.kernel_config.linear_backend),
         batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
     )
@@ -76,7 +79,8 @@ def current_context(scheme: str | None, dtype: torch.dtype) -> KernelContext:
 def choose_backend(context: KernelContext, *, can_be_w4a4: bool) -> Backend:
     """`can_be_w4a4`: the layer was made for FP4 inputs, and its shards share one global scale."""
     on_gpu, asked = context.why_only_reference() is None, context.linear_backend
-    if on_gpu and context.card.has("fp4") and can_be_w4a4 and asked not in ("humming", "marlin"):
+    wants_w4a4 = can_be_w4a4 and context.activations == "auto"
+    if on_gpu and context.card.has("fp4") and wants_w4a4 and asked not in ("humming", "marlin"):
         return Backend.NATIVE  # vLLM's method, which honours the other settings itself
     has_humming = on_gpu and context.has_humming
     if asked not in (("auto", "humming") if has_humming else ("auto",)):

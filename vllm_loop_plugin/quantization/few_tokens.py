@@ -13,12 +13,17 @@ class FewTokenMethod(Mixin):
     one_block_per_sm = False  # a model may set it before loading; see `kernels/w4/schedule.py`
     few_tokens = 0  # the most that run on the few-token kernel; 0 if the layer fell back
 
+    @property
+    def gated_tokens(self) -> int:
+        """The most that `apply_gated` takes."""
+        return self.few_tokens
+
     def prepare_gate(self, layer: Any) -> bool:
         """Compiles what `apply_gated` launches. Returns False if the layer has no such kernel."""
         raise NotImplementedError
 
     def apply_gated(self, layer: Any, x: Tensor) -> Tensor:
-        """A `gate_up_proj` with no bias, and SiLU and multiply, for at most `few_tokens` rows."""
+        """A `gate_up_proj` with no bias, and SiLU and multiply."""
         raise NotImplementedError
 
 

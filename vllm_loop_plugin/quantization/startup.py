@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vllm_loop_plugin.base import compat, patches
@@ -30,18 +29,9 @@ def join_engine(method: object, vllm_config: Any) -> TunedPaths:
 
 def report_backend(paths: TunedPaths, layers: str, backend: Backend, why_not: str | None) -> None:
     """`why_not` is why these layers do not run on the plugin's kernels."""
-    if backend is Backend.PLUGIN:
-        paths.choose(f"{layers} kernels")
-    elif backend is Backend.NATIVE:
+    if backend is Backend.NATIVE:
         paths.choose(f"{layers} layers ({backend.value})")
-    else:
-        paths.choose(f"{layers} kernels", f"{why_not}. The layers run on {backend.value}")
-
-
-def sample_inputs(tokens: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Random, and drawn without touching the engine's seed."""
-    generator = torch.Generator(device).manual_seed(0)
-    return torch.randn(tokens, width, generator=generator, dtype=dtype, device=device)
+    paths.choose(f"{layers} kernels", why_not and f"{why_not}. The layers run on {backend.value}")
 
 
 def prove_backend(backend: Backend, name: str, got: Tensor, expected: Tensor) -> None:

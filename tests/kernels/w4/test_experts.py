@@ -10,7 +10,7 @@ from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.kernels.w4.experts import few_tokens, glue, reference
 from vllm_loop_plugin.kernels.w4.experts.reference import Activation, Experts, Projection, Routing
 from vllm_loop_plugin.kernels.w4.experts.slabs import pack_in_slabs
-from vllm_loop_plugin.kernels.w4.schedule import Shape
+from vllm_loop_plugin.kernels.w4.shape import Shape
 
 
 @pytest.mark.smoke

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support import DEVICE
 from tests.support.chains import replayed_chain
 from tests.support.quantize import E2M1, E4M3
-from vllm_loop_plugin.kernels.fusion import NO_FUSION
+from vllm_loop_plugin.kernels.fusion import NO_FUSION, silu_and_multiply
 from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.kernels.w4.fp4 import (
     few_tokens,
@@ -19,12 +19,13 @@ from vllm_loop_plugin.kernels.w4.fp4 import (
 )
 from vllm_loop_plugin.kernels.w4.fp4.linear import fp4_linear
 from vllm_loop_plugin.kernels.w4.fp4.reference import Fp4Weight
-from vllm_loop_plugin.kernels.w4.schedule import Shape
+from vllm_loop_plugin.kernels.w4.shape import Shape
 
 gpu = pytest.mark.gpu
 BF16, FP16 = torch.bfloat16, torch.float16
 KERNELS = pytest.mark.parametrize(
-    "kernel", ["reference", *(pytest.param(name, marks=gpu) for name in ("few", "humming", "many"))]
+    "kernel",
+    ["reference", *(pytest.param(name, marks=gpu) for name in ("few", "mid", "humming", "many"))],
 )
 DTYPES = pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 
@@ -52,11 +53,10 @@ def random_weight(n, k, group, factors=0.01):
 def multiply(kernel, x, weight, bias=None):
     if kernel == "reference":
         return reference.linear(x, weight, bias)
-    packed, rows = (
-        humming_layout.pack(weight, x.dtype),
-        x.repeat(2048 if kernel == "many" else 1, 1),
-    )
-    return fp4_linear(rows[:2048], *packed, bias, use_own_kernels=kernel != "humming")[: len(x)]
+    packed = humming_layout.pack(weight, x.dtype)
+    tokens = {"mid": 100, "many": 2048}.get(kernel, len(x))
+    options = {"own_tokens": 0} if kernel == "humming" else {}
+    return fp4_linear(x.repeat(tokens, 1)[:tokens], *packed, bias, **options)[: len(x)]
 
 
 def assert_rounded_product(y, x, dense, bias=0.0):
@@ -132,6 +132,7 @@ def test_mxfp4_scales_that_fp16_cannot_span_are_not_rounded():
         (1, 16, 16),
         (101, 2896, 16),
         (576, 1568, 32),
+        pytest.param(1000, 1120, 32, marks=pytest.mark.smoke),
         (6144, 1024, 16),
         (10000, 1120, 32),
         (40000, 320, 16),
@@ -140,9 +141,23 @@ def test_mxfp4_scales_that_fp16_cannot_span_are_not_rounded():
 def test_any_size_and_every_token_count(n, k, group):
     weight, dense = random_weight(n, k, group)
     packed, bias = humming_layout.pack(weight, BF16), inputs(1, n, BF16)[0] / 1024
-    for tokens in (0, 1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 2049):
+    for tokens in (0, 1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 50, 64, 65, 129, 250, 700, 2047, 2049):
         x = inputs(tokens, k + 8, BF16)[:, 1 : k + 1]  # neither contiguous nor aligned
         assert_rounded_product(fp4_linear(x, *packed, bias), x, dense, bias)
+
+
+@gpu
+@pytest.mark.smoke
+@DTYPES
+@pytest.mark.parametrize(("n", "k"), [(128, 4096), (1152, 1056), (24576, 512)])
+def test_a_gate_at_every_size(n, k, dtype):
+    weight, dense = random_weight(n, k, 16, factors=0.004 / k**0.5)
+    packed = humming_layout.pack(weight, dtype)
+    for tokens in (3, 32, 33, 64, 100, 256, 1000, 2048):
+        x = inputs(tokens, k, dtype)
+        expected = silu_and_multiply(x.double() @ dense.T)
+        error = fp4_linear(x, *packed, None, gated=True) - expected
+        assert (error.norm(dim=1) < 2 * torch.finfo(dtype).eps * expected.norm(dim=1)).all(), tokens
 
 
 @gpu
@@ -154,12 +169,14 @@ def test_a_weight_larger_than_the_scratch_buffer(monkeypatch):
 
 
 @gpu
-@pytest.mark.parametrize(("size", "one_block_per_sm"), [(2048, False), (4096, True)])
+@pytest.mark.parametrize(
+    ("size", "tokens", "one_block_per_sm"), [(2048, 4, False), (4096, 4, True), (4096, 64, False)]
+)
 @pytest.mark.smoke
-def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(size, one_block_per_sm):
+def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(size, tokens, one_block_per_sm):
     """Each kernel starts early, and must still wait for its input."""
     weight, _ = random_weight(size, size, 16, factors=6e-5)
-    packed, x = humming_layout.pack(weight, BF16), inputs(4, size, BF16)
+    packed, x = humming_layout.pack(weight, BF16), inputs(tokens, size, BF16)
     for y, awaited in replayed_chain(
         lambda x: fp4_linear(x, *packed, None, one_block_per_sm=one_block_per_sm), x, rounds=5
     ):
@@ -171,7 +188,7 @@ def test_a_chain_of_layers_compiled_and_in_a_cuda_graph(size, one_block_per_sm):
 def test_batch_invariance():
     packed = humming_layout.pack(random_weight(256, 2048, 16)[0], BF16)
     x = inputs(300, 2048, BF16)
-    options = {"use_own_kernels": False, "batch_invariant": True}
+    options = {"own_tokens": 0, "batch_invariant": True}
     among_others = fp4_linear(x, *packed, None, **options)
     assert torch.equal(fp4_linear(x[:1], *packed, None, **options), among_others[:1])
 

@@ -44,6 +44,9 @@ MODES = pytest.mark.parametrize(
 )
 
 
+pytestmark = pytest.mark.usefixtures("other_cards_run_as_ptx")
+
+
 def limit(dtype):
     """Inputs, weights and outputs are each rounded about once."""
     return 0.8 * torch.finfo(dtype).eps
@@ -53,7 +56,7 @@ def card(is_tuned):
     own = card_of(torch.device("cuda", 0))
     if is_tuned and not own.is_tuned:
         pytest.skip("needs Hopper")
-    return own._replace(is_portable=not is_tuned)
+    return own if is_tuned else own._replace(capability=86)
 
 
 def multiply(kernel, is_tuned, x, weight, bits=16):
@@ -223,7 +226,7 @@ def test_a_layer_is_the_same_before_and_after_packing(scheme):
 )
 def test_every_kernel_fits_its_card(n, groups, codes, sms, is_tuned):
     layer = LayerSpec(n, 64 * groups, 32, codes, True, BF16)
-    programs = linear.programs_for(layer, Card(90, sms, is_portable=not is_tuned))
+    programs = linear.programs_for(layer, Card(90 if is_tuned else 86, sms))
     assert max(each.shared_bytes for each in programs) <= (226 if is_tuned else 98) * 1024
 
 
@@ -248,6 +251,6 @@ def test_each_block_can_have_an_sm_if_there_are_enough(n, is_one_wave):
     ],
 )
 def test_kernels_compile_without_a_gpu(capability, layer):
-    programs = linear.programs_for(layer, Card(capability, 100).portable_unless_tuned())
+    programs = linear.programs_for(layer, Card(capability, 100))
     for program in {each.name: each for each in sorted(programs, key=str)}.values():
         assert program.compile()[:4] == b"\x7fELF"

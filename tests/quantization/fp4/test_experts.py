@@ -48,8 +48,9 @@ def mxfp4(expert, name):
     return q.mxfp4
 
 
-def load(config, stored, dense, backend="auto", top_k=2, **options):
-    vllm_config = VllmConfig(kernel_config=KernelConfig(moe_backend=backend))
+def load(config, stored, dense, backend="auto", top_k=2, additional_config=(), **options):
+    kernels = KernelConfig(moe_backend=backend)
+    vllm_config = VllmConfig(kernel_config=kernels, additional_config=dict(additional_config))
     width, hidden = dense[0][0][0].shape
     options |= {"quant_config": LoopFp4Config.from_config(config), "prefix": PREFIX}
     with single_rank(vllm_config), torch.device(DEVICE):

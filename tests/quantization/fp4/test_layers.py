@@ -13,7 +13,7 @@ from tests.support import DEVICE, families, goldens, oracle
 from tests.support import quantize as q
 from tests.support.configs import engine_config, load_model, single_rank
 from vllm_loop_plugin.kernels.runtime.card import Card
-from vllm_loop_plugin.kernels.w4.fp4 import linear as fp4_kernels
+from vllm_loop_plugin.kernels.w4.fp4 import humming
 from vllm_loop_plugin.quantization.backends import Backend
 from vllm_loop_plugin.quantization.fp4 import linear
 
@@ -238,18 +238,18 @@ def test_fp4_tensor_cores_get_the_layers_with_one_global_scale(kind, tmp_path, m
         )
     layer = assert_loads(tmp_path, dense).model.layers[0]
     assert layer.mlp.gate_up_proj.quant_method.backend is Backend.NATIVE
-    for_qkv = Backend.NATIVE if kind == "mxfp4" else Backend.HUMMING
+    for_qkv = Backend.NATIVE if kind == "mxfp4" else Backend.PLUGIN
     assert layer.self_attn.qkv_proj.quant_method.backend is for_qkv
 
 
 @pytest.mark.gpu
 @pytest.mark.smoke
 def test_a_humming_that_reads_scales_another_way_stops_the_start(tmp_path, monkeypatch):
-    stock = fp4_kernels._multiply_with_humming
-    monkeypatch.setattr(fp4_kernels, "_multiply_with_humming", lambda *a, **k: stock(*a, **k) / 2)
+    stock = humming.multiply
+    monkeypatch.setattr(humming, "multiply", lambda *a, **k: stock(*a, **k) / 2)
     write(tmp_path, {"_proj": q.nvfp4("modelopt")}, q.modelopt_config())
     with pytest.raises(ValueError, match="q_proj does not give the reference's result"):
-        load_model(tmp_path, **LOOP_FP4)
+        load_model(tmp_path, linear_backend="humming", **LOOP_FP4)
 
 
 def test_dummy_weights_give_finite_outputs(tmp_path):

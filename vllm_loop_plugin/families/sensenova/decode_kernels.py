@@ -11,32 +11,34 @@ from vllm.config import CompilationMode, VllmConfig
 
 from vllm_loop_plugin.base.contracts import find_lost_override
 from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
+from vllm_loop_plugin.kernels.runtime.samples import seeded_normal
 from vllm_loop_plugin.loop.fused import choice, step
 from vllm_loop_plugin.loop.fused.choice import guarded
 from vllm_loop_plugin.quantization import unquantized
 
-MOST_REQUESTS = 16  # beyond this, vLLM's DeltaNet kernels are as fast: memory bounds both
-# Each path's attribute of a decoder layer, and its class. Only a GPU worker can import these.
+# Each path's attribute of a decoder layer, its class, and whether its kernel is portable. Only a
+# GPU worker can import these classes.
 _MIXERS = {
-    "fused DeltaNet decode": ("linear_attn", "fused_deltanet:FusedDeltaNet"),
-    choice.ATTENTION: ("self_attn", "fused_attention:FusedAttention"),
+    "fused DeltaNet decode": ("linear_attn", "fused_deltanet:FusedDeltaNet", True),
+    choice.ATTENTION: ("self_attn", "fused_attention:FusedAttention", False),
 }
 
 
 def use_decode_kernels(layers: nn.Module, others: list[nn.Module], vllm_config: VllmConfig) -> None:
     """`layers` are decoder layers or their visits, and `others` any further linear layers."""
-    paths, why_not = tuned_paths(vllm_config), _why_no_kernels(vllm_config)
+    paths, why_not = tuned_paths(vllm_config), _why_no_kernels(vllm_config, portable=True)
     use_kernels_for_linears([layers, *others], vllm_config)
     for mlp in dict.fromkeys(m.mlp for m in layers.children() if hasattr(m, "mlp")):
         paths.choose(choice.GATE, why_not or guarded(_fuse_gate, mlp, vllm_config))
-    for path, (attribute, class_name) in _MIXERS.items():
+    for path, (attribute, class_name, portable) in _MIXERS.items():
+        why_not = _why_no_kernels(vllm_config, portable=portable)
         if mixers := [getattr(m, attribute) for m in layers.children() if hasattr(m, attribute)]:
             paths.choose(path, why_not or guarded(_fuse_mixers, mixers, class_name, vllm_config))
 
 
-def _why_no_kernels(vllm_config: VllmConfig) -> str | None:
+def _why_no_kernels(vllm_config: VllmConfig, *, portable: bool = False) -> str | None:
     is_compiled = vllm_config.compilation_config.mode != CompilationMode.NONE
-    return choice.why_no_decode_kernels(vllm_config) or first_reason(
+    return choice.why_no_decode_kernels(vllm_config, portable=portable) or first_reason(
         (is_compiled, "the model is compiled by torch.compile")
     )
 
@@ -88,7 +90,8 @@ def _fuse_mixers(mixers: list[Any], class_name: str, vllm_config: VllmConfig) ->
 
 def find_fault(layer: Any, vllm_config: VllmConfig) -> str | None:
     """Compiles a fused layer's kernels, and compares one step with that of its class in vLLM."""
-    trial = layer.trial(step.seeded_normal(next(layer.parameters()).device, vllm_config))
+    device = next(layer.parameters()).device
+    trial = layer.trial(seeded_normal(device, vllm_config.model_config.dtype))
     layer.compile_kernels()
     return trial.find_fault(layer.forward, super(type(layer), layer).forward, vllm_config)
 
@@ -101,7 +104,6 @@ def use_kernel_for_head_copy(head: Any, vllm_config: VllmConfig) -> None:
 
         return head_copy.take_over(head)
 
-    why_not = (
-        _why_no_kernels(vllm_config) or choice.other_backend(vllm_config) or guarded(take_over)
-    )
+    why_not = _why_no_kernels(vllm_config, portable=True) or choice.other_backend(vllm_config)
+    why_not = why_not or guarded(take_over)
     tuned_paths(vllm_config).choose("the plugin's kernel for the draft head", why_not)

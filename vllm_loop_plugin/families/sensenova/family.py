@@ -124,6 +124,12 @@ class SenseNova(Family):
         routers = RouterSettings.of(config)
         return {"routed_layers": list(routers.layers) if routers else []}
 
+    @override
+    def kernel_checks(self, device: Any) -> list[Any]:
+        from vllm_loop_plugin.families.sensenova.doctor import checks
+
+        return checks(device)
+
 
 def _drop_stale_counts(config: PreTrainedConfig, stored: dict[str, Any]) -> None:
     """A function in `hf_overrides` edits the file's settings, and leaves their `counts` behind."""

@@ -9,7 +9,6 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
 
-from vllm_loop_plugin.families.sensenova.decode_kernels import MOST_REQUESTS
 from vllm_loop_plugin.families.sensenova.kernels.attention import decode
 from vllm_loop_plugin.families.sensenova.kernels.attention.reference import (
     HEAD_SIZE,
@@ -19,13 +18,15 @@ from vllm_loop_plugin.families.sensenova.kernels.attention.reference import (
 from vllm_loop_plugin.kernels.attention.reference import Batch
 from vllm_loop_plugin.kernels.attention.splits import Heads
 from vllm_loop_plugin.kernels.runtime.ops import aligned
+from vllm_loop_plugin.kernels.runtime.samples import Draw
 from vllm_loop_plugin.loop.fused.step import (
-    Draw,
     Trial,
     attention_trial,
     metadata_of,
     why_no_decode_attention,
 )
+
+MOST_REQUESTS = 16  # beyond this, FlashAttention is as fast
 
 
 class FusedAttention(Qwen3NextAttention):

@@ -17,7 +17,7 @@ from vllm_loop_plugin.families.sensenova.decode_kernels import use_decode_kernel
 from vllm_loop_plugin.families.sensenova.dflash import tune_dflash_after_loading
 from vllm_loop_plugin.families.sensenova.draft_head import choose_draft_head
 from vllm_loop_plugin.families.sensenova.embedding import Int4EmbeddingMethod
-from vllm_loop_plugin.families.sensenova.routed_layer import RoutedLayer, choose_routing_paths
+from vllm_loop_plugin.families.sensenova.routed_layer import RoutedLayer
 from vllm_loop_plugin.families.sensenova.steady_decode import (
     STEADY_DECODE,
     offer_steady_decode,
@@ -59,8 +59,6 @@ class SenseNovaLoopForConditionalGeneration(LoopedModel, Qwen3_5):
         take_over_awq_layers(self.language_model, vllm_config)
         _limit_4_bit_layers_to_one_block_per_sm(decoder)
         routing = RouterSettings.of(vllm_config.model_config.hf_config)
-        if routing is not None:
-            choose_routing_paths(routing, vllm_config)
         for index in range(decoder.start_layer, decoder.end_layer):  # this pipeline stage's
             layer = decoder.layers[index]
             # `dt_bias` was trained in FP32. vLLM rounds it, which only its CPU kernels need.

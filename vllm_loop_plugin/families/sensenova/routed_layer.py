@@ -9,14 +9,9 @@ from vllm.config import VllmConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 
 from vllm_loop_plugin.base.contracts import BrokenContractError
-from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
 from vllm_loop_plugin.families.sensenova.config import RouterSettings
-from vllm_loop_plugin.families.sensenova.kernels.routing import fused, one_pass, reference
-from vllm_loop_plugin.kernels.runtime.support import (
-    uses_gpu_kernels,
-    why_no_cuda_kernels,
-    why_no_gpu_kernels,
-)
+from vllm_loop_plugin.families.sensenova.kernels.routing import fused, reference
+from vllm_loop_plugin.families.sensenova.routing_paths import choose_routing_paths
 from vllm_loop_plugin.loop.stages import own_stage
 
 
@@ -25,17 +20,6 @@ class Streams(NamedTuple):
 
     values: Tensor  # [tokens, streams, hidden]
     logits: Tensor  # [tokens, rows], from the router of the sublayer that just ran
-
-
-def choose_routing_paths(settings: RouterSettings, vllm_config: VllmConfig) -> None:
-    paths, model = tuned_paths(vllm_config), vllm_config.model_config
-    if paths.choose("fused routers", why_no_gpu_kernels(vllm_config)):
-        fits = one_pass.fits(settings.streams, model.get_hidden_size(), model.dtype)
-        why_not = why_no_cuda_kernels(vllm_config) or first_reason(
-            (not fits, "its kernel needs two BF16 streams of at most 4096 values"),
-            (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set"),
-        )
-        paths.choose("one-pass routing of long prompts", why_not)
 
 
 class Router(nn.Module):
@@ -48,7 +32,7 @@ class Router(nn.Module):
         self.bias = nn.Parameter(torch.empty(settings.rows, dtype=torch.float32), False)
         self.pre_scale = settings.pre_scale
         self.iterations = settings.iterations
-        self.is_fused = uses_gpu_kernels(vllm_config)
+        self.is_fused, self.may_take_one_pass = choose_routing_paths(settings, vllm_config)
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     def forward(
@@ -59,7 +43,8 @@ class Router(nn.Module):
         inputs = (update, values, logits, self.weight, self.bias, norm.weight)
         settings = (norm.variance_epsilon, self.pre_scale, self.iterations)
         if self.is_fused:
-            normed, *streams = fused.route(*inputs, *settings, self.batch_invariant)
+            options = (self.batch_invariant, self.may_take_one_pass)
+            normed, *streams = fused.route(*inputs, *settings, *options)
         else:
             normed, *streams = reference.route(*inputs, *settings)
         return normed, Streams(*streams)

@@ -13,7 +13,9 @@ _CAPABILITIES: dict[GpuFeature, range] = {
     "bf16": range(80, _ALL_LATER),
     "fp8": range(89, _ALL_LATER),
     "pdl": range(90, _ALL_LATER),  # programmatic dependent launch: a kernel may start early
-    "clusters": range(90, _ALL_LATER),
+    # GeForce Blackwell has clusters too. But they serve to put every SM to work on a small layer,
+    # and a fraction of its SMs already keeps its memory busy.
+    "clusters": range(90, 120),
     "bf16_multiply": range(90, _ALL_LATER),
     "wgmma": range(90, 100),
     "fp4": range(100, _ALL_LATER),
@@ -25,23 +27,22 @@ class Card(NamedTuple):
     capability: int  # the compute capability, like 90; 0 for any other device
     sms: int = 0
     device: torch.device | None = None
-    is_portable: bool = False  # whether to use only what every GPU since Ampere has
 
     def has(self, feature: GpuFeature) -> bool:
-        return (80 if self.is_portable else self.capability) in _CAPABILITIES[feature]
+        return self.capability in _CAPABILITIES[feature]
 
     @property
     def shared_bytes(self) -> int:
         """The most shared memory that one block can have."""
-        return 1024 * (99 if self.is_portable else _SHARED_KIB.get(self.capability, 99))
+        return 1024 * _SHARED_KIB.get(self.capability, 99)
 
     @property
     def is_tuned(self) -> bool:
-        """Whether the plugin's CUDA kernels have been tested and timed on this architecture."""
-        return self.capability == 90
+        """Whether the plugin's CUDA kernels have been tested and timed on this architecture.
 
-    def portable_unless_tuned(self) -> "Card":
-        return self if self.is_tuned else self._replace(is_portable=True)
+        On any other, a kernel must pass `self_check.py`.
+        """
+        return self.capability == 90
 
 
 @functools.cache

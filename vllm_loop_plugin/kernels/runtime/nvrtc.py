@@ -16,7 +16,7 @@ Argument = torch.Tensor | float | ctypes.Structure | None
 _NUMBERS: dict[type, Any] = {int: ctypes.c_int, float: ctypes.c_float}
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     """The bindings return (status, *values)."""
     status, *values = result
     if int(status):
@@ -33,15 +33,15 @@ def version() -> tuple[int, ...]:
 def compile_cubin(source: str, file_name: str, options: Sequence[str]) -> bytes:
     from cuda.bindings import nvrtc
 
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), file_name.encode(), 0, [], []))
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), file_name.encode(), 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if int(status):
-            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(f"NVRTC failed with {status!r}:\n{log.decode(errors='replace')}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -58,10 +58,10 @@ class Kernel:
         self._driver = driver
         with torch.cuda.device(card.device):
             torch.cuda.synchronize()  # makes the device's context current
-            module = _checked(driver.cuModuleLoadData(cubin))
-            self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+            module = checked(driver.cuModuleLoadData(cubin))
+            self._function = checked(driver.cuModuleGetFunction(module, name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+            checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -81,4 +81,4 @@ class Kernel:
         )
         self._config.gridDimX = blocks
         self._config.hStream = self._driver.CUstream(torch.cuda.current_stream().cuda_stream)
-        _checked(self._driver.cuLaunchKernelEx(self._config, self._function, (values, types), 0))
+        checked(self._driver.cuLaunchKernelEx(self._config, self._function, (values, types), 0))

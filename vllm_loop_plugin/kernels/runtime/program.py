@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from vllm_loop_plugin.kernels.runtime import cubin_cache, nvrtc
+from vllm_loop_plugin.kernels.runtime import disk_cache, nvrtc
 from vllm_loop_plugin.kernels.runtime.card import Card, GpuFeature
 
 PACKAGE = Path(__file__).parents[2]  # sources and `#include`s are relative to it
@@ -40,13 +40,17 @@ class Program(NamedTuple):
     threads: int
     shared_bytes: int = 0
 
-    def compile(self) -> bytes:
-        """Returns the cubin. This needs no GPU."""
-        card, source = self.card, (PACKAGE / self.source).read_text()
+    def options(self) -> tuple[str, ...]:
+        card = self.card
         features = defines(**{f"has_{name}": card.has(name) for name in get_args(GpuFeature)})
         target = f"--gpu-architecture=sm_{card.capability}" + "a" * card.has("wgmma")
-        options = (target, "--std=c++17", *features, *self.defines)
-        return cubin_cache.cached(
+        return (target, "--std=c++17", *features, *self.defines)
+
+    def compile(self) -> bytes:
+        """Returns the cubin. This needs no GPU."""
+        source, options = (PACKAGE / self.source).read_text(), self.options()
+        return disk_cache.cached(
+            "cubins",
             self.name,
             (source, _headers(), options, nvrtc.version()),
             lambda: nvrtc.compile_cubin(source, self.source, [*options, f"-I{PACKAGE}"]),

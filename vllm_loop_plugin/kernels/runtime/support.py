@@ -24,18 +24,29 @@ def uses_gpu_kernels(vllm_config: Any) -> bool:
     return why_no_gpu_kernels(vllm_config) is None
 
 
-def why_no_cuda_kernels(vllm_config: Any) -> str | None:
-    """For kernels in CUDA C++. Only a worker may ask, since this tries NVRTC on its GPU."""
-    reason = why_no_gpu_kernels(vllm_config)
-    return reason or find_cuda_fault(torch.device("cuda", torch.cuda.current_device()))
+def why_no_cuda_kernels(vllm_config: Any, *, portable: bool = False) -> str | None:
+    """For kernels in CUDA C++. Only a worker may ask, since this tries NVRTC on its GPU.
+
+    A `portable` kernel compiles for any GPU from Ampere on, and must then pass `self_check.py`.
+    """
+    if reason := why_no_gpu_kernels(vllm_config):
+        return reason
+    device = current_device()
+    if not (portable or card_of(device).is_tuned):
+        return "its kernels need a Hopper GPU"
+    return find_cuda_fault(device)
+
+
+def current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 @functools.cache
 def find_cuda_fault(device: torch.device) -> str | None:
     from vllm_loop_plugin.kernels.runtime.program import Program, load
 
-    if not card_of(device).is_tuned:
-        return "its kernels need a Hopper GPU"
+    if not card_of(device).has("bf16"):
+        return "its kernels need an Ampere or later GPU"
     try:
         load([Program("kernels/runtime/empty.cu", "empty", card_of(device), (), threads=32)])
     except (ImportError, OSError, RuntimeError) as error:

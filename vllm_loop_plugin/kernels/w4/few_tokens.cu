@@ -4,11 +4,12 @@
 // tokens cost the same as one. A tile is 64 outputs x 16 inputs: 512 bytes, of which each lane
 // holds 16, already in fragment order (see fp4/humming_layout.py). A warp owns a column of tiles.
 // The inputs are split between the WARPS_K warps of a block and the SPLIT blocks of a cluster.
+// With ROW_MAJOR, a warp has the same weights in another order (see fp4/blackwell_layout.py).
 // schedule.py and few_tokens.py explain the other constants.
 //
 // Weight decoders: `multiply_tiles` adds the products of one warp's tiles of a pipeline stage to
 // its sums, from pointers to the lane's own codes and scales. `factor` gives a sum its true size.
-#include "kernels/w4/decoders/fp4.cuh"
+#include "kernels/w4/decoders/fp4_rows.cuh"
 #include "kernels/w4/decoders/integer.cuh"
 #include "kernels/w4/sums.cuh"
 #include "kernels/w4/svdquant/low_rank.cuh"
@@ -24,7 +25,7 @@ constexpr bool RAGGED = K_TILES % STEP_TILES != 0;
 // A stage: each warp's codes, scales and any reciprocals of the smoothing, then the tokens' inputs,
 // whose rows are padded against bank conflicts.
 constexpr int WARP_CODE_BYTES = DEPTH * 512;
-constexpr int WARP_SCALE_BYTES = DEPTH / TILES_PER_SCALE * 64;
+constexpr int WARP_SCALE_BYTES = ROW_MAJOR ? 512 : DEPTH / TILES_PER_SCALE * 64;
 constexpr int WARP_SMOOTHING_BYTES = SMOOTHS * DEPTH * 32;
 constexpr int WARP_BYTES = WARP_CODE_BYTES + WARP_SCALE_BYTES + WARP_SMOOTHING_BYTES;
 constexpr int INPUT_OFFSET = WARPS_N * WARPS_K * WARP_BYTES;
@@ -33,6 +34,7 @@ constexpr int STAGE_BYTES = INPUT_OFFSET + TOKENS * INPUT_ROW_BYTES;
 
 static_assert(DEPTH % 2 == 0 && WARP_SCALE_BYTES + WARP_SMOOTHING_BYTES <= 32 * 16,
               "a lane copies 16 bytes of scales or reciprocals");
+static_assert(!ROW_MAJOR || STEP_TILES % (4 * TILES_PER_SCALE) == 0, "a step has whole scale blocks");
 
 // A warp's inputs in one stage, by their addresses in shared memory.
 struct Inputs {
@@ -50,6 +52,11 @@ struct Inputs {
     load_matrices(own, reciprocals + 32 * tile);
 #pragma unroll
     for (int i = 0; i < TOKENS / 2; i++) x[i / 4][i % 4] = multiply(x[i / 4][i % 4], own[i % 4]);
+  }
+
+  // With ROW_MAJOR: a half of the lane's 16 inputs, of its token in one of the octets.
+  __device__ __forceinline__ uint4 load_eight(int octet, int half) const {
+    return *(const uint4*)__cvta_shared_to_generic(values + 8 * octet * INPUT_ROW_BYTES + 16 * half);
   }
 };
 
@@ -84,10 +91,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   // A warp past the last output repeats the last column of tiles, and stores nothing.
   const int column = min(first_column + 64 * warp_n % OUTPUTS + 64 * warp_n / OUTPUTS * WIDTH,
                          PADDED_N - 64);
-  codes += ((size_t)weight_tile * PADDED_N + column) * 8 + 16 * lane;
-  scales += (size_t)(weight_tile / TILES_PER_SCALE + lane / 4) * PADDED_N + column + lane % 4 * 16;
-  int scale_stride = STEP_TILES / TILES_PER_SCALE * PADDED_N;
-  int scale_tile = lane / 4 * TILES_PER_SCALE;
+  constexpr size_t COPY_STRIDE = ROW_MAJOR ? K * 8 : PADDED_N * 8;
+  constexpr size_t CODE_STRIDE = STEP_TILES * (ROW_MAJOR ? 8 : COPY_STRIDE);
+  int scale_stride = STEP_TILES / TILES_PER_SCALE * (ROW_MAJOR ? 128 : PADDED_N);
+  int scale_tile = ROW_MAJOR ? 0 : lane / 4 * TILES_PER_SCALE;
+  const int first_scale = weight_tile / TILES_PER_SCALE;
+  if (ROW_MAJOR) {
+    codes += (size_t)(column + lane / 2) * (K / 2) + 8 * weight_tile + lane % 2 * 16;
+    scales += (size_t)(column / 128 * (K / GROUP / 4) + first_scale / 4) * 512 + 16 * lane;
+  } else {
+    codes += ((size_t)weight_tile * PADDED_N + column) * 8 + 16 * lane;
+    scales += (size_t)(first_scale + lane / 4) * PADDED_N + column + lane % 4 * 16;
+  }
   // The loop is bound by its count of instructions, so the reciprocals get no copy of their own:
   // lanes that have no scales to fetch take them.
   if (const int byte = 16 * lane - WARP_SCALE_BYTES; SMOOTHS && byte >= 0) {
@@ -98,14 +113,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     const u32 to = stages + stage * STAGE_BYTES + warp * WARP_BYTES + 16 * lane;
 #pragma unroll
     for (int tile = 0; tile < DEPTH; tile++) {
-      copy_weights(to + 512 * tile, codes + (size_t)tile * PADDED_N * 8,
+      copy_weights(to + 512 * tile, codes + tile * COPY_STRIDE,
                    !RAGGED || weight_tile + tile < K_TILES);
     }
     if (16 * lane < WARP_SCALE_BYTES + WARP_SMOOTHING_BYTES) {
       copy_weights(to + WARP_CODE_BYTES, scales, !RAGGED || weight_tile + scale_tile < K_TILES);
     }
     weight_tile += STEP_TILES;
-    codes += (size_t)STEP_TILES * PADDED_N * 8;
+    codes += CODE_STRIDE;
     scales += scale_stride;
   };
 
@@ -172,8 +187,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   float sums[4][TOKENS / 8][4] = {};
   const char* own_weights = shared + warp * WARP_BYTES;
-  const u32 own_inputs =
-      stages + INPUT_OFFSET + lane % 8 * INPUT_ROW_BYTES + warp_k * DEPTH * 32 + lane / 8 * 16;
+  const int own_codes = (ROW_MAJOR ? 8 : 16) * lane;
+  const int own_group = first_scale % 4 + lane % 4 / TILES_PER_SCALE;
+  const int own_scales = ROW_MAJOR ? lane / 4 * 16 + column % 128 / 8 + own_group : lane / 4 * 8;
+  const u32 own_inputs = stages + INPUT_OFFSET + warp_k * DEPTH * 32 +
+                         (ROW_MAJOR ? lane / 4 * INPUT_ROW_BYTES + lane % 4 * 32
+                                    : lane % 8 * INPUT_ROW_BYTES + lane / 8 * 16);
   const u32 own_reciprocals =
       stages + warp * WARP_BYTES + WARP_CODE_BYTES + WARP_SCALE_BYTES + lane / 8 * 16;
 #pragma unroll 1
@@ -184,7 +203,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     asm volatile("cp.async.commit_group;");
     const char* weights = own_weights + stage * STAGE_BYTES;
     const Inputs inputs{own_inputs + stage * STAGE_BYTES, own_reciprocals + stage * STAGE_BYTES};
-    Decoder::multiply_tiles(sums, weights + 16 * lane, weights + WARP_CODE_BYTES + lane / 4 * 8,
+    Decoder::multiply_tiles(sums, weights + own_codes, weights + WARP_CODE_BYTES + own_scales,
                             inputs);
     if (step + STAGES - 1 < steps) finish_inputs(free);
     free = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;

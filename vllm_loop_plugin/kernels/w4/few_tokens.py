@@ -9,7 +9,6 @@ from vllm_loop_plugin.kernels.w4.schedule import Schedule
 
 # The constants of a plain FP4 layer. Other formats override some.
 _DEFAULTS: dict[str, int | str] = {
-    "decoder": "Fp4Decoder",
     "integer": False,
     "early_factors": False,  # apply the decoder's factors before the low-rank correction
     "one_factor": False,  # all outputs share their factor

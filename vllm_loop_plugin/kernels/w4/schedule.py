@@ -1,33 +1,10 @@
-"""The shape of a 4-bit layer, and how `few_tokens.cu` divides it between the SMs."""
+"""How `few_tokens.cu` divides a layer between the SMs."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-
 from vllm_loop_plugin.kernels.runtime.card import Card
-from vllm_loop_plugin.kernels.w4.fp4.humming_layout import PAD_K, PAD_N
-
-
-class Shape(NamedTuple):
-    n: int
-    k: int
-    group: int  # inputs per byte of scales
-    dtype: torch.dtype
-
-    @property
-    def padded_k(self) -> int:
-        return self.k + -self.k % PAD_K
-
-    @property
-    def can_be_gated(self) -> bool:
-        """A warp's 64 outputs must not lie in both halves of a `gate_up_proj`."""
-        return self.n % 128 == 0
-
-    def constants(self) -> dict[str, int]:
-        """What every 4-bit kernel is compiled with."""
-        padded = {"padded_n": self.n + -self.n % PAD_N, "padded_k": self.padded_k}
-        is_bf16 = self.dtype == torch.bfloat16
-        return {"n": self.n, "k": self.k, "group": self.group, "bf16": is_bf16} | padded
+from vllm_loop_plugin.kernels.w4.shape import Shape
 
 
 class Schedule(NamedTuple):
@@ -42,7 +19,8 @@ class Schedule(NamedTuple):
     pushes: bool = False
 
     def shared_bytes(self, shape: Shape) -> int:
-        warps, tile = self.warps_n * self.warps_k, 512 + 64 * 16 // shape.group
+        warps = self.warps_n * self.warps_k
+        tile = 512 + (128 if shape.row_major else 64 * 16 // shape.group)
         inputs = self.tokens * (self.warps_k * self.depth * 32 + 16)
         stages = self.stages * (warps * self.depth * tile + inputs)
         rows = self.warps_k * self.tokens
@@ -83,7 +61,9 @@ def choose_schedule(shape: Shape, tokens: int, card: Card, *, gated: bool = Fals
     # A gate needs pairs of warps.
     blocks = ((2, 4), (4, 2), (6, 2)) if gated else ((1, 8), (2, 4), (3, 4), (4, 2))
     candidates = [Schedule(tokens, *warps, split) for split in (1, 2, 4, 8) for warps in blocks]
-    many_waves = Schedule(tokens, warps_n=4, warps_k=2 if tokens < 32 else 1, split=1)
+    many_waves = Schedule(
+        tokens, warps_n=4, warps_k=2 if tokens < 32 or shape.row_major else 1, split=1
+    )
     best = min(filter(fits, candidates), key=lambda s: s.warps_n / s.split, default=many_waves)
     pairs = Schedule(tokens, warps_n=2, warps_k=4, split=2)
     if (best.warps_n, best.split) == (1, 1) and tokens >= 16 and fits(pairs):
@@ -92,3 +72,16 @@ def choose_schedule(shape: Shape, tokens: int, card: Card, *, gated: bool = Fals
     if best.warps_n > 1 and 2 * best.shared_bytes(shape) + 1024 > card.shared_bytes:
         return best._replace(stages=2)
     return best
+
+
+def choose_schedule_without_clusters(
+    shape: Shape, tokens: int, card: Card, shared_bytes: Callable[[Schedule], int], *, gated: bool
+) -> Schedule:
+    """The largest blocks that all run at once. A second wave of a few would idle the memory."""
+    blocks = ((2, 4), (2, 2)) if gated else ((1, 8), (2, 4), (1, 4), (2, 2))
+    candidates = (Schedule(tokens, *warps, 1, stages=n) for n in (3, 2) for warps in blocks)
+    # An SM has 1 KiB more than a block may have, and keeps that much for each block. Another is for
+    # the kernel's static variables.
+    resident = {s: (card.shared_bytes + 1024) // (shared_bytes(s) + 2048) for s in candidates}
+    at_once = (s for s, count in resident.items() if s.blocks(shape) <= count * card.sms)
+    return next(at_once, max(resident, key=lambda s: resident[s] * s.warps_n * s.warps_k))

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm_loop_plugin.base.tuned_paths import first_reason
 from vllm_loop_plugin.kernels.attention import decode, rotary, splits
 from vllm_loop_plugin.kernels.attention.reference import Batch, Rotary
+from vllm_loop_plugin.kernels.runtime.samples import seeded_normal
 from vllm_loop_plugin.loop.fused import step
 
 
@@ -57,7 +58,7 @@ class Mixer(NamedTuple):
             (heads.size not in decode.HEAD_SIZES, f"it needs a head size of {decode.HEAD_SIZES}"),
         ):
             return why_not
-        draw = step.seeded_normal(self.rope.cos_sin_cache.device, vllm_config)
+        draw = seeded_normal(self.rope.cos_sin_cache.device, vllm_config.model_config.dtype)
         trial = step.attention_trial(attn, most_tokens, draw)
         widths = (heads.heads, heads.kv_heads, heads.kv_heads)
         qkv = (draw(most_tokens, count * heads.size) for count in widths)

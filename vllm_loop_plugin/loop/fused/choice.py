@@ -1,13 +1,18 @@
 """Decides which of a loaded model's linear layers run on the few-token kernels."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
-from vllm_loop_plugin.kernels.runtime.support import why_no_cuda_kernels
+from vllm_loop_plugin.kernels.fusion import silu_and_multiply
+from vllm_loop_plugin.kernels.runtime import self_check
+from vllm_loop_plugin.kernels.runtime.card import platform_card
+from vllm_loop_plugin.kernels.runtime.samples import sample_inputs
+from vllm_loop_plugin.kernels.runtime.support import current_device, why_no_cuda_kernels
 from vllm_loop_plugin.quantization import unquantized
 from vllm_loop_plugin.quantization.few_tokens import few_tokens_of
 
@@ -17,8 +22,8 @@ LORA = "LoRA adds to each layer's output"
 _CHANGES = (ImportError, AttributeError, TypeError, ValueError, AssertionError, RuntimeError)
 
 
-def why_no_decode_kernels(vllm_config: VllmConfig) -> str | None:
-    return why_no_cuda_kernels(vllm_config) or first_reason(
+def why_no_decode_kernels(vllm_config: VllmConfig, *, portable: bool = False) -> str | None:
+    return why_no_cuda_kernels(vllm_config, portable=portable) or first_reason(
         (vllm_config.model_config.dtype.itemsize != 2, "its kernels need a 16-bit --dtype"),
         (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set"),
     )
@@ -52,5 +57,25 @@ def prepare_gate(gate_up: Any, vllm_config: VllmConfig) -> str | None:
         (gate_up.bias is not None, "gate_up_proj has a bias"),
     ):
         return why_not
-    is_ready = gate_up.quant_method.prepare_gate(gate_up)
-    return None if is_ready else "it needs gate_up_proj as one product of a multiple of 128 outputs"
+    if not gate_up.quant_method.prepare_gate(gate_up):
+        return "it needs gate_up_proj as one product of a multiple of 128 outputs"
+    return None if platform_card().is_tuned else _check_gate(gate_up, vllm_config)
+
+
+def _check_gate(gate_up: Any, vllm_config: VllmConfig) -> str | None:
+    """Against the same layer without the epilogue, which has been checked."""
+    method, device = gate_up.quant_method, current_device()
+    width, dtype = gate_up.input_size_per_partition, vllm_config.model_config.dtype
+    sizes = sorted({min(tokens, method.few_tokens) for tokens in (8, 16, 32)})
+
+    def cases() -> Iterator[self_check.Case]:
+        for tokens in sizes:
+            x = sample_inputs(tokens, width, dtype, device)
+            fused = functools.partial(method.apply_gated, gate_up)
+            yield self_check.stateless_case(
+                x, fused, None, lambda x: silu_and_multiply(method.apply(gate_up, x).float())
+            )
+
+    tensors = [(name, tensor.shape, tensor.dtype) for name, tensor in gate_up.named_parameters()]
+    key = repr((type(method).__name__, tensors, dtype, sizes))
+    return self_check.verdict("gated_linear", key, cases, device).why_not

@@ -16,7 +16,6 @@ from vllm_loop_plugin.kernels.residual.reference import Addition
 from vllm_loop_plugin.kernels.runtime.support import why_no_gpu_kernels
 from vllm_loop_plugin.loop.fused import choice
 from vllm_loop_plugin.loop.fused.attention import Mixer
-from vllm_loop_plugin.quantization.few_tokens import few_tokens_of
 
 NORMS, ROPE = "fused norms", "fused RoPE"
 _FEW_TOKENS = 32  # up to here, a norm lets the linear layer after it start early
@@ -73,7 +72,7 @@ class Ops:
     def mlp(self, gate_up: Any, down: Any, x: Tensor) -> Tensor:
         if not self.uses_triton or torch.compiler.is_compiling():
             return project(down, silu_and_multiply(project(gate_up, x)))
-        if gate_up in self.gated and 0 < len(x) <= few_tokens_of(gate_up):
+        if gate_up in self.gated and 0 < len(x) <= gate_up.quant_method.gated_tokens:
             return project(down, gate_up.quant_method.apply_gated(gate_up, x))
         return project(down, dense.gate(project(gate_up, x).contiguous()))
 
@@ -93,7 +92,8 @@ def choose_ops(mixers: list[Mixer], gate_ups: Iterable[Any], vllm_config: VllmCo
         return mixers[0].prepare_decode(most_tokens, vllm_config)
 
     def is_gated(layer: Any) -> bool:
-        why_not = no_cuda or choice.guarded(choice.prepare_gate, layer, vllm_config)
+        why_not = choice.why_no_decode_kernels(vllm_config, portable=True)
+        why_not = why_not or choice.guarded(choice.prepare_gate, layer, vllm_config)
         return paths.choose(choice.GATE, why_not)
 
     uses_triton, fuses_rope = paths.choose(NORMS, no_triton), paths.choose(ROPE, no_rope)

@@ -12,12 +12,11 @@ from vllm.forward_context import ForwardContext, get_forward_context, set_forwar
 from vllm_loop_plugin.base.contracts import agrees
 from vllm_loop_plugin.base.tuned_paths import first_reason
 from vllm_loop_plugin.kernels.attention.splits import Heads
+from vllm_loop_plugin.kernels.runtime.samples import Draw
 
 IN_PIECES = "decoding runs in piecewise CUDA graphs"
 _TOLERANCE = 0.1  # FP8 inputs stay below it; another layout or formula misses by far more
 _TRIAL_PAGE_SIZE = 16
-
-Draw = Callable[..., Tensor]  # a random tensor of the given shape
 
 
 def has_whole_decode_graphs(vllm_config: VllmConfig) -> bool:
@@ -96,12 +95,6 @@ class Trial(NamedTuple):
         # Weights that overflow on these inputs prove nothing either way.
         is_right = all(agrees(got, e, _TOLERANCE) for got, e in pairs if e.isfinite().all())
         return None if is_right else "it does not give the result of vLLM's layer"
-
-
-def seeded_normal(device: torch.device, vllm_config: VllmConfig) -> Draw:
-    generator = torch.Generator(device).manual_seed(0)  # the engine's seed stays as it is
-    dtype = vllm_config.model_config.dtype
-    return lambda *shape: torch.randn(shape, generator=generator, dtype=dtype, device=device)
 
 
 def attention_trial(attn: Any, tokens: int, draw: Draw) -> Trial:

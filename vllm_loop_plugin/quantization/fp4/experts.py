@@ -1,5 +1,6 @@
 """vLLM's method for a layer of FP4 experts."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,12 +11,16 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from vllm_loop_plugin.base import patches
-from vllm_loop_plugin.kernels.w4.experts import few_tokens, humming, marlin, reference
+from vllm_loop_plugin.kernels.runtime import self_check
+from vllm_loop_plugin.kernels.runtime.card import card_of
+from vllm_loop_plugin.kernels.runtime.program import load
+from vllm_loop_plugin.kernels.w4.experts import cases, few_tokens, fp8, humming, marlin, reference
 from vllm_loop_plugin.kernels.w4.experts.reference import Activation, Experts, Projection, Routing
 from vllm_loop_plugin.kernels.w4.fp4 import humming_layout
 from vllm_loop_plugin.kernels.w4.fp4.linear import find_fault
 from vllm_loop_plugin.kernels.w4.fp4.reference import NVFP4_GROUP
 from vllm_loop_plugin.quantization.backends import Backend, choose_expert_backend, current_context
+from vllm_loop_plugin.quantization.fp4.activations import FP8_PRODUCTS, wants_fp8
 from vllm_loop_plugin.quantization.fp4.expert_loading import ExpertLoader
 from vllm_loop_plugin.quantization.fp4.formats import Fp4Format, unsupported
 from vllm_loop_plugin.quantization.linear import set_parameters
@@ -23,7 +28,6 @@ from vllm_loop_plugin.quantization.startup import (
     join_engine,
     prove_backend,
     report_backend,
-    sample_inputs,
 )
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -59,11 +63,13 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
             raise unsupported("routing by token id with data, context or sequence parallelism")
         self.fp4, self._activation = fp4, activation_of(layer)
         # A `Projection`'s tensors on the layer. vLLM offloads them by the checkpoint's names.
-        self._names = (fp4.codes, "weight_scale", "factors", "bias", "common_factors")
+        self._names = (fp4.codes, "weight_scale", *Projection._fields[2:])
         self._is_dummy = config.load_config.load_format == "dummy"
         self._context = current_context(fp4.name, layer.params_dtype)
         self.backend = choose_expert_backend(self._context, config.kernel_config.moe_backend)
         self._why_not = self._context.why_not_fp4_kernels(config.kernel_config.moe_backend)
+        self.uses_fp8 = wants_fp8(self._context, self.backend, checkpoint_asks=fp4.fp8_inputs)
+        self._few_tokens = 0
         self._paths = join_engine(self, config)
         self._paths.wait_for(layer)
 
@@ -87,28 +93,50 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
     @override
     def process_weights_after_loading(self, layer: Any) -> None:
         plain = self._describe(*self._loader.finish(layer, self._is_dummy))
-        trials = [] if self.backend is Backend.REFERENCE else self._trials(layer, plain)
+        trials = {} if self.backend is Backend.REFERENCE else self._trials(layer, plain)
         experts = self._pack(plain, layer)
+        if self.backend is Backend.PLUGIN:
+            self._choose_own_kernels(layer, experts, trials)
         for stack, projection in (("w13", experts.gate_up), ("w2", experts.down)):
             tensors = zip(self._names, projection, strict=True)
             set_parameters(layer, **{f"{stack}_{name}": tensor for name, tensor in tensors})
         # This also compiles every kernel, whatever sizes vLLM's warm-up has.
-        for x, routing, expected in trials:
+        for x, routing, expected in trials.values():
             prove_backend(self.backend, layer.layer_name, self._mix(layer, x, routing), expected)
         report_backend(self._paths, f"{self.fp4.name} expert", self.backend, self._why_not)
+        if self.uses_fp8:
+            self._paths.choose(FP8_PRODUCTS)
         self._paths.ready(layer)
 
-    def _trials(self, layer: Any, plain: Experts) -> list[tuple[Tensor, Routing, Tensor]]:
-        """Test inputs of one token and of many, each with the reference's result."""
-        device, local_ids = plain.down.codes.device, layer.expert_map
-        ids = torch.arange(layer.top_k, device=device)
-        if local_ids is not None:  # this rank's experts first
-            ids = (local_ids < 0).int().argsort(stable=True)[ids]
-        x = sample_inputs(64, plain.hidden, self._dtype, device)
-        ids = ids.int().repeat(len(x), 1)
-        weights = torch.full_like(ids, 1 / layer.top_k, dtype=torch.float32)
-        expected = reference.mix(x, plain, Routing(ids, weights, local_ids))
-        return [(x[:n], Routing(ids[:n], weights[:n], local_ids), expected[:n]) for n in (1, 64)]
+    def _trials(self, layer: Any, plain: Experts) -> dict[int, cases.Trial]:
+        """Test inputs of few tokens and of many, each with the reference's result."""
+        trial = functools.partial(
+            cases.trial, plain, self._dtype, top_k=layer.top_k, local_ids=layer.expert_map
+        )
+        is_timed = self.backend is Backend.PLUGIN and not self._context.card.is_tuned
+        few = cases.FEW_TOKENS if is_timed else (1,)
+        return {tokens: trial(tokens, spread=True) for tokens in few} | {64: trial(64)}
+
+    def _choose_own_kernels(
+        self, layer: Any, experts: Experts, trials: dict[int, cases.Trial]
+    ) -> None:
+        card, device = self._context.card, experts.down.codes.device
+        if card.is_tuned:
+            why_not = find_fault(experts.group, self._dtype, device)
+            self._few_tokens = 0 if why_not else few_tokens.MOST_TOKENS
+        else:
+            few = (trials[tokens] for tokens in cases.FEW_TOKENS)
+            key = (experts[3:], layer.top_k, self._dtype)
+            against_humming = functools.partial(cases.against_humming, few, experts, layer.locks)
+            verdict = self_check.verdict("fp4_experts", key, against_humming, device)
+            why_not, self._few_tokens = verdict.why_not, verdict.most_tokens
+        if why_not:
+            self.backend, self._why_not = Backend.HUMMING, why_not
+        if self.uses_fp8:
+            why_no_fp8 = why_not if card.has("wgmma") else "experts have them only on Hopper"
+            self.uses_fp8 = self._paths.choose(FP8_PRODUCTS, why_no_fp8)
+        if self.uses_fp8:
+            load(fp8.programs_for(experts, self._dtype, card_of(device)))
 
     def _pack(self, experts: Experts, layer: Any) -> Experts:
         device, group = experts.down.codes.device, experts.group
@@ -126,12 +154,10 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
             return experts
         patches.compile_humming_kernels_once()
         try:
-            experts = humming.pack(experts, self._dtype)
+            experts = humming.pack(experts, self._dtype, for_fp8=self.uses_fp8)
         except humming_layout.ScalesOutOfRangeError as error:
             raise ValueError(f"In {layer.layer_name}, {error}. Use --dtype bfloat16.") from None
         layer.register_buffer("locks", humming_layout.new_locks(device), persistent=False)
-        if self.backend is Backend.PLUGIN and (fault := find_fault(group, self._dtype, device)):
-            self.backend, self._why_not = Backend.HUMMING, fault
         return experts
 
     @override
@@ -158,10 +184,13 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
             for stack in ("w13", "w2")
         )
         problem = (x, self._describe(gate_up, down), routing)
+        rounds = self.uses_fp8 and problem[1].are_busy(routing)
         if self.backend is Backend.REFERENCE:
-            return reference.mix(*problem)
+            return reference.mix(*problem, rounds=rounds)
+        if rounds:
+            return fp8.mix(*problem)
         if self.backend is Backend.MARLIN:
             return marlin.mix(*problem)
-        if self.backend is Backend.PLUGIN and len(x) <= few_tokens.MOST_TOKENS:
+        if len(x) <= self._few_tokens:
             return few_tokens.mix(*problem)
         return humming.mix(*problem, layer.locks, batch_invariant=self._context.batch_invariant)

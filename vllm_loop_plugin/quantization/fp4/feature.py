@@ -11,6 +11,7 @@ from vllm_loop_plugin.base.feature import Feature
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.quantization import LOOP_FP4
 from vllm_loop_plugin.quantization.fp4 import GPT_OSS, UPSTREAM_GPT_OSS
+from vllm_loop_plugin.quantization.fp4.activations import refuse_the_setting_without_fp4_layers
 from vllm_loop_plugin.quantization.fp4.detection import fp4_dialect, stored_quantization
 
 
@@ -22,6 +23,7 @@ class LoopFp4(Feature):
     @override
     def register(self) -> None:
         importlib.import_module(f"{__package__}.config")
+        refuse_the_setting_without_fp4_layers()
         hook = registry.config_hooks().get(UPSTREAM_GPT_OSS)
         registry.register_model(GPT_OSS, f"{__package__}.gpt_oss:{GPT_OSS}", hook)
 
@@ -45,3 +47,9 @@ class LoopFp4(Feature):
         config.quantization_config, model_config.quantization = dialect.config, LOOP_FP4
         if (config.architectures or ())[:1] == [UPSTREAM_GPT_OSS]:
             config.architectures = [GPT_OSS, *config.architectures]
+
+    @override
+    def kernel_checks(self, device: Any) -> list[Any]:
+        from vllm_loop_plugin.quantization.fp4.doctor import checks
+
+        return checks(device)

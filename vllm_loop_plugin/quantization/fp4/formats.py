@@ -42,6 +42,7 @@ class Fp4Format:
     input_scale: str | None = None
     divides: bool = False  # whether its global scales are reciprocals
     fp4_inputs: bool = False  # whether it was made for W4A4
+    fp8_inputs: bool = False  # or for W4A8
 
     def check_codes(self, name: str, tensor: Tensor, rows: int, inputs: int) -> Tensor:
         check_tensor(name, tensor, (torch.uint8, torch.int8), [(rows, inputs // 2)])

@@ -1,5 +1,9 @@
-"""Ordinary AWQ layers on the kernels for Nunchaku's AWQ, which decode faster on Hopper."""
+"""Ordinary AWQ layers on the kernels for Nunchaku's AWQ, which decode faster than vLLM's."""
 
+import copy
+import functools
+import statistics
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +16,10 @@ from vllm_loop_plugin.base import compat, patches
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.contracts import find_lost_override
 from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
+from vllm_loop_plugin.kernels.runtime import self_check
+from vllm_loop_plugin.kernels.runtime.card import platform_card
 from vllm_loop_plugin.kernels.w4.svdquant import layout
+from vllm_loop_plugin.kernels.w4.svdquant.cases import cases
 from vllm_loop_plugin.kernels.w4.svdquant.linear import (
     compile_gate,
     compile_kernels,
@@ -41,6 +48,27 @@ def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Weight:
     return Weight(_unpack(qweight), scales, offsets=-zeros * scales)
 
 
+def against_vllm(layer: Any, upstream: Any) -> Iterator[self_check.Case]:
+    """For a layer that is loaded but not yet processed. vLLM's method gets a copy of it."""
+    weight = read_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)
+    theirs, method = copy.copy(layer), copy.copy(upstream)
+    theirs._parameters = {name: _duplicate(p) for name, p in layer._parameters.items()}
+    theirs._buffers = dict(layer._buffers)
+    if hasattr(method, "kernel"):
+        method.kernel = copy.copy(method.kernel)
+    method.process_weights_after_loading(theirs)
+    return cases(weight, weight.scales.dtype, functools.partial(method.apply, theirs))
+
+
+def _duplicate(parameter: Any) -> Any:
+    """vLLM's parameters are of classes of its own, whose attributes its methods read."""
+    if parameter is None:
+        return None
+    duplicate = Tensor._make_subclass(type(parameter), parameter.data.clone())
+    vars(duplicate).update(vars(parameter))
+    return duplicate
+
+
 class AwqLinearMethod(FewTokenMethod, LinearMethodBase):
     """One for each layer. vLLM's method creates and loads the layer, and is the fallback."""
 
@@ -57,11 +85,9 @@ class AwqLinearMethod(FewTokenMethod, LinearMethodBase):
         weight = read_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)
         dtype = weight.scales.dtype
         self._spec = layout.spec_of(weight, dtype, one_block_per_sm=self.one_block_per_sm)
-        try:
-            compile_kernels(self._spec, weight.codes.device, batch_invariant=False)
-        except (ImportError, RuntimeError) as error:  # NVRTC may be missing
-            tuned_paths(self._vllm_config).choose(_PATH, f"they do not work here ({error})")
-            add_to_compile_key(self._vllm_config, "upstream AWQ")
+        if why_not := self._find_fault(layer, weight):
+            tuned_paths(self._vllm_config).choose(_PATH, why_not)
+            add_to_compile_key(self._vllm_config, f"upstream AWQ for {self._spec}")
             self._upstream.process_weights_after_loading(layer)
             return
         packed = layout.pack(weight, dtype)
@@ -70,6 +96,22 @@ class AwqLinearMethod(FewTokenMethod, LinearMethodBase):
         del layer.qzeros
         self.few_tokens = layout.MOST_TOKENS
         tuned_paths(self._vllm_config).choose(_PATH)
+
+    def _find_fault(self, layer: Any, weight: Weight) -> str | None:
+        device = weight.codes.device
+        try:
+            compile_kernels(self._spec, device, batch_invariant=False)
+        except (ImportError, RuntimeError) as error:  # NVRTC may be missing
+            return f"they do not work here ({error})"
+        if platform_card().is_tuned:
+            return None
+        own = functools.partial(against_vllm, layer, self._upstream)
+        verdict = self_check.verdict("awq_linear", self._spec, own, device)
+        if verdict.fault:
+            return verdict.fault
+        # The two keep the weights in different layouts, so one of them takes all sizes.
+        speedup = statistics.geometric_mean(each.speedup for each in verdict.measurements)
+        return None if speedup >= 1 else f"they have {speedup:.2f}x of vLLM's speed on this GPU"
 
     @override
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """Registers `nunchaku`, which vLLM selects by the checkpoint's `quant_method`."""
 
 import importlib
+from typing import Any
 
 from typing_extensions import override
 
@@ -18,3 +19,9 @@ class Nunchaku(Feature):
     @override
     def is_asked_for(self, model_config: ModelConfig) -> bool:
         return NUNCHAKU in (model_config.quantization, quant_method(model_config.hf_config))
+
+    @override
+    def kernel_checks(self, device: Any) -> list[Any]:
+        from vllm_loop_plugin.quantization.svdquant.doctor import checks
+
+        return checks(device)

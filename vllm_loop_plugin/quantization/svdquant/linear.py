@@ -1,5 +1,6 @@
 """vLLM's method for an SVDQuant or AWQ linear layer."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,9 @@ from typing_extensions import override
 
 from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.settings import Settings
-from vllm_loop_plugin.kernels.w4.svdquant import layout, reference
+from vllm_loop_plugin.kernels.runtime import self_check
+from vllm_loop_plugin.kernels.runtime.card import platform_card
+from vllm_loop_plugin.kernels.w4.svdquant import cases, layout, reference
 from vllm_loop_plugin.kernels.w4.svdquant.linear import (
     compile_gate,
     compile_kernels,
@@ -75,7 +78,9 @@ class NunchakuLinearMethod(FourBitLinearMethod):
             self._keep_shift(layer, weights)
             weights = [replace(each, is_unsigned=False) for each in weights]
         self._specs = [self._spec_of(weight) for weight in weights]
-        self._compile(weights[0].codes.device)
+        if self.runs_kernels:
+            self._why_not = next(filter(None, map(self._find_fault, weights)), None)
+            self.runs_kernels = self._why_not is None
         self.few_tokens = layout.MOST_TOKENS if self.runs_kernels and not self._is_invariant else 0
         for part, weight in enumerate(weights):
             self._keep(layer, part, weight)
@@ -103,12 +108,17 @@ class NunchakuLinearMethod(FourBitLinearMethod):
         options = {"rounds": self._rounds, "one_block_per_sm": self.one_block_per_sm}
         return layout.spec_of(weight, self._dtype, **options)
 
-    def _compile(self, device: torch.device) -> None:
+    def _find_fault(self, weight: reference.Weight) -> str | None:
+        """Compiles the kernels. vLLM has none for these formats, so their speed decides nothing."""
+        spec, device = self._spec_of(weight), weight.codes.device
         try:
-            for spec in self._specs if self.runs_kernels else ():
-                compile_kernels(spec, device, batch_invariant=self._is_invariant)
+            compile_kernels(spec, device, batch_invariant=self._is_invariant)
         except (ImportError, RuntimeError) as error:  # NVRTC may be missing, or older than the GPU
-            self.runs_kernels, self._why_not = False, f"they do not work here ({error})"
+            return f"they do not work here ({error})"
+        if platform_card().is_tuned:
+            return None
+        own = functools.partial(cases.cases, weight, self._dtype, rounds=self._rounds)
+        return self_check.verdict("nunchaku_linear", spec, own, device).fault
 
     def _keep(self, layer: Any, part: int, weight: reference.Weight) -> None:
         if self.runs_kernels:

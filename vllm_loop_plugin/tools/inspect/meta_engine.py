@@ -2,14 +2,12 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-from vllm import distributed
-from vllm.config import LoadConfig, VllmConfig, set_current_vllm_config
+from vllm.config import LoadConfig, VllmConfig
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
@@ -25,6 +23,7 @@ from vllm_loop_plugin.checkpoint import dry_run
 from vllm_loop_plugin.checkpoint.arrivals import is_plugin_class
 from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.headers import Headers
+from vllm_loop_plugin.tools.single_rank import single_rank
 
 _SUPPORT_CHECKS = ("is_supported", "can_implement")
 
@@ -71,12 +70,7 @@ def meta_model(config: VllmConfig) -> Iterator[Any]:
     """Yields the model inside a worker's context, as its only rank."""
     config.load_config, config.device_config.device = LoadConfig(), torch.device("meta")
     with contextlib.ExitStack() as stack:
-        store = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}/store"
-        stack.enter_context(set_current_vllm_config(config))
-        stack.callback(distributed.destroy_distributed_environment)
-        stack.callback(distributed.destroy_model_parallel)
-        distributed.init_distributed_environment(1, 0, store, 0, "gloo")
-        distributed.initialize_model_parallel(1, 1)
+        stack.enter_context(single_rank(config))
         stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
         stack.enter_context(torch.no_grad())
         stack.enter_context(dry_run.DryRun())

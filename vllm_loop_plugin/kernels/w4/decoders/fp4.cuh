@@ -1,22 +1,34 @@
 // Decodes FP4 weights in Humming's layout (see fp4/humming_layout.py) to 16-bit floats.
-// The launcher defines GROUP, the inputs per block scale: 16 for NVFP4, or 32 for MXFP4.
+// The launcher defines GROUP, the inputs per block scale: 16 for NVFP4, or 32 for MXFP4. With
+// NATIVE_ORDER, a word has its nibbles in the order that Humming uses on Blackwell.
 #pragma once
 #include "kernels/include/numbers.cuh"
 
-// `a` times the low or the high half of `b`.
-__device__ __forceinline__ u32 multiply_by_half(u32 a, u32 b, int high) {
+// The low or the high half of a word, in both halves.
+__device__ __forceinline__ u32 half_twice(u32 word, int high) {
   u32 both;
   if (high) {
-    asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {hi, hi};}" : "=r"(both) : "r"(b));
+    asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {hi, hi};}" : "=r"(both) : "r"(word));
   } else {
-    asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {lo, lo};}" : "=r"(both) : "r"(b));
+    asm("{.reg .b16 lo, hi; mov.b32 {lo, hi}, %1; mov.b32 %0, {lo, lo};}" : "=r"(both) : "r"(word));
   }
-  return multiply(a, both);
+  return both;
+}
+
+__device__ __forceinline__ u32 multiply_by_half(u32 a, u32 b, int high) {
+  return multiply(a, half_twice(b, high));
+}
+
+// Moves nibble 2 * p + b of a word in the native order to nibble p + 4 * b.
+__device__ __forceinline__ u32 interleaved(u32 word) {
+  const u32 swapped = (word ^ word >> 4) & 0x00F000F0;  // the middle nibbles of each half
+  return __byte_perm(word ^ swapped ^ swapped << 4, 0, 0x3120);
 }
 
 // Nibbles `pair` and `pair + 4` of a word. Their bits, moved to the sign and to the bottom of
 // the exponent, are the values times 2^-126 in BF16 and 2^-14 in FP16.
 __device__ __forceinline__ u32 decode_codes(u32 word, int pair) {
+  if (NATIVE_ORDER) word = interleaved(word);
 #if BF16
   // One multiplication makes both shifts.
   const u32 nibbles = (pair < 2 ? word : word >> 8) & (pair % 2 ? 0x00F000F0 : 0x000F000F);
@@ -50,14 +62,17 @@ __device__ __forceinline__ u32 decode_scales(u32 word, int half) {
 #endif
 }
 
-// A lane's part of a tile's 16 outputs from 16 * rows on, as the first operand of `mma`.
-__device__ __forceinline__ void decode_fragment(u32 (&w)[4], uint4 codes, uint2 scales, int rows) {
-  const u32 words[4] = {codes.x, codes.y, codes.z, codes.w};
-  const u32 scale = decode_scales(rows < 2 ? scales.x : scales.y, rows % 2);
+// A lane's part of 16 outputs x 16 inputs, as the first operand of `mma`.
+__device__ __forceinline__ void decode_word(u32 (&w)[4], u32 word, u32 two_scales) {
 #pragma unroll
   for (int i = 0; i < 4; i++) {  // `mma` takes the halves of the outputs first, then of the inputs
-    w[i] = multiply_by_half(decode_codes(words[rows], i % 2 * 2 + i / 2), scale, i % 2);
+    w[i] = multiply_by_half(decode_codes(word, i % 2 * 2 + i / 2), two_scales, i % 2);
   }
+}
+
+// The same for a tile's 16 outputs from 16 * rows on.
+__device__ __forceinline__ void decode_fragment(u32 (&w)[4], uint4 codes, uint2 scales, int rows) {
+  decode_word(w, word_of(codes, rows), decode_scales(rows < 2 ? scales.x : scales.y, rows % 2));
 }
 
 // See "Weight decoders" in few_tokens.cu.

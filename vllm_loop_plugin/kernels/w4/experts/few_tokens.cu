@@ -4,7 +4,8 @@
 // so it goes straight to registers, DEPTH tiles ahead of the GEMM.
 //
 //   IS_DOWN 0   gate and up, with the activation. A block has one of the token's experts.
-//   IS_DOWN 1   down, with the weighted sum. The SPLIT blocks of a cluster share the experts.
+//   IS_DOWN 1   down, with the weighted sum. SPLIT blocks share the experts: a cluster, or
+//               where there is none, blocks of which the last to finish adds up.
 #include "kernels/include/memory.cuh"
 #include "kernels/w4/decoders/fp4.cuh"
 
@@ -12,6 +13,11 @@ constexpr int THREADS = 32 * WARPS;
 constexpr int TILES = K / 16, WARP_TILES = (TILES + WARPS - 1) / WARPS;
 constexpr int DEPTH = WARP_TILES < 8 ? WARP_TILES : 8;
 constexpr int BLOCKS_N = (N + 63) / 64;
+
+#if IS_DOWN && !HAS_CLUSTERS
+__device__ float totals[MOST_TOKENS * BLOCKS_N * SPLIT][64];
+__device__ u32 tickets[MOST_TOKENS * BLOCKS_N];  // each launch leaves them at zero
+#endif
 
 struct Tile {
   uint4 codes;
@@ -81,7 +87,7 @@ struct Column {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-#if SPLIT > 1
+#if SPLIT > 1 && HAS_CLUSTERS
     __cluster_dims__(SPLIT, 1, 1)
 #endif
     fp4_experts(u16* y,                      // [tokens, TOP_K, N / 2], or for down [tokens, N]
@@ -131,6 +137,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   await_inputs();
 
+#if !HAS_CLUSTERS
+  __shared__ bool is_last;
+  if (threadIdx.x < 64) __stcg(&totals[blockIdx.x][threadIdx.x], total);
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) is_last = atomicInc(tickets + blockIdx.x / SPLIT, SPLIT - 1) == SPLIT - 1;
+  __syncthreads();
+  if (!is_last || threadIdx.x >= 64 || n >= N) return;
+  __threadfence();
+  total = 0.0f;
+#pragma unroll
+  for (int block = 0; block < SPLIT; block++) {
+    total += __ldcg(&totals[blockIdx.x - part + block][threadIdx.x]);
+  }
+  y[row * N + n] = narrow(total, 0.0f);
+#else
   __shared__ float totals[64];
   if (threadIdx.x < 64) totals[threadIdx.x] = total;
   sync_cluster();
@@ -149,5 +171,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   // A block's shared memory must outlive the first one's reads of it.
   sync_cluster();
+#endif
 #endif
 }

@@ -12,18 +12,20 @@ from vllm_loop_plugin.kernels.w4.experts.reference import Experts, Projection, R
 from vllm_loop_plugin.kernels.w4.experts.slabs import pack_in_slabs
 from vllm_loop_plugin.kernels.w4.fp4 import humming_layout
 from vllm_loop_plugin.kernels.w4.fp4.reference import Fp4Weight
+from vllm_loop_plugin.kernels.w4.fp8.reference import row_exponents
 
 
-def pack(experts: Experts, dtype: torch.dtype) -> Experts:
+def pack(experts: Experts, dtype: torch.dtype, *, for_fp8: bool = False) -> Experts:
     """Packs in place, and leaves the tensors of `experts` empty."""
     (gate_up,), (down,) = (
-        pack_in_slabs(lambda slab: [_pack(slab, dtype)], projection) for projection in experts[:2]
+        pack_in_slabs(lambda slab: [_pack(slab, dtype, for_fp8)], projection)
+        for projection in experts[:2]
     )
     return experts._replace(gate_up=gate_up, down=down)
 
 
-def _pack(projection: Projection, dtype: torch.dtype) -> Projection:
-    codes, scales, factors, bias, _ = projection
+def _pack(projection: Projection, dtype: torch.dtype, for_fp8: bool) -> Projection:
+    codes, scales, factors, bias = projection[:4]
     exact = [
         humming_layout.with_plain_scales(Fp4Weight(*expert), dtype)
         for expert in zip(codes, scales, factors, strict=True)
@@ -34,7 +36,8 @@ def _pack(projection: Projection, dtype: torch.dtype) -> Projection:
     )
     common = Projection(codes, scales, factors, bias).smallest_factors()
     codes, scales = humming_layout.repack(codes, scales, common, dtype)
-    return Projection(codes, scales, factors / common[:, None], bias, common)
+    exponents = torch.stack(list(map(row_exponents, exact))) if for_fp8 else None
+    return Projection(codes, scales, factors / common[:, None], bias, common, exponents)
 
 
 @functools.cache
@@ -53,7 +56,7 @@ def mix(
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
 
     count, local_ids = len(experts.down.factors), routing.local_ids
-    total = count if local_ids is None else len(local_ids)
+    total = experts.total(routing)
     rows = -(-routing.ids.numel() * count // total)  # on this rank, if the routing is even
 
     @functools.cache

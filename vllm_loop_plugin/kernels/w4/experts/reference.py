@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_loop_plugin.kernels.w4.fp4 import reference as fp4
+from vllm_loop_plugin.kernels.w4.fp8 import reference as fp8
 
 
 class Activation(NamedTuple):
@@ -31,6 +32,7 @@ class Projection(NamedTuple):
     bias: Tensor | None  # [E, N]
     # [E], once packed: a factor that the kernel applies by itself. `factors` are then the rest.
     common_factors: Tensor | None = None
+    exponents: Tensor | None = None  # [E, N], once packed for FP8: see `fp8.row_exponents`
 
     def smallest_factors(self) -> Tensor:
         """Each expert's common factor. With a larger one, some outputs could overflow FP16."""
@@ -45,6 +47,14 @@ class Experts(NamedTuple):
     width: int
     group: int
 
+    def total(self, routing: "Routing") -> int:
+        """The number of experts on all ranks."""
+        return len(self.down.factors if routing.local_ids is None else routing.local_ids)
+
+    def are_busy(self, routing: "Routing") -> bool:
+        """Whether the average expert has enough tokens for products in FP8."""
+        return routing.ids.numel() > fp8.MOST_UNROUNDED_TOKENS * self.total(routing)
+
 
 class Routing(NamedTuple):
     ids: Tensor  # [tokens, top k]; an expert of another rank, or a negative id, adds nothing
@@ -52,24 +62,26 @@ class Routing(NamedTuple):
     local_ids: Tensor | None  # [all experts]: each one's index on this rank, or -1
 
 
-def _linear(x: Tensor, projection: Projection, expert: int) -> Tensor:
+def _linear(x: Tensor, projection: Projection, expert: int, rounds: bool) -> Tensor:
     codes, scales, factors = (tensor[expert] for tensor in projection[:3])
     weight = fp4.Fp4Weight(codes, scales, factors.repeat(len(codes) // len(factors)))
-    return fp4.linear(
-        x.float(), weight, None if projection.bias is None else projection.bias[expert]
-    )
+    bias = None if projection.bias is None else projection.bias[expert]
+    return (fp8 if rounds else fp4).linear(x.float(), weight, bias)
 
 
-def mix(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
-    """[tokens, hidden] -> [tokens, hidden]. Only the activation and the sum are rounded."""
+def mix(x: Tensor, experts: Experts, routing: Routing, *, rounds: bool = False) -> Tensor:
+    """[tokens, hidden] -> [tokens, hidden]. Only the activation and the sum are rounded.
+
+    If it `rounds`, both products are in FP8.
+    """
     ids = routing.ids.long()
     if routing.local_ids is not None:
         ids = torch.where(ids < 0, -1, routing.local_ids[ids])
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids[ids >= 0].unique().tolist():
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
-        both = _linear(x[tokens], experts.gate_up, expert)
+        both = _linear(x[tokens], experts.gate_up, expert, rounds)
         inner = experts.activation(both[:, 0::2], both[:, 1::2]).to(x.dtype)
-        outputs = _linear(inner, experts.down, expert)
+        outputs = _linear(inner, experts.down, expert, rounds)
         total.index_add_(0, tokens, routing.weights[tokens, slots, None] * outputs)
     return total.to(x.dtype)

@@ -3,18 +3,19 @@
 import functools
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from vllm_loop_plugin.kernels.fusion import NO_FUSION, Fusion, is_gated
 from vllm_loop_plugin.kernels.runtime.card import Card, card_of
-from vllm_loop_plugin.kernels.runtime.program import Defines, Program, load
+from vllm_loop_plugin.kernels.runtime.program import Defines, Program
 from vllm_loop_plugin.kernels.w4.few_tokens import program
 from vllm_loop_plugin.kernels.w4.schedule import (
-    Shape,
+    Schedule,
     choose_schedule,
+    choose_schedule_without_clusters,
     shared_bytes_for_one_block_per_sm,
 )
+from vllm_loop_plugin.kernels.w4.shape import Shape
 
 VARIANTS = (8, 16, 32)  # the most tokens that each takes
 
@@ -30,18 +31,21 @@ def variant(
     one_factor: bool = False,
 ) -> tuple[Program, int]:
     """The program and its number of blocks."""
-    schedule = choose_schedule(shape, tokens, card, gated=is_gated(fusion))
-    blocks, constants = schedule.blocks(shape), shape.constants() | {"one_factor": one_factor}
-    reserved = one_block_per_sm * shared_bytes_for_one_block_per_sm(card, blocks, schedule.split)
-    gemm = program(constants, schedule, fusion, card, lambda s: s.shared_bytes(shape), reserved)
-    return gemm, blocks
+    shared, gated = functools.partial(Schedule.shared_bytes, shape=shape), is_gated(fusion)
+    if card.has("clusters"):
+        schedule = choose_schedule(shape, tokens, card, gated=gated)
+    else:
+        schedule = choose_schedule_without_clusters(shape, tokens, card, shared, gated=gated)
+    blocks, is_alone = schedule.blocks(shape), one_block_per_sm and card.has("clusters")
+    reserved = is_alone * shared_bytes_for_one_block_per_sm(card, blocks, schedule.split)
+    decoder = "Fp4RowsDecoder" if shape.row_major else "Fp4Decoder"
+    constants: dict[str, int | str] = {**shape.constants(), "decoder": decoder}
+    constants["one_factor"] = one_factor
+    return program(constants, schedule, fusion, card, shared, reserved), blocks
 
 
-def compile_kernels(
-    shape: Shape, fusion: Fusion, device: torch.device, *, one_block_per_sm: bool
-) -> None:
-    layer = (fusion.defines(), card_of(device))
-    load(variant(shape, size, *layer, one_block_per_sm=one_block_per_sm)[0] for size in VARIANTS)
+def programs(shape: Shape, fusion: Defines, card: Card, *, one_block_per_sm: bool) -> set[Program]:
+    return {variant(shape, n, fusion, card, one_block_per_sm=one_block_per_sm)[0] for n in VARIANTS}
 
 
 def multiply(

@@ -1,11 +1,13 @@
 """The one module that knows how Humming stores an FP4 weight. All GPU kernels read that copy.
 
-On Hopper, with N padded to 256 and K to 128:
+With N padded to 256 and K to 128:
 
     codes   int32 [K / 16, N / 64, lane 32, word 4]. Nibble p + 4 * b of a word is the code of
             output 16 * word + 8 * (p // 2) + lane // 4 and input 8 * (p % 2) + 2 * (lane % 4) + b
             of its 64 x 16 tile.
     scales  uint8 [K / group, N / 64, 64]. Byte 8 * i + j is the scale of output 8 * j + i.
+
+From Blackwell on, Humming may keep that code in nibble 2 * p + b instead: the native order.
 """
 
 import functools
@@ -18,8 +20,8 @@ from torch import Tensor
 
 from vllm_loop_plugin.kernels.runtime.card import card_of
 from vllm_loop_plugin.kernels.w4.fp4.reference import NVFP4_GROUP, SCALE_TYPES, Fp4Weight
+from vllm_loop_plugin.kernels.w4.shape import PAD_K, PAD_N, Shape
 
-PAD_N, PAD_K = 256, 128
 # The E8M0 bytes that the kernels' 16-bit arithmetic holds exactly.
 _E8M0_WINDOW = {torch.bfloat16: (3, 127), torch.float16: (113, 142)}
 
@@ -62,6 +64,13 @@ def layer_config(
     return prepare_layer_config(
         n, k, schema, num_experts=experts, torch_dtype=dtype, device=device, **padding
     )
+
+
+@functools.cache
+def packed_shape(n: int, k: int, group: int, dtype: torch.dtype, device: torch.device) -> Shape:
+    may_be_native = card_of(device).has("fp4")
+    is_native = may_be_native and layer_config(256, 256, group, dtype, device).use_native_dequant
+    return Shape(n, k, group, dtype, native_order=is_native)
 
 
 def pack(weight: Fp4Weight, dtype: torch.dtype, shards: int = 1) -> Packed:
@@ -113,21 +122,17 @@ def smallest_factor(factors: Iterable[float]) -> float:
     return min(filter(None, factors), default=1.0)
 
 
-def _blocks(weight: Fp4Weight) -> Tensor:
-    return weight.codes.reshape(*weight.scales.shape, -1)
-
-
 def _with_positive_scales(weight: Fp4Weight) -> Fp4Weight:
-    """The same values, with signs in the codes, and zero codes wherever the scale is zero."""
+    """The same values, with signs in the codes. A block of zeros has zero codes and scale."""
     signs, scales = weight.scales >> 7, weight.scales & 0x7F
-    codes = (_blocks(weight) ^ (signs * 0x88)[:, :, None]).mul_((scales != 0)[:, :, None])
-    return Fp4Weight(codes.flatten(1), scales, weight.factors)
+    codes = (weight.blocks() ^ (signs * 0x88)[:, :, None]).mul_((scales != 0)[:, :, None])
+    return Fp4Weight(codes.flatten(1), scales * weight.used_blocks(), weight.factors)
 
 
 def _with_scales_in_window(weight: Fp4Weight, dtype: torch.dtype) -> Fp4Weight:
     """The same values, with a power of two moved from the scales to the factors."""
     lowest, highest = _E8M0_WINDOW[dtype]
-    used = weight.scales[(_blocks(weight) & 0x77).amax(2) > 0]
+    used = weight.scales[weight.used_blocks()]
     smallest, largest = map(int, used.aminmax()) if len(used) else (highest, highest)
     if largest - smallest > highest - lowest:
         raise ScalesOutOfRangeError(

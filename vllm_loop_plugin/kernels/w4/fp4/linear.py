@@ -1,36 +1,65 @@
 """The GEMM with a packed FP4 weight: one `torch.library` op that picks a kernel by token count."""
 
 import functools
-import json
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_loop_plugin.base.contracts import agrees
-from vllm_loop_plugin.kernels.fusion import NO_FUSION
-from vllm_loop_plugin.kernels.runtime.card import card_of
+from vllm_loop_plugin.kernels.dense.linear import gate
+from vllm_loop_plugin.kernels.fusion import GATED, NO_FUSION
+from vllm_loop_plugin.kernels.runtime.card import Card, card_of
 from vllm_loop_plugin.kernels.runtime.ops import aligned, custom_op
-from vllm_loop_plugin.kernels.runtime.program import load
-from vllm_loop_plugin.kernels.w4.fp4 import few_tokens, many_tokens, reference
-from vllm_loop_plugin.kernels.w4.fp4.humming_layout import (
-    Packed,
-    layer_config,
-    pack,
-    smallest_factor,
-)
-from vllm_loop_plugin.kernels.w4.schedule import Shape
+from vllm_loop_plugin.kernels.runtime.program import Program
+from vllm_loop_plugin.kernels.runtime.samples import sample_inputs
+from vllm_loop_plugin.kernels.w4.fp4 import few_tokens, humming, many_tokens, mid_tokens, reference
+from vllm_loop_plugin.kernels.w4.fp4.humming_layout import Packed, pack, packed_shape
+from vllm_loop_plugin.kernels.w4.fp4.tiling import SIZES, Product, choose_tiling
+from vllm_loop_plugin.kernels.w4.fp8 import inputs as fp8_inputs
+from vllm_loop_plugin.kernels.w4.fp8 import many_tokens as fp8_many_tokens
+from vllm_loop_plugin.kernels.w4.fp8.reference import MOST_UNROUNDED_TOKENS
+from vllm_loop_plugin.kernels.w4.shape import Shape
 
-_HUMMING_MODES = {
-    invariant: json.dumps({"gemm_type": "dense", "use_batch_invariant": invariant})
-    for invariant in (False, True)
-}
+ALL_TOKENS = 2**31 - 1
+FEWEST_FOR_SCRATCH = 512  # below this, rounding a whole weight to FP8 costs more than it saves
+
+
+class Kernel(Enum):
+    FEW_TOKENS = auto()
+    MID_TOKENS = auto()
+    MID_TOKENS_FP8 = auto()
+    MANY_TOKENS = auto()
+    MANY_TOKENS_FP8 = auto()
+    HUMMING = auto()
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_kernel(product: Product, card: Card, tokens: int, own_tokens: int) -> Kernel:
+    """`product.fp8` allows FP8, which only many tokens then use."""
+    shape = product.shape
+    has_mid_tokens = card.has("wgmma") and shape.n % 8 == 0
+    if product.fp8 and tokens > MOST_UNROUNDED_TOKENS:
+        # A library's GEMM is faster for the largest steps, but not if SiLU must follow it.
+        if has_mid_tokens and (tokens <= 2048 or product.gated):
+            return Kernel.MID_TOKENS_FP8
+        if card.has("wgmma") or tokens >= FEWEST_FOR_SCRATCH:
+            return Kernel.MANY_TOKENS_FP8
+    if tokens > own_tokens:
+        return Kernel.HUMMING
+    if tokens <= few_tokens.VARIANTS[-1]:
+        is_large = has_mid_tokens and own_tokens == ALL_TOKENS and shape.n * shape.k >= 4096**2
+        return Kernel.MID_TOKENS if is_large and tokens > 16 else Kernel.FEW_TOKENS
+    if many_tokens.prefers_cublas(shape, tokens):
+        return Kernel.MANY_TOKENS
+    return Kernel.MID_TOKENS if has_mid_tokens else Kernel.HUMMING
 
 
 def _output(
-    x: Tensor, codes: Tensor, scales: Tensor, factors: Tensor, *_: Any, **__: Any
+    x: Tensor, codes: Tensor, scales: Tensor, factors: Tensor, *_: Any, **options: Any
 ) -> Tensor:
-    return x.new_empty(*x.shape[:-1], factors.shape[0])
+    return x.new_empty(*x.shape[:-1], len(factors) // (1 + options.get("gated", False)))
 
 
 @custom_op(fake=_output)
@@ -43,83 +72,90 @@ def fp4_linear(
     common_factor: Tensor,
     locks: Tensor,
     bias: Tensor | None,
+    exponents: Tensor | None = None,
     *,
-    use_own_kernels: bool = True,
+    own_tokens: int = ALL_TOKENS,
+    gated: bool = False,
     batch_invariant: bool = False,
     one_block_per_sm: bool = False,
 ) -> Tensor:
     """[..., K] -> [..., N]. The tensors between `x` and `bias` are a `Packed`.
 
-    `bias` must be a stored weight: it may be read before the previous kernel has ended.
+    Args:
+        bias: must be a stored weight, since it may be read before the previous kernel has ended.
+        exponents: from `fp8.reference.row_exponents`. With them, many tokens are multiplied in FP8.
+        own_tokens: the most that the plugin's 16-bit kernels take. Humming takes more.
+        gated: applies SiLU and multiply, which halves N. See `Shape.can_be_gated`.
     """
     weight = Packed(codes, scales, factors, factor_runs, common_factor, locks)
     rows = aligned(x.reshape(-1, x.shape[-1]))
     if len(rows) == 0:
-        return _output(x, *weight)
-    shape = Shape(len(factors), rows.shape[1], weight.group, x.dtype)
-    if use_own_kernels and len(rows) <= few_tokens.VARIANTS[-1]:
-        y = few_tokens.multiply(rows, weight, shape, bias, one_block_per_sm=one_block_per_sm)
-        bias = None
-    elif use_own_kernels and many_tokens.prefers_cublas(shape, len(rows)):
-        y = many_tokens.multiply(rows, weight, shape)
+        return _output(x, *weight, gated=gated)
+    shape = packed_shape(len(factors), rows.shape[1], weight.group, x.dtype, x.device)
+    product = Product(shape, gated, fp8=exponents is not None)
+    kernel = choose_kernel(product, card_of(x.device), len(rows), own_tokens)
+    if kernel is Kernel.FEW_TOKENS:
+        fusion = GATED if gated else NO_FUSION
+        y = few_tokens.multiply(
+            rows, weight, shape, bias, fusion, one_block_per_sm=one_block_per_sm
+        )
+    elif kernel is Kernel.MID_TOKENS:
+        y = mid_tokens.multiply(rows, weight, Product(shape, gated), bias)
+    elif kernel is Kernel.MID_TOKENS_FP8:
+        rounded, token_scales = fp8_inputs.round_inputs(rows)
+        y = mid_tokens.multiply(rounded, weight, product, bias, (token_scales, exponents))
     else:
-        y = _multiply_with_humming(rows, weight, shape, batch_invariant=batch_invariant)
-    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], -1)
+        if kernel is Kernel.MANY_TOKENS:
+            y = many_tokens.multiply(rows, weight, shape)
+        elif kernel is Kernel.MANY_TOKENS_FP8 and exponents is not None:
+            y = fp8_many_tokens.multiply(fp8_inputs.round_inputs(rows), weight, exponents, shape)
+        else:
+            y = humming.multiply(rows, weight, shape, batch_invariant=batch_invariant)
+        y = y if bias is None else y.add_(bias)
+        y = gate(y) if gated else y
+    return y.view(*x.shape[:-1], -1)
 
 
-def _multiply_with_humming(
-    x: Tensor, weight: Packed, shape: Shape, *, batch_invariant: bool
-) -> Tensor:
-    from humming.ops import humming_gemm
-
-    # Humming writes 8 outputs at a time; the padded weight has rows for them.
-    config = layer_config(*shape._replace(n=shape.n + -shape.n % 8), x.device)
-    y = humming_gemm(
-        layer_config=config.to_str(),
-        compute_config=_HUMMING_MODES[batch_invariant],
-        inputs=x,
-        weight=weight.codes,
-        weight_scale=weight.scales,
-        weight_scale_2=weight.common_factor,
-        locks=weight.locks,
-    )[:, : shape.n].contiguous()
-    runs = weight.factor_runs.tolist()
-    common = smallest_factor(factor for *_, factor in runs)
-    for first, end, factor in runs:
-        if first < end and factor != common:
-            y[:, int(first) : int(end)] *= factor / common
-    return y
+def kernels_for(product: Product, card: Card, own_tokens: int) -> dict[int, Kernel]:
+    """The kernel at both ends of each range of tokens that shares a tiling."""
+    sizes = (*few_tokens.VARIANTS, *SIZES, *(size + 1 for size in SIZES))
+    return {size: choose_kernel(product, card, size, own_tokens) for size in sizes}
 
 
-def prepare_humming(weight: Packed, shape: Shape, *, batch_invariant: bool) -> None:
-    """Humming compiles for all sizes at its first call, which vLLM's warm-up may never make."""
-    x = weight.codes.new_zeros(64, shape.k, dtype=shape.dtype)
-    _multiply_with_humming(x, weight, shape, batch_invariant=batch_invariant)
-
-
-def prepare_own_kernels(
-    shape: Shape, device: torch.device, *, one_block_per_sm: bool
-) -> str | None:
-    """Compiles the plugin's kernels for a layer, or says why they cannot be used."""
-    if fault := find_fault(shape.group, shape.dtype, device):
-        return fault
-    few_tokens.compile_kernels(shape, NO_FUSION, device, one_block_per_sm=one_block_per_sm)
-    load([many_tokens.decoder(shape, card_of(device))])
-    return None
+def programs_for(
+    shape: Shape,
+    card: Card,
+    own_tokens: int,
+    *,
+    fp8: bool = False,
+    gated: bool = False,
+    one_block_per_sm: bool = False,
+) -> set[Program]:
+    """All that `fp4_linear` may launch with these options."""
+    programs = {fp8_inputs.program(shape.k, shape.dtype, card)} if fp8 else set()
+    if own_tokens:
+        fusion = (GATED if gated else NO_FUSION).defines()
+        programs |= few_tokens.programs(shape, fusion, card, one_block_per_sm=one_block_per_sm)
+    for size, kernel in kernels_for(Product(shape, gated, fp8), card, own_tokens).items():
+        if kernel in (Kernel.MID_TOKENS, Kernel.MID_TOKENS_FP8):
+            product = Product(shape, gated, fp8=kernel is Kernel.MID_TOKENS_FP8)
+            programs.add(mid_tokens.program(product, choose_tiling(product, size, card), card))
+        elif kernel is Kernel.MANY_TOKENS:
+            programs.add(many_tokens.decoder(shape, card))
+        elif kernel is Kernel.MANY_TOKENS_FP8:
+            programs.add(fp8_many_tokens.decoder(shape, card))
+    return programs
 
 
 @functools.cache
 def find_fault(group: int, dtype: torch.dtype, device: torch.device) -> str | None:
     """Runs a small GEMM: Humming may have changed its layout, and NVRTC may be missing."""
-    shape, generator = Shape(320, 256, group, dtype), torch.Generator(device).manual_seed(0)
-    draw = functools.partial(torch.randint, generator=generator, device=device, dtype=torch.uint8)
-    scales = draw(116, 127, (shape.n, shape.k // group))
-    codes, factors = draw(256, (shape.n, shape.k // 2)), scales[:, 0].float() / 2**16
-    weight = reference.Fp4Weight(codes, scales, factors)
-    x = torch.randn(5, shape.k, generator=generator, device=device, dtype=dtype)
+    weight = reference.sample_weight(320, 256, group, device)
+    x = sample_inputs(5, 256, dtype, device)
     try:
+        shape = packed_shape(320, 256, group, dtype, device)
         got = few_tokens.multiply(x, pack(weight, dtype), shape, None)
     except (ImportError, RuntimeError) as error:
-        return str(error)
+        return f"they do not work here ({error})"
     is_right = agrees(got, reference.linear(x.float(), weight), 0.01)
     return None if is_right else "this version of Humming has another layout"

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm_loop_plugin.kernels.runtime.card import Card, card_of
 from vllm_loop_plugin.kernels.runtime.program import Program, defines
 from vllm_loop_plugin.kernels.w4.fp4.humming_layout import Packed
-from vllm_loop_plugin.kernels.w4.schedule import Shape
+from vllm_loop_plugin.kernels.w4.shape import Shape
 
 SCRATCH_BYTES = 256 << 20  # a larger weight is decoded in parts
 _WARPS = 2  # a padded row has an even number of 64-input squares

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vllm_loop_plugin.kernels.runtime.samples import seeded_bytes
+
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 NVFP4_GROUP, MXFP4_GROUP = 16, 32
 SCALE_TYPES = {NVFP4_GROUP: torch.float8_e4m3fn, MXFP4_GROUP: torch.float8_e8m0fnu}
@@ -27,6 +29,27 @@ class Fp4Weight:
     def group(self) -> int:
         return self.shape[1] // self.scales.shape[1]
 
+    def some_rows(self) -> tuple["Fp4Weight", int]:
+        """About 64 evenly spaced rows, and so some of each shard, and the step between them."""
+        step = max(len(self.codes) // 64, 1) | 1  # odd, to meet every place in a tile
+        tensors = (self.codes, self.scales, self.factors)
+        return Fp4Weight(*(tensor[::step].contiguous() for tensor in tensors)), step
+
+    def blocks(self) -> Tensor:
+        """The codes as [N, K / group, group / 2]."""
+        return self.codes.reshape(*self.scales.shape, -1)
+
+    def used_blocks(self) -> Tensor:
+        """Which blocks have a code other than zero. The others' scales may be anything."""
+        return (self.blocks() & 0x77).amax(2) > 0
+
+
+def sample_weight(n: int, k: int, group: int, device: torch.device) -> Fp4Weight:
+    scales = seeded_bytes(device, 116, 127)(n, k // group)
+    factor = 2.0**-13 if group == NVFP4_GROUP else 2.0**-3
+    factors = torch.full((n,), factor, dtype=torch.float32, device=device)
+    return Fp4Weight(seeded_bytes(device)(n, k // 2), scales, factors)
+
 
 def decode(codes: Tensor, scales: Tensor) -> Tensor:
     """Codes times block scales as FP32 [N, K], which is exact."""
@@ -36,9 +59,13 @@ def decode(codes: Tensor, scales: Tensor) -> Tensor:
     return (blocks * scales.view(SCALE_TYPES[blocks.shape[2]]).float()[:, :, None]).flatten(1)
 
 
+def row_slabs(weight: Fp4Weight) -> list[Fp4Weight]:
+    tensors = (t.split(_ROWS_AT_ONCE) for t in (weight.codes, weight.scales, weight.factors))
+    return [Fp4Weight(*slab) for slab in zip(*tensors, strict=True)]
+
+
 def linear(x: Tensor, weight: Fp4Weight, bias: Tensor | None = None) -> Tensor:
     """[..., K] -> [..., N]. The factor and the bias act on the FP32 sum, which is rounded once."""
-    slabs = zip(weight.codes.split(_ROWS_AT_ONCE), weight.scales.split(_ROWS_AT_ONCE), strict=True)
-    sums = torch.cat([x.float() @ decode(codes, scales).T for codes, scales in slabs], dim=-1)
-    y = sums * weight.factors
+    sums = [x.float() @ decode(slab.codes, slab.scales).T for slab in row_slabs(weight)]
+    y = torch.cat(sums, dim=-1) * weight.factors
     return (y if bias is None else y + bias).to(x.dtype)

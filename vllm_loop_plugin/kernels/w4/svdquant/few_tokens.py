@@ -11,6 +11,7 @@ from vllm_loop_plugin.kernels.w4.few_tokens import program
 from vllm_loop_plugin.kernels.w4.schedule import (
     Schedule,
     choose_schedule,
+    choose_schedule_without_clusters,
     shared_bytes_for_one_block_per_sm,
 )
 from vllm_loop_plugin.kernels.w4.svdquant import prepare
@@ -41,29 +42,30 @@ def _schedule_with_clusters(layer: LayerSpec, card: Card, tokens: int, gated: bo
         return Schedule(tokens, warps_n=2, warps_k=4, split=1)
     if is_one_wave and tokens == 8 and best.warps_n == 1 and layer.k >= 1024:
         return best._replace(split=2)
+    if tokens == 32 and best.warps_n == 6 and layer.codes is not Codes.FP4:
+        return Schedule(tokens, warps_n=2, warps_k=2, split=1, stages=2)  # 12 warps would spill
     return best
-
-
-def _schedule_without_clusters(layer: LayerSpec, card: Card, tokens: int, gated: bool) -> Schedule:
-    shapes = [(1, 8), (1, 4)] if layer.n <= 128 * card.sms and not gated else [(2, 4)]
-    candidates = (Schedule(tokens, *warps, 1, stages=n) for warps in shapes for n in (3, 2))
-    room = card.shared_bytes - 1024  # the rest is for the kernel's static variables
-    return next(each for each in candidates if _shared_bytes(layer, each) <= room)
 
 
 @functools.cache
 def plan(layer: LayerSpec, card: Card, size: int, fusion: Defines = _PLAIN) -> KernelPlan:
-    choose = _schedule_with_clusters if card.has("clusters") else _schedule_without_clusters
-    schedule = choose(layer, card, min(size, MOST_TOKENS), is_gated(fusion))
+    tokens, gated = min(size, MOST_TOKENS), is_gated(fusion)
+    shared = functools.partial(_shared_bytes, layer)
+    if card.has("clusters"):
+        schedule = _schedule_with_clusters(layer, card, tokens, gated)
+    else:
+        schedule = choose_schedule_without_clusters(layer.shape, tokens, card, shared, gated=gated)
     blocks, reserved, producers = schedule.blocks(layer.shape), 0, 0
     if layer.rank and not layer.rounds:  # producers come in whole clusters
         has_room = blocks + MOST_PRODUCERS <= card.sms
         producers = max(MOST_PRODUCERS if has_room else MOST_PRODUCERS // 2, schedule.split)
     blocks += producers
-    if card.has("pdl") and (layer.one_block_per_sm or layer.rounds):  # `prepare` occupies SMs too
+    is_alone = layer.one_block_per_sm or layer.rounds  # `prepare` occupies SMs too
+    if card.has("clusters") and is_alone:
         reserved = shared_bytes_for_one_block_per_sm(card, blocks, schedule.split)
     before = prepare.plan(layer, card, MOST_TOKENS) if layer.rounds else None
     slices = before.blocks if before else max(producers, 1)
+    warps = schedule.warps_n * schedule.warps_k
     constants: dict[str, int | str] = {
         **layer.constants(),
         "decoder": "Fp4Decoder" if layer.codes is Codes.FP4 else "IntegerDecoder",
@@ -72,9 +74,8 @@ def plan(layer: LayerSpec, card: Card, size: int, fusion: Defines = _PLAIN) -> K
         "row": layer.k + layer.rounds * slices * layer.rank,
         "slices": slices,
         "producers": producers,
-        "resident": 2 if schedule.tokens * schedule.warps_n * schedule.warps_k <= 128 else 1,
+        "resident": 2 if tokens * warps <= 128 and not (gated and warps > 8) else 1,  # or it spills
     }
-    shared = functools.partial(_shared_bytes, layer)
     gemm = program(constants, schedule, fusion, card, shared, reserved)
     return KernelPlan(layer, gemm, schedule.tokens, blocks, before)
 

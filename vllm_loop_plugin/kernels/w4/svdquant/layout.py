@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from vllm_loop_plugin.kernels.w4.fp4.humming_layout import with_plain_scales
 from vllm_loop_plugin.kernels.w4.fp4.reference import Fp4Weight
-from vllm_loop_plugin.kernels.w4.schedule import Shape
+from vllm_loop_plugin.kernels.w4.shape import Shape
 from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight, from_nibbles, to_nibbles
 
 MOST_PRODUCERS, MOST_TOKENS = 8, 32  # that the mailbox has room for

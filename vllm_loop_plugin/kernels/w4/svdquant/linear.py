@@ -40,7 +40,7 @@ def programs_for(layer: LayerSpec, card: Card, *, batch_invariant: bool = False)
 
 def compile_kernels(layer: LayerSpec, device: torch.device, *, batch_invariant: bool) -> None:
     """Compiles all of a layer's kernels at startup. Raises RuntimeError if they cannot run here."""
-    card = card_of(device).portable_unless_tuned()
+    card = card_of(device)
     load(programs_for(layer, card, batch_invariant=batch_invariant))
     if layer.codes is not Codes.FP4 and not keeps_subnormals(layer.dtype, device):
         raise RuntimeError("this GPU's tensor cores do not keep subnormal numbers")
@@ -51,7 +51,7 @@ def keeps_subnormals(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the few-token kernel reads every integer code back; see `decoders/integer.cuh`."""
     codes = (torch.arange(64, device=device) % 16 - 8).to(torch.int8).expand(64, -1)
     weight = Weight(codes, torch.ones(64, 1, dtype=dtype, device=device))
-    card = card_of(device).portable_unless_tuned()
+    card = card_of(device)
     plan = few_tokens.plan(layout.spec_of(weight, dtype), card, SIZES[0])
     identity, packed = torch.eye(64, dtype=dtype, device=device), layout.pack(weight, dtype)
     return few_tokens.multiply(identity, packed, None, plan).T.equal(codes.to(dtype))
@@ -94,7 +94,7 @@ def svdquant_linear(
         rows = pad(rows, (0, layer.k - rows.shape[1]))
     size = next((most for most in SIZES if most >= len(rows)), SIZES[-1])
     size = _INVARIANT_SIZE if batch_invariant else size
-    card = card_of(x.device).portable_unless_tuned()
+    card = card_of(x.device)
     kernel = choose_kernel(layer, card, size, batch_invariant=batch_invariant)
     y = kernel.multiply(aligned(rows), weight, bias, kernel.plan(layer, card, size))
     return y.view(*x.shape[:-1], n)
@@ -102,7 +102,7 @@ def svdquant_linear(
 
 def _gated_plan(layer: LayerSpec, device: torch.device, tokens: int) -> KernelPlan:
     size = next(most for most in SIZES if most >= tokens)
-    return few_tokens.plan(layer, card_of(device).portable_unless_tuned(), size, GATED.defines())
+    return few_tokens.plan(layer, card_of(device), size, GATED.defines())
 
 
 def compile_gate(layer: LayerSpec, inputs: int, device: torch.device) -> bool:

@@ -1,6 +1,7 @@
 """compressed-tensors' `quantization_config`, read and matched by that library."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -22,8 +23,11 @@ from vllm_loop_plugin.quantization.fp4.formats import (
 _FORMATS = {("tensor_group", 16): COMPRESSED_NVFP4, ("group", 32): COMPRESSED_MXFP4}
 
 
-def _is_fp4(arguments: Any) -> bool:
-    return arguments is not None and (arguments.num_bits, arguments.type) == (4, "float")
+def _is_float(bits: int, arguments: Any) -> bool:
+    return arguments is not None and (arguments.num_bits, arguments.type) == (bits, "float")
+
+
+_is_fp4, _is_fp8 = functools.partial(_is_float, 4), functools.partial(_is_float, 8)
 
 
 class _Config(BaseModel):
@@ -88,7 +92,8 @@ class CompressedTensors:
         if scheme is None or not _is_fp4(scheme.weights):
             return scheme
         fp4 = _FORMATS[scheme.weights.strategy, scheme.weights.group_size]
-        return replace(fp4, fp4_inputs=_is_fp4(scheme.input_activations))
+        inputs = scheme.input_activations
+        return replace(fp4, fp4_inputs=_is_fp4(inputs), fp8_inputs=_is_fp8(inputs))
 
     def upstream_config(self, prefix: str, scheme: Any) -> Any:
         """vLLM's own config for one layer, with nothing left for its rules on names to decide."""

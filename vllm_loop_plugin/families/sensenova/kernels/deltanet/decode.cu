@@ -3,16 +3,27 @@
 //
 // SHARES blocks have one value head of one request, and keep its state in registers. They load the
 // state and their weights while in_proj_qkvz is still running, since only this kernel writes them.
+//
+// The blocks of one key head read the same past inputs of the convolution, and one of them then
+// overwrites those. With several SHARES they form a cluster and meet at its barrier. Otherwise each
+// draws a ticket once it has read, and the last one writes.
+#include "families/sensenova/kernels/deltanet/ring.cuh"
 #include "kernels/include/inbox.cuh"
-#include "kernels/include/memory.cuh"
 
-constexpr int D = 128, WIDTH = 4, THREADS = 4 * D / SHARES, WARPS = THREADS / 32;
-constexpr int GROUP = VALUE_HEADS / KEY_HEADS;  // the blocks of one key head form a cluster
+constexpr int WIDTH = 4, THREADS = 8 * D / ROWS / SHARES, WARPS = THREADS / 32;
 constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * D, QKVZ = CHANNELS + VALUE_HEADS * D;
 constexpr int CHUNKS = ceiling(HIDDEN / 8, THREADS);  // of eight inputs, per thread
-// Eight lanes share two rows of the state. Each has four columns out of every 32.
-constexpr int ROWS = 2, PIECES = 4;
+// Eight lanes share ROWS rows of the state. Each has four columns out of every 32.
+constexpr int PIECES = 4;
+constexpr int OWN = 4 * D / THREADS;  // a thread's channels of q, k, v and z, before the recurrence
+// Where registers are short, the convolution's operands wait until in_proj_ba's weights are done.
+constexpr bool IS_SHORT_OF_REGISTERS = SHARES == 1 && (TOKENS > 1 || RING);
+// In a crowded grid most blocks start after in_proj_qkvz has ended, and can load all at once.
+constexpr bool FETCHES_EARLY = CROWDED && !IS_SHORT_OF_REGISTERS;
 enum Part { QUERY, KEY, VALUE, GATE };
+
+// Each launch leaves them at zero. They are no tensor, since vLLM's sleep may discard those.
+__device__ u32 tickets[MOST_REQUESTS * KEY_HEADS];
 
 __device__ __forceinline__ float silu(float x) { return __fdividef(x, 1.0f + __expf(-x)); }
 
@@ -45,18 +56,23 @@ __device__ __forceinline__ float sum_two(float first, float second) {
   return sum_lanes<LANES / 2>((is_upper ? second : first) + other);
 }
 
-extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(THREADS, 2)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+#if SHARES > 1
+    __cluster_dims__(GROUP * SHARES)
+#endif
     deltanet_decode(const u16* x, const u16* qkvz, u16* output, const uint4* ba, const uint2* conv,
                     const float* a_log, const float* dt_bias, const u16* norm, float eps,
                     u16* conv_states, int conv_slot_stride, int position_stride, int channel_stride,
                     float* states, int slot_stride, const int* slots, int request_stride,
                     const int* starts, const int* accepted, int x_is_ready,
-                    const char* next_weights, int next_bytes) {
+                    const char* next_weights, int next_bytes, const RingTensors rings) {
+  extern __shared__ __align__(16) float updates[];   // the ring's
   __shared__ alignas(16) float parts[TOKENS][4][D];  // q, k and v after the convolution; the gate
   __shared__ alignas(16) float squares[TOKENS][2][4], ba_sums[TOKENS][2][WARPS];
   __shared__ alignas(16) float results[TOKENS][D];
   __shared__ u16 history[WIDTH - 2 + TOKENS][4][D];  // the convolution's inputs for the next step
   __shared__ Inbox inbox;                            // for the results of all shares
+  __shared__ bool has_last_ticket;
 
   const int share = blockIdx.x % SHARES, head = blockIdx.x / SHARES % VALUE_HEADS;
   const int request = blockIdx.x / SHARES / VALUE_HEADS;
@@ -65,7 +81,7 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
   const int given = starts ? starts[request + 1] - first : 1;
   const int count = TOKENS == 1 ? 1 : given;  // as a constant, it keeps the state from spilling
   const int kept = accepted ? min(max(accepted[request], 1), TOKENS) - 1 : 0;
-  const int own_slot = lane < TOKENS ? slots[request * request_stride + lane] : 0;
+  const int own_slot = lane < (RING ? 1 : TOKENS) ? slots[request * request_stride + lane] : 0;
   const int conv_slot = __shfl_sync(~0u, own_slot, 0);
   if (given <= 0 || conv_slot <= 0) return await_inputs();
   if (SHARES > 1) inbox.open(count * D * 4);
@@ -76,13 +92,12 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
     return reinterpret_cast<float4*>(own + column + 32 * piece);
   };
   float4 state[ROWS][PIECES];
-  const int source = __shfl_sync(~0u, own_slot, kept);
+  const int source = __shfl_sync(~0u, own_slot, RING ? 0 : kept);
 #pragma unroll
   for (int i = 0; i < ROWS * PIECES; i++) {
     state[i / PIECES][i % PIECES] = __ldcs(piece_of(source, i / PIECES, i % PIECES));
   }
 
-  // Before the recurrence, a thread has one channel of q, k, v or z for each share.
   const int element = threadIdx.x % D;
   const auto part_of = [&](int i) { return i * (THREADS / D) + threadIdx.x % THREADS / D; };
   const auto channel_of = [&](int part) {
@@ -93,18 +108,21 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
     return conv_states + (size_t)conv_slot * conv_slot_stride + channel_of(part) * channel_stride +
            position * position_stride;
   };
-  u16 inputs[SHARES][WIDTH - 1 + TOKENS] = {};
-  uint2 taps[SHARES] = {};  // for the gate, the norm's weight
+  u16 inputs[OWN][WIDTH - 1 + TOKENS] = {};
+  uint2 taps[OWN] = {};  // for the gate, the norm's weight
+  const auto fetch_past = [&] {
 #pragma unroll
-  for (int i = 0; i < SHARES; i++) {
-    if (part_of(i) == GATE) {
-      taps[i].x = norm[element];
-      continue;
+    for (int i = 0; i < OWN; i++) {
+      if (part_of(i) == GATE) {
+        taps[i].x = norm[element];
+        continue;
+      }
+      taps[i] = conv[channel_of(part_of(i))];
+#pragma unroll
+      for (int j = 0; j < WIDTH - 1; j++) inputs[i][j] = __ldcg(past(part_of(i), kept + j));
     }
-    taps[i] = conv[channel_of(part_of(i))];
-#pragma unroll
-    for (int j = 0; j < WIDTH - 1; j++) inputs[i][j] = __ldcg(past(part_of(i), kept + j));
-  }
+  };
+  if (!IS_SHORT_OF_REGISTERS) fetch_past();
   uint4 ba_weights[2][CHUNKS + !HIDDEN];
 #pragma unroll
   for (int i = 0; i < 2 * CHUNKS; i++) {
@@ -113,7 +131,18 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
   }
   const float rate = -__expf(a_log[head]), bias = dt_bias[head];
 
-  if (!x_is_ready) wait_for_previous_kernel();
+  const auto fetch_inputs = [&] {
+    await_inputs();
+#pragma unroll
+    for (int i = 0; i < OWN * TOKENS; i++) {
+      const int own = i / TOKENS, t = i % TOKENS, token = first + min(t, count - 1);
+      inputs[own][WIDTH - 1 + t] = __ldcg(qkvz + token * QKVZ + channel_of(part_of(own)));
+    }
+  };
+  if (FETCHES_EARLY) fetch_inputs();
+  if (!FETCHES_EARLY && !x_is_ready) wait_for_previous_kernel();
+  Ring ring;
+  if (RING) ring.fetch(rings, request, conv_slot, head, count, updates);
 #pragma unroll 1
   for (int t = 0; HIDDEN && t < count; t++) {
     float sums[2] = {};
@@ -125,26 +154,30 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
     }
     ba_sums[t][lane / 16][warp] = sum_two<32>(sums[0], sums[1]);
   }
+  if (IS_SHORT_OF_REGISTERS) fetch_past();
+  if (RING) ring.wait();
   __syncthreads();
+  if (RING) ring.replay(state, row, column, updates);
   const int own_token = min(lane, count - 1);  // each lane finds one token's scalars
   const auto projected = [&](int i) {
     if (HIDDEN) return total<WARPS>(ba_sums[own_token][i]);
     return widen(__ldcg(x + (2 * (first + own_token) + i) * VALUE_HEADS + head));
   };
   const float a = projected(1) + bias;
-  const float own_decay = __expf(rate * (a > 20.0f ? a : log1pf(__expf(a))));
+  const float own_gate = rate * (a > 20.0f ? a : log1pf(__expf(a)));
   const float own_beta = __fdividef(1.0f, 1.0f + __expf(-projected(0)));
   if (SHARES > 1) inbox.wait_until_all_are_open();
 
-  await_inputs();
-
+  if (!FETCHES_EARLY) fetch_inputs();
+  if (RING && VERIFIES && ring.flushes) {
 #pragma unroll
-  for (int i = 0; i < SHARES * TOKENS; i++) {
-    const int own = i / TOKENS, t = i % TOKENS, token = first + min(t, count - 1);
-    inputs[own][WIDTH - 1 + t] = __ldcg(qkvz + token * QKVZ + channel_of(part_of(own)));
+    for (int i = 0; i < ROWS * PIECES; i++) {
+      __stcs(piece_of(conv_slot, i / PIECES, i % PIECES), state[i / PIECES][i % PIECES]);
+    }
+    ring.all_gates = 0.0f;
   }
 #pragma unroll
-  for (int i = 0; i < SHARES; i++) {
+  for (int i = 0; i < OWN; i++) {
     const int part = part_of(i);
     const float2 early = widen_pair(taps[i].x), late = widen_pair(taps[i].y);
 #pragma unroll
@@ -160,8 +193,11 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
     for (int j = 0; j < WIDTH - 2 + TOKENS; j++) history[j][part][element] = inputs[i][j + 1];
   }
   __syncthreads();
-  // All blocks of a key head have used its past inputs, before one of them overwrites those.
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  u32 ticket;
+  if (SHARES > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  if (SHARES == 1 && threadIdx.x == 0) {
+    ticket = atomicInc(tickets + request * KEY_HEADS + head / GROUP, GROUP - 1);
+  }
   // With one block for each head, the SMs are too full for the next kernel to start early.
   if (const int share_bytes = next_bytes / gridDim.x / 16 * 16; SHARES == 1 && threadIdx.x == 0) {
     if (share_bytes) prefetch_in_bulk(next_weights + blockIdx.x * share_bytes, share_bytes);
@@ -170,9 +206,12 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
 
 #pragma unroll 1
   for (int t = 0; t < count; t++) {
-    const float decay = __shfl_sync(~0u, own_decay, t), beta = __shfl_sync(~0u, own_beta, t);
+    const float gate = __shfl_sync(~0u, own_gate, t), decay = __expf(gate);
+    const float beta = __shfl_sync(~0u, own_beta, t);
     const float key_scale = __shfl_sync(~0u, own_key_scale, t);
-    const int slot = __shfl_sync(~0u, own_slot, t);
+    const bool appends = RING && (VERIFIES || !ring.flushes);
+    const int slot = appends ? 0 : __shfl_sync(~0u, own_slot, t);
+    const int place = appends ? ring.place(ring.count + t) : 0;
     const auto piece = [&](Part of, int i) {
       return *reinterpret_cast<const float4*>(&parts[t][of][column + 32 * i]);
     };
@@ -187,6 +226,11 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
     for (int r = 0; r < ROWS; r++) {
       const float error = parts[t][VALUE][row + r] - decay * key_scale * sum_lanes<8>(recalled[r]);
       step[r] = beta * error * key_scale;
+      if (appends && lane % 8 == r) ring.deltas[place * D + row + r] = beta * error;
+    }
+    if (appends && share == 0 && threadIdx.x < D) {
+      if (head % GROUP == 0) ring.keys[place * D + element] = key_scale * parts[t][KEY][element];
+      if (threadIdx.x == 0) ring.gates[place] = VERIFIES ? ring.all_gates += gate : gate;
     }
 #pragma unroll
     for (int i = 0; i < PIECES; i++) {
@@ -200,12 +244,16 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
         read[r] = dot(s, query, read[r]);
       }
     }
-    float* const result = &results[t][row + lane % 8 / 4];
-    const float sum = sum_two<8>(read[0], read[1]);
-    if (SHARES == 1) *result = sum;
-    if (SHARES > 1 && lane % 4 == 0) inbox.send(head % GROUP * SHARES, result, sum);
+#pragma unroll
+    for (int r = 0; r < ROWS; r += 2) {
+      float* const result = &results[t][row + r + lane % 8 / 4];
+      const float sum = sum_two<8>(read[r], read[r + 1]);
+      if (SHARES == 1) *result = sum;
+      if (SHARES > 1 && lane % 4 == 0) inbox.send(head % GROUP * SHARES, result, sum);
+    }
   }
 
+  if (SHARES == 1 && threadIdx.x == 0) has_last_ticket = ticket == GROUP - 1;
   if (SHARES == 1) __syncthreads();
   if (SHARES > 1 && share == 0) inbox.wait_until_full();
   for (int t = warp; share == 0 && t < count; t += WARPS) {
@@ -218,11 +266,12 @@ extern "C" __global__ void __cluster_dims__(GROUP * SHARES) __launch_bounds__(TH
     to[lane] = {narrow(scale * o.x * gate.x, scale * o.y * gate.y),
                 narrow(scale * o.z * gate.z, scale * o.w * gate.w)};
   }
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+  if (SHARES > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
+  const bool has_keys = SHARES == 1 ? has_last_ticket : head % GROUP == 0;
 #pragma unroll
-  for (int i = 0; i < SHARES; i++) {
+  for (int i = 0; i < OWN; i++) {
     const int part = part_of(i);
-    const bool writes = share == SHARES - 1 && (part == VALUE || (part < VALUE && head % GROUP == 0));
+    const bool writes = share == SHARES - 1 && (part == VALUE || (part < VALUE && has_keys));
 #pragma unroll
     for (int j = 0; j < WIDTH - 2 + TOKENS; j++) {
       if (writes && j < WIDTH - 2 + count) *past(part, j) = history[j][part][element];

@@ -46,6 +46,7 @@ def route(
     pre_scale: float,
     iterations: int,
     batch_invariant: bool = False,
+    may_take_one_pass: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With `batch_invariant`, a token's result does not depend on how many others there are."""
     outputs = _route_outputs(update, residual, logits, weight)
@@ -61,7 +62,7 @@ def route(
     inputs = (*operands, *router)
     if len(update) * len(weight) <= FEW_TOKEN_ROWS and not batch_invariant:
         _route_few(inputs, outputs, settings)
-    elif one_pass.takes(inputs, outputs[1]) and not batch_invariant:
+    elif may_take_one_pass and one_pass.takes(inputs, outputs[1]) and not batch_invariant:
         one_pass.route(inputs, outputs, settings)
     else:
         _route_tiled(inputs, outputs, settings)

@@ -1,10 +1,11 @@
 // `route` for thousands of BF16 tokens with two streams. It reads and writes each byte once.
 //
-// A block takes a whole SM and keeps the router there: the read gates' rows in registers, the
+// A block takes a whole SM and keeps the router there: the first rows in registers, the
 // others in shared memory. It processes its tokens two at a time, while the next two are being
 // loaded. A thread owns eight columns of each stream.
 //
-// The launcher defines H, ROWS (8, or 4 where the streams are not mixed) and ITERATIONS.
+// The launcher defines H, ROWS (8, or 4 where the streams are not mixed), ITERATIONS, and HELD: how
+// many of a thread's 4 * ROWS quads of the router are in registers.
 #include "kernels/include/memory.cuh"
 
 constexpr int THREADS = H / 8, WARPS = THREADS / 32;
@@ -41,9 +42,8 @@ __device__ __forceinline__ Eight weighted_sum(float a, const Eight& x, float b, 
 __device__ __forceinline__ Eight add_gated(Eight kept, float gate, const Eight& update) {
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    asm("{.reg .b32 product; mul.rn.bf16x2 product, %1, %2; add.rn.bf16x2 %0, %0, product;}"
-        : "+r"(kept.pairs[i])
-        : "r"(narrow(gate, gate)), "r"(update.pairs[i]));
+    const u32 product = multiply(narrow(gate, gate), update.pairs[i]);
+    kept.pairs[i] = multiply_add(product, ONES, kept.pairs[i]);
   }
   return kept;
 }
@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                    Eight* normed_out, Eight* streams_out, float* logits_out,
                    int tokens,  // at most THREADS for each block
                    float norm_eps, float pre_scale) {
-  extern __shared__ float4 other_rows[];  // [ROWS - 2, stream, half of the eight, THREADS]
+  extern __shared__ float4 other_rows[];  // [row, stream, half of the eight, THREADS], less HELD
   __shared__ Eight gates[THREADS];
   __shared__ float2 router_sums[WARPS][32];
   __shared__ float read_sums[WARPS][32];
@@ -109,21 +109,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   };
   if (thread < AHEAD) fetch_ahead(thread);  // safe before the wait, since writes go through L2
 
-  float4 read_rows[8];
+  float4 held[HELD];
 #pragma unroll
   for (int i = 0; i < 4 * ROWS; i++) {
     const float4* from = weight + (i / 2 * THREADS + thread) * 2 + i % 2;
-    if (i < 8) {
-      read_rows[i] = *from;
+    if (i < HELD) {
+      held[i] = *from;
     } else {
-      const u32 to = __cvta_generic_to_shared(other_rows + (i - 8) * THREADS + thread);
+      const u32 to = __cvta_generic_to_shared(other_rows + (i - HELD) * THREADS + thread);
       asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from));
     }
   }
   // After `fold`, a lane has this row of the first token (lanes 0 to 15) or of the second.
   constexpr int ROW_LANES = 16 / ROWS;
   const int own_row = lane % 16 / ROW_LANES;
-  const float own_bias = bias[own_row];
+  __shared__ float biases[ROWS];
+  if (thread < ROWS) biases[thread] = bias[thread];
   await_inputs();
 
   Eight next[2][3];
@@ -161,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
       for (int row = 0; row < ROWS; row++) {
         const int i = 4 * row + quad;
-        const float4 loaded = row < 2 ? read_rows[i] : other_rows[(i - 8) * THREADS + thread];
+        const float4 loaded = i < HELD ? held[i] : other_rows[(i - HELD) * THREADS + thread];
         const float w[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
 #pragma unroll
         for (int j = 0; j < 8; j++) {
@@ -176,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     float dot = 0.0f, square = 0.0f;
 #pragma unroll
     for (int w = 0; w < WARPS; w++) dot += router_sums[w][lane].x, square += router_sums[w][lane].y;
-    const float logit = dot * rsqrtf(square / (2 * H) + ROUTER_EPS) + own_bias;
+    const float logit = dot * rsqrtf(square / (2 * H) + ROUTER_EPS) + biases[own_row];
     if (warp == 0) logits_out[token(index + lane / 16) * ROWS + own_row] = logit;
     const float read_gate = __uint_as_float(narrow(0.0f, sigmoid(logit)));
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from vllm_loop_plugin.kernels.runtime.card import Card, card_of
 from vllm_loop_plugin.kernels.runtime.program import Program, defines
-from vllm_loop_plugin.kernels.runtime.support import find_cuda_fault
 
 Inputs = Sequence[Tensor | None]  # the tensors that `reference.route` takes
 Settings = tuple[float, float, int]  # and its `norm_eps`, `pre_scale` and `iterations`
@@ -21,6 +20,21 @@ def fits(num_streams: int, hidden: int, dtype: torch.dtype) -> bool:
     return (num_streams, hidden % 256, dtype) == (2, 0, torch.bfloat16) and hidden <= _WIDEST
 
 
+def _held(hidden: int, rows: int, card: Card) -> int:
+    """Blackwell needs more registers for the same work, so there shared memory takes what fits."""
+    room = card.shared_bytes // (2 * hidden) - 2
+    return min(max(4 * rows - room, 4), 6) if card.has("fp4") else 8
+
+
+def shared_bytes(hidden: int, rows: int, card: Card) -> int:
+    return (4 * rows - _held(hidden, rows, card)) * 2 * hidden
+
+
+def fits_card(hidden: int, rows: int, card: Card) -> bool:
+    """The kernel's static variables take 3.5 bytes for each column."""
+    return shared_bytes(hidden, rows, card) + 4 * hidden <= card.shared_bytes
+
+
 def takes(inputs: Inputs, streams: Tensor) -> bool:
     """`inputs` are the tensors that `route` is given, and `streams` is its output."""
     tokens, num_streams, hidden = streams.shape
@@ -28,15 +42,17 @@ def takes(inputs: Inputs, streams: Tensor) -> bool:
         tokens >= FEWEST_TOKENS
         and fits(num_streams, hidden, streams.dtype)
         and all(x is not None and x.data_ptr() % 16 == 0 for x in inputs)
-        and find_cuda_fault(streams.device) is None
     )
 
 
 @functools.cache
 def program(hidden: int, rows: int, iterations: int, card: Card) -> Program:
     source = "families/sensenova/kernels/routing/one_pass.cu"
-    macros = defines(h=hidden, rows=rows, iterations=iterations, bf16=True)
-    return Program(source, "route_one_pass", card, macros, hidden // 8, (rows - 2) * 2 * hidden * 4)
+    held = _held(hidden, rows, card)
+    macros = defines(h=hidden, rows=rows, iterations=iterations, held=held, bf16=True)
+    return Program(
+        source, "route_one_pass", card, macros, hidden // 8, shared_bytes(hidden, rows, card)
+    )
 
 
 def route(inputs: Inputs, outputs: Sequence[Tensor], settings: Settings) -> None:
