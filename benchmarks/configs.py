@@ -245,3 +245,6 @@ PAIRS: dict[str, tuple[Config, Config]] = {
     "experts": (QWEN3_MOE, QWEN3_MOE),
 }
 OUR_FLAGS: dict[str, Config] = {"experts": {"quantization": "loop_fp4"}}
+FP8_PRODUCTS: Config = {"additional_config": {"vllm_loop_plugin": {"activations": "fp8"}}}
+# Stock vLLM's way to FP8 products: it converts the weights to FP8 as it loads them.
+STOCK_FP8: Config = {"quantization_config": {"linear": "fp8_per_channel", "ignore": _DENSE_LAYERS}}

@@ -5,8 +5,8 @@ enough copies of that weight to keep them out of L2.
 """
 
 import functools
-import importlib
 import multiprocessing
+import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -16,6 +16,7 @@ from vllm.config import KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 
+from benchmarks.configs import FP8_PRODUCTS
 from benchmarks.timing import (
     COLD_BYTES,
     capture,
@@ -28,6 +29,7 @@ from tests.support import quantize
 from tests.support.configs import single_rank
 from vllm_loop_plugin.kernels.w4.fp4 import reference
 from vllm_loop_plugin.quantization.fp4.config import LoopFp4Config
+from vllm_loop_plugin.tools.doctor import humming_compiles_only
 
 # (outputs, inputs): SenseNova-Loop's, then those that Llama-3.1-8B adds.
 SHAPES = [
@@ -39,7 +41,16 @@ SHAPES = [
 CASES = [(kind, n, k) for kind in ("nvfp4", "mxfp4") for n, k in SHAPES]
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096)
 # "stock" is what vLLM picks by itself. For MXFP4 that rounds the inputs to 8 bits.
-KERNELS = ("ours", "humming", "marlin", "cublas", "stock")
+# "fp8" is ours with FP8 products.
+KERNELS = ("ours", "fp8", "humming", "marlin", "cublas", "stock")
+MEANS = [
+    ("nvfp4", "ours", ("humming", "marlin")),
+    ("mxfp4", "ours", ("humming", "marlin")),
+    ("nvfp4", "ours", ("cublas",)),
+    ("nvfp4", "fp8", ("cublas",)),
+    ("mxfp4", "ours", ("stock",)),
+    ("mxfp4", "fp8", ("stock",)),
+]
 
 Check = Callable[[torch.Tensor, dict[str, torch.Tensor]], None]
 Timings = Iterator[tuple[int, dict[str, float]]]
@@ -62,12 +73,12 @@ def build_layer(kernel: str, kind: str, weight: reference.Fp4Weight) -> Any:
         dense = reference.decode(weight.codes, weight.scales) * weight.factors[0]
         quantization, tensors = None, {"weight": dense.bfloat16()}
     else:
-        method = (
-            LoopFp4Config if kernel == "ours" else get_quantization_config("compressed-tensors")
-        )
+        is_ours = kernel in ("ours", "fp8")
+        method = LoopFp4Config if is_ours else get_quantization_config("compressed-tensors")
         quantization = method.from_config(stored)
     backend = kernel if kernel in ("humming", "marlin") else "auto"
-    config = VllmConfig(kernel_config=KernelConfig(linear_backend=backend))
+    settings = FP8_PRODUCTS if kernel == "fp8" else {}
+    config = VllmConfig(kernel_config=KernelConfig(linear_backend=backend), **settings)
     with set_current_vllm_config(config):
         layer = empty_layer(quantization, *weight.shape)
         if kind == "mxfp4" and backend != "auto":
@@ -106,7 +117,8 @@ def measure(kind: str, n: int, k: int) -> Timings:
         expected = reference.linear(x.float(), weight)
         for kernel, y in outputs.items():
             error = (y - expected).norm() / expected.norm()
-            assert error < (0.05 if kernel == "stock" else 0.01), (kernel, n, k, len(x), error)
+            limit = 0.05 if kernel in ("stock", "fp8") else 0.01
+            assert error < limit, (kernel, n, k, len(x), error)
 
     layers = {kernel: build_layer(kernel, kind, weight) for kernel in KERNELS}
     sizes = dict.fromkeys(layers, weight.codes.nbytes + weight.scales.nbytes)
@@ -138,24 +150,13 @@ def time_layers(
 
 
 def skip_untimed_tiles() -> None:
-    """At a layer's first call, Humming compiles some 30 kernels, each for a range of tokens.
-
-    From now on it keeps only the ranges that are timed, with its own choice of kernel for each.
-    """
-    module = importlib.import_module("humming.kernel.humming")
-    all_ranges = module.get_heuristics_config
-
-    def timed_ranges(*args: Any, **options: Any) -> list[Any]:
-        ranges = all_ranges(*args, **options)
-        return [each for each in ranges if any(each[0] < tokens <= each[1] for tokens in TOKENS)]
-
-    module.get_heuristics_config = timed_ranges
+    humming_compiles_only(TOKENS).start()
 
 
 def compile_case(case: tuple[str, int, int]) -> None:
     """Fills Humming's cache on disk."""
     with single_rank(VllmConfig()):
-        for kernel in ("ours", "humming", "stock"):
+        for kernel in ("ours", "fp8", "humming", "stock"):
             layer = build_layer(kernel, case[0], draw_weight(*case))
             for tokens in TOKENS:
                 layer(torch.zeros(tokens, case[2], device="cuda", dtype=torch.bfloat16))
@@ -166,11 +167,24 @@ def compile_all() -> None:
         list(pool.map(compile_case, CASES))
 
 
+def print_means(cells: dict[Any, dict[str, float]]) -> None:
+    print("| Tokens |", " | ".join(map(str, TOKENS)), "|")
+    for kind, ours, rivals in MEANS:
+        means = (
+            statistics.geometric_mean(
+                min(times[rival] for rival in rivals) / times[ours]
+                for times in (cells[kind, n, k, tokens] for n, k in SHAPES)
+            )
+            for tokens in TOKENS
+        )
+        print(f"| {kind}, {ours} against {rivals} |", " | ".join(f"{m:.2f}" for m in means), "|")
+
+
 def main() -> None:
     print(f"{describe_machine()}; times in microseconds")
     bandwidth, cells = copy_bytes_per_microsecond(), {}
-    print("| Format | N x K | M | Ours | Humming | Marlin | cuBLAS BF16 | Stock | Byte floor |")
-    print("|---" * 9 + "|")
+    print("| Format | N x K | M | Ours | FP8 | Humming | Marlin | cuBLAS | Stock | Byte floor |")
+    print("|---" * 10 + "|")
     with single_rank(VllmConfig()):
         for kind, n, k in CASES:
             floor = n * k * (0.5 + 1 / (16 if kind == "nvfp4" else 32)) / bandwidth
@@ -179,7 +193,7 @@ def main() -> None:
                 row = " | ".join(f"{time:.1f}" for time in (*times.values(), floor))
                 print(f"| {kind} | {n} x {k} | {tokens} | {row} |", flush=True)
     summarize(cells, ["humming", "marlin"], most_few_tokens=16)
-    summarize(cells, ["stock"], most_few_tokens=16)
+    print_means(cells)
 
 
 if __name__ == "__main__":

@@ -85,7 +85,8 @@ def assert_tuned(run, on, kernels):
     if "fused SiLU" in on:
         unfused = re.compile("act_and_mul|silu", re.I)
         assert not any(map(unfused.search, run.probed.of_one_token))
-        assert any(map(unfused.search, run.probed.kernels))  # in a prefill
+        # The pattern does find it: only the FP4 kernels fuse it in a prefill too.
+        assert "fp4_mid_tokens" in kernels or any(map(unfused.search, run.probed.kernels))
     assert (run.probed.refreshes > 0) == ("steady decode" in on)
 
 
@@ -135,7 +136,7 @@ def test_sensenova_after_a_prefix_hit(tmp_path):
 @pytest.mark.parametrize(
     ("layout", "on", "kernels"),
     [
-        ("nvfp4_w4a16", {"NVFP4 linear kernels"}, {"w4_few_tokens"}),
+        ("nvfp4_w4a16", {"NVFP4 linear kernels"}, {"w4_few_tokens", "fp4_mid_tokens"}),
         ("awq", {"AWQ kernels", "INT4 embedding"}, {"w4_few_tokens", "many_tokens", "look_up"}),
     ],
     ids=["nvfp4", "awq"],

@@ -66,7 +66,8 @@ ATTRIBUTES = {
         "CompressedTensorsW4A4Fp4 CompressedTensorsW4A4Mxfp4"
     ),
     "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadata": (
-        "non_spec_state_indices_tensor spec_state_indices_tensor num_accepted_tokens"
+        "non_spec_state_indices_tensor spec_state_indices_tensor num_accepted_tokens "
+        "write_pos_d is_flush_d replayssm_seq_lens_d replayssm_align_block_size"
     ),
     "vllm.v1.worker.utils:AttentionGroup": "kv_cache_spec layer_names get_metadata_builder",
     "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext": "compute_aligned_state_indices",
@@ -76,8 +77,9 @@ ATTRIBUTES = {
         "req_id prefill_token_ids prompt_len sampling_params"
     ),
     f"{RUNNER}.model_runner:GPUModelRunner": "model_state",
+    f"{RUNNER}.model_states.mamba_hybrid": "assign_replayssm_decode_planners",
     f"{RUNNER}.model_states.mamba_hybrid:MambaHybridModelState": (
-        "_mamba_ctx prefix_caching num_accepted_tokens_gpu"
+        "_mamba_ctx prefix_caching num_accepted_tokens_gpu _use_replayssm_trackers"
     ),
     f"{RUNNER}.model_states.default:DefaultModelState": (
         "compute_sample_logits supports_prompt_embeds rope_state inputs_embeds_size "
@@ -95,7 +97,9 @@ ATTRIBUTES = {
     ),
     "transformers:PreTrainedModel": "_from_config _init_weights",
     "torch.nn:Module": "_modules",
-    "torch._C:TensorBase": "_version",
+    "torch._C:TensorBase": "_version _make_subclass",
+    "torch": "_scaled_mm",
+    "torch.cuda": "_sleep",
 }
 # Names that vLLM sets or looks for from outside any class of ours, and the module that does.
 LOOKED_FOR = {
@@ -104,6 +108,8 @@ LOOKED_FOR = {
     "_skip_layerwise_reload": "vllm.model_executor.model_loader.reload.layerwise",
     "allow_patterns_overrides": "vllm.model_executor.model_loader.default_loader",
     "secondary_weights": "vllm.model_executor.model_loader.default_loader",
+    "_plans_replayssm_decode": f"{LAYERS}.mamba.gdn.qwen_gdn_linear_attn",
+    "_replayssm_ring_start": f"{LAYERS}.mamba.gdn.qwen_gdn_linear_attn",
     "_k_scale": f"{LAYERS}.attention.attention",
     "W_UK_T": MLA,
     "_k_scale_float": f"{LAYERS}.quantization.kv_cache",

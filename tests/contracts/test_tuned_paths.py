@@ -15,6 +15,8 @@ from tests.contracts.models import build, loaded
 from tests.support import ROOT, family_goldens, paths
 from tests.support.paths import DECODE_KERNELS, LINEAR_16_BIT, SENSENOVA
 from tests.support.published import INT4_HEAD
+from vllm_loop_plugin.kernels.runtime import self_check
+from vllm_loop_plugin.kernels.runtime.self_check import Measurement, Verdict
 from vllm_loop_plugin.quantization.few_tokens import few_tokens_of
 
 TALKER = {
@@ -271,3 +273,16 @@ def test_awq_is_found_by_vllms_method_too(config_of, warnings, monkeypatch):
     monkeypatch.setattr(config.model_config.hf_config, "quantization_config", None)
     take_over_awq_layers(torch.nn.Sequential(), config)
     assert "Tuned path off: AWQ kernels" in warnings.text
+
+
+@pytest.mark.parametrize(
+    ("fault", "reasons"),
+    [(None, {}), ("it is wrong", {"NVFP4 linear kernels": "it is wrong.*run on Humming"})],
+)
+def test_on_another_gpu_the_self_check_decides(fault, reasons, start):
+    verdict = Verdict([Measurement(32, 0.001, 1.0, 2.0)], fault)
+    with hopper.as_capability(8, 6), mock.patch.object(self_check, "verdict") as check:
+        check.return_value = verdict
+        logged = start("nvfp4-qwen3")
+    assert check.called
+    assert_off(logged, reasons)

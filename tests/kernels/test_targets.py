@@ -1,14 +1,18 @@
 """Each portable kernel compiles for each GPU, and fits it. None of this needs a GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.other_cards import CARDS, resources
+from tests.support.triton_targets import resources_of_launches
 from vllm_loop_plugin.families.sensenova.kernels.deltanet import decode as deltanet
-from vllm_loop_plugin.families.sensenova.kernels.routing import one_pass
+from vllm_loop_plugin.families.sensenova.kernels.routing import fused, one_pass
 from vllm_loop_plugin.kernels.fusion import GATED, NO_FUSION
+from vllm_loop_plugin.kernels.runtime import ops
 from vllm_loop_plugin.kernels.runtime.card import Card
 from vllm_loop_plugin.kernels.w4.experts import few_tokens as experts
 from vllm_loop_plugin.kernels.w4.experts import fp8 as fp8_experts
@@ -81,6 +85,23 @@ def test_shared_memory_and_registers_fit_with_no_spills(kernels, capability):
     }
     assert needs
     assert misfits == {}
+
+
+def launch_the_routers_in_triton(capability):
+    update, streams = torch.zeros(16, 4096, dtype=BF16), torch.zeros(16, 2, 4096, dtype=BF16)
+    logits, router = torch.zeros(16, 8), (torch.zeros(8, 8192), torch.zeros(8), update[0])
+    inputs = (update, streams, logits)
+    with mock.patch.object(ops, "card_of", return_value=TARGETS[capability]):
+        for launch in (fused._route_few, fused._route_tiled):
+            launch((*inputs, *router), inputs, (1e-6, 1.0, 20))
+        fused.collapse(*inputs, 20)
+
+
+@pytest.mark.parametrize("capability", sorted(TARGETS))
+def test_the_routers_in_triton_fit_with_no_spills(capability):
+    needs = resources_of_launches(launch_the_routers_in_triton, capability)
+    assert [need.local_bytes for need in needs] == [0] * 4
+    assert max(need.shared_bytes for need in needs) <= TARGETS[capability].shared_bytes
 
 
 @given(

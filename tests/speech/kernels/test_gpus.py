@@ -1,42 +1,20 @@
 """The speech kernels in Triton compile for consumer cards, and fit their shared memory."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from tests.support import ROOT
+from tests.support.triton_targets import resources_of_launches
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("capability", [86, 89, 120])
 def test_shared_memory(capability):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", __name__, str(capability)]
-    sizes = subprocess.check_output(command, cwd=ROOT, env=environment).split()
-    assert len(sizes) == 4
-    assert max(map(int, sizes)) <= 99 * 1024
+    needs = resources_of_launches(launch_all, capability)
+    assert len(needs) == 4
+    assert max(need.shared_bytes for need in needs) <= 99 * 1024
 
 
-def _compile_instead_of_launching(capability):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource, compile, make_backend
-    from triton.runtime.jit import JITFunction, create_function_from_signature
-
-    target = GPUTarget("cuda", capability, 32)
-    backend = make_backend(target)
-
-    def run(kernel, *args, grid, warmup, **kwargs):
-        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        options, *source = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
-        print(compile(ASTSource(kernel, *source), target, vars(options)).metadata.shared)
-
-    JITFunction.run = run
-
-
-def _launch_all():
+def launch_all(capability):
     from vllm_loop_plugin.speech.kernels.convolution.fused import Convolution, convolve
     from vllm_loop_plugin.speech.kernels.sampling.fused import Draws, draw
     from vllm_loop_plugin.speech.kernels.talker.attention import attend
@@ -53,8 +31,3 @@ def _launch_all():
     draws = Draws(zeros(1, dtype=torch.int64), torch.zeros(1, 2, 4), marks, codes)
     batch, frame = zeros(2, 1, dtype=torch.int32), zeros(1, 16, dtype=torch.int32)
     draw(zeros(1, 3072), 0, batch, draws, zeros(3072, 1024), frame, zeros(1, 1024))
-
-
-if __name__ == "__main__":
-    _compile_instead_of_launching(int(sys.argv[1]))
-    _launch_all()
