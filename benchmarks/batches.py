@@ -2,7 +2,7 @@
 
     python -m benchmarks.batches [--replayssm]
 
-Weights are random. All engines start together and then take turns on the GPU. They need 120 GB of
+Weights are random. All engines start together and then take turns on the GPU. They need 135 GB of
 its memory, or 50 GB with --replayssm.
 """
 
@@ -12,7 +12,7 @@ from benchmarks.configs import FP8_PRODUCTS, PAIRS, STOCK_FP8, Config
 from benchmarks.engine import DECODE_ERROR_LIMIT, ONE_REQUEST, RemoteEngine, compare, median_times
 from benchmarks.timing import describe_machine
 
-PLAIN = {"max_num_seqs": 256, "kv_cache_memory_bytes": 30 << 30}
+PLAIN = {"max_num_seqs": 256, "kv_cache_memory_bytes": 32 << 30}
 REPLAYSSM = {"use_replayssm": True, "kv_cache_memory_bytes": 10 << 30}
 
 

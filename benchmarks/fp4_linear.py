@@ -4,6 +4,7 @@ Each is one of vLLM's own layers, loaded with the same random weight. A CUDA gra
 enough copies of that weight to keep them out of L2.
 """
 
+import argparse
 import functools
 import multiprocessing
 import statistics
@@ -38,7 +39,7 @@ SHAPES = [
     (248320, 4096),
     *[(6144, 4096), (28672, 4096), (4096, 14336), (128256, 4096)],
 ]
-CASES = [(kind, n, k) for kind in ("nvfp4", "mxfp4") for n, k in SHAPES]
+FORMATS = ("nvfp4", "mxfp4")
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096)
 # "stock" is what vLLM picks by itself. For MXFP4 that rounds the inputs to 8 bits.
 # "fp8" is ours with FP8 products.
@@ -52,6 +53,7 @@ MEANS = [
     ("mxfp4", "fp8", ("stock",)),
 ]
 
+Case = tuple[str, int, int]  # a format and a shape
 Check = Callable[[torch.Tensor, dict[str, torch.Tensor]], None]
 Timings = Iterator[tuple[int, dict[str, float]]]
 
@@ -153,7 +155,7 @@ def skip_untimed_tiles() -> None:
     humming_compiles_only(TOKENS).start()
 
 
-def compile_case(case: tuple[str, int, int]) -> None:
+def compile_case(case: Case) -> None:
     """Fills Humming's cache on disk."""
     with single_rank(VllmConfig()):
         for kernel in ("ours", "fp8", "humming", "stock"):
@@ -162,14 +164,14 @@ def compile_case(case: tuple[str, int, int]) -> None:
                 layer(torch.zeros(tokens, case[2], device="cuda", dtype=torch.bfloat16))
 
 
-def compile_all() -> None:
+def compile_all(cases: list[Case]) -> None:
     with ProcessPoolExecutor(7, multiprocessing.get_context("spawn"), skip_untimed_tiles) as pool:
-        list(pool.map(compile_case, CASES))
+        list(pool.map(compile_case, cases))
 
 
 def print_means(cells: dict[Any, dict[str, float]]) -> None:
     print("| Tokens |", " | ".join(map(str, TOKENS)), "|")
-    for kind, ours, rivals in MEANS:
+    for kind, ours, rivals in (row for row in MEANS if any(row[0] in cell for cell in cells)):
         means = (
             statistics.geometric_mean(
                 min(times[rival] for rival in rivals) / times[ours]
@@ -180,13 +182,13 @@ def print_means(cells: dict[Any, dict[str, float]]) -> None:
         print(f"| {kind}, {ours} against {rivals} |", " | ".join(f"{m:.2f}" for m in means), "|")
 
 
-def main() -> None:
+def time_all(cases: list[Case]) -> None:
     print(f"{describe_machine()}; times in microseconds")
     bandwidth, cells = copy_bytes_per_microsecond(), {}
     print("| Format | N x K | M | Ours | FP8 | Humming | Marlin | cuBLAS | Stock | Byte floor |")
     print("|---" * 10 + "|")
     with single_rank(VllmConfig()):
-        for kind, n, k in CASES:
+        for kind, n, k in cases:
             floor = n * k * (0.5 + 1 / (16 if kind == "nvfp4" else 32)) / bandwidth
             for tokens, times in measure(kind, n, k):
                 cells[kind, n, k, tokens] = times
@@ -196,7 +198,14 @@ def main() -> None:
     print_means(cells)
 
 
-if __name__ == "__main__":
-    compile_all()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    cases = [(kind, n, k) for kind in parser.parse_args().formats for n, k in SHAPES]
+    compile_all(cases)
     skip_untimed_tiles()
+    time_all(cases)
+
+
+if __name__ == "__main__":
     main()

@@ -13,7 +13,6 @@ from vllm_loop_plugin.kernels.runtime.program import load
 from vllm_loop_plugin.kernels.w4.fp4 import cases, humming, humming_layout, linear
 from vllm_loop_plugin.kernels.w4.fp4.humming_layout import Packed
 from vllm_loop_plugin.kernels.w4.fp4.reference import Fp4Weight
-from vllm_loop_plugin.kernels.w4.fp4.tiling import Product
 from vllm_loop_plugin.kernels.w4.fp8.reference import row_exponents
 from vllm_loop_plugin.quantization.linear import set_parameters
 
@@ -81,7 +80,7 @@ class PackedLayer:
             "one_block_per_sm": self._options["one_block_per_sm"],
         }
         load(linear.programs_for(self.shape, card, self.own_tokens, **options))
-        kernels = linear.kernels_for(Product(self.shape, gated, fp8), card, self.own_tokens)
+        kernels = linear.kernels_for(self.shape, card, self.own_tokens, fp8=fp8)
         if linear.Kernel.HUMMING in kernels.values():
             x = layer.factors.new_zeros(64, self.shape.k, dtype=self.shape.dtype)
             is_invariant = self._options["batch_invariant"]

@@ -36,13 +36,10 @@ class Kernel(Enum):
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_kernel(product: Product, card: Card, tokens: int, own_tokens: int) -> Kernel:
-    """`product.fp8` allows FP8, which only many tokens then use."""
-    shape = product.shape
+def choose_kernel(shape: Shape, card: Card, tokens: int, own_tokens: int, *, fp8: bool) -> Kernel:
     has_mid_tokens = card.has("wgmma") and shape.n % 8 == 0
-    if product.fp8 and tokens > MOST_UNROUNDED_TOKENS:
-        # A library's GEMM is faster for the largest steps, but not if SiLU must follow it.
-        if has_mid_tokens and (tokens <= 2048 or product.gated):
+    if fp8 and tokens > MOST_UNROUNDED_TOKENS:
+        if has_mid_tokens and tokens <= SIZES[-1]:
             return Kernel.MID_TOKENS_FP8
         if card.has("wgmma") or tokens >= FEWEST_FOR_SCRATCH:
             return Kernel.MANY_TOKENS_FP8
@@ -93,7 +90,7 @@ def fp4_linear(
         return _output(x, *weight, gated=gated)
     shape = packed_shape(len(factors), rows.shape[1], weight.group, x.dtype, x.device)
     product = Product(shape, gated, fp8=exponents is not None)
-    kernel = choose_kernel(product, card_of(x.device), len(rows), own_tokens)
+    kernel = choose_kernel(shape, card_of(x.device), len(rows), own_tokens, fp8=product.fp8)
     if kernel is Kernel.FEW_TOKENS:
         fusion = GATED if gated else NO_FUSION
         y = few_tokens.multiply(
@@ -116,10 +113,10 @@ def fp4_linear(
     return y.view(*x.shape[:-1], -1)
 
 
-def kernels_for(product: Product, card: Card, own_tokens: int) -> dict[int, Kernel]:
+def kernels_for(shape: Shape, card: Card, own_tokens: int, *, fp8: bool) -> dict[int, Kernel]:
     """The kernel at both ends of each range of tokens that shares a tiling."""
     sizes = (*few_tokens.VARIANTS, *SIZES, *(size + 1 for size in SIZES))
-    return {size: choose_kernel(product, card, size, own_tokens) for size in sizes}
+    return {size: choose_kernel(shape, card, size, own_tokens, fp8=fp8) for size in sizes}
 
 
 def programs_for(
@@ -136,7 +133,7 @@ def programs_for(
     if own_tokens:
         fusion = (GATED if gated else NO_FUSION).defines()
         programs |= few_tokens.programs(shape, fusion, card, one_block_per_sm=one_block_per_sm)
-    for size, kernel in kernels_for(Product(shape, gated, fp8), card, own_tokens).items():
+    for size, kernel in kernels_for(shape, card, own_tokens, fp8=fp8).items():
         if kernel in (Kernel.MID_TOKENS, Kernel.MID_TOKENS_FP8):
             product = Product(shape, gated, fp8=kernel is Kernel.MID_TOKENS_FP8)
             programs.add(mid_tokens.program(product, choose_tiling(product, size, card), card))

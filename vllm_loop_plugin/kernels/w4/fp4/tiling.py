@@ -68,7 +68,7 @@ class Tiling(NamedTuple):
 
 
 # A launch uses the tiling for the smallest of these that holds its tokens, or else the largest.
-SIZES = (32, 48, 64, 96, 128, 160, 192, 256, 384, 512, 768, 1024, 2048, 8192)
+SIZES = (32, 48, 64, 96, 128, 160, 192, 256, 384, 512, 768, 1024, 2048)
 _BLOCK_TOKENS = (32, 48, 64, 96, 128, 160, 192, 256)
 _BLOCKS = ((2, 1), (3, 1), (2, 2), (3, 2))  # warpgroups and slabs
 _STATIC_BYTES = 6 << 10  # of the kernel's shared memory
