@@ -22,8 +22,8 @@ body:
   - type: textarea
     id: versions
     attributes:
-      label: The output of `vllm-loop --version`
-      render: text
+      label: The output of `vllm-loop doctor --json`
+      render: json
     validations:
       required: true
   - type: textarea
