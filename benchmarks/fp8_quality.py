@@ -12,10 +12,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-import transformers
 from torch import Tensor
 
-from benchmarks.quality import make_checkpoint, read_windows
+from benchmarks.quality import make_checkpoint, read_model
 from tests.support import SMOLLM, oracle, quantizer
 from vllm_loop_plugin.kernels.w4.fp4 import reference
 from vllm_loop_plugin.kernels.w4.fp8 import reference as fp8_reference
@@ -44,9 +43,7 @@ def main() -> None:
     parser.add_argument("texts", nargs="+", type=Path)
     parser.add_argument("--model", default=SMOLLM)
     args = parser.parse_args()
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    texts = [read_windows(path, tokenizer) for path in args.texts]
+    model, texts = read_model(args.model, args.texts)
     weights = nvfp4_weights(args.model)
 
     def log_probs(windows: Tensor) -> Tensor:

@@ -9,11 +9,10 @@ import argparse
 from pathlib import Path
 
 import torch
-import transformers
 from torch import Tensor
 from vllm.model_executor.layers.quantization.online import int4
 
-from benchmarks.quality import read_windows
+from benchmarks.quality import read_model
 from tests.support import SMOLLM, quantizer
 
 
@@ -30,12 +29,11 @@ def main() -> None:
     parser.add_argument("texts", nargs="+", type=Path)
     parser.add_argument("--model", default=SMOLLM)
     args = parser.parse_args()
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    model, texts = read_model(args.model, args.texts)
     heads = model.lm_head.weight, rounded(model.lm_head.weight)
     print("| Text | KL divergence | Same top token |\n|---|---|---|")
-    for path in args.texts:
-        states = model.model(read_windows(path, tokenizer)).last_hidden_state.flatten(0, 1)
+    for path, windows in zip(args.texts, texts, strict=True):
+        states = model.model(windows).last_hidden_state.flatten(0, 1)
         exact, got = ((states @ head.T).log_softmax(-1) for head in heads)
         same = (exact.argmax(-1) == got.argmax(-1)).float().mean()
         print(f"| {path.name} | {quantizer.kl(exact, got):.3f} | {same:.0%} |")

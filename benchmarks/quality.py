@@ -36,6 +36,13 @@ def read_windows(path: Path, tokenizer: Callable) -> Tensor:
     return tokens.unfold(0, WINDOW, len(tokens) // WINDOWS)[:WINDOWS]
 
 
+def read_model(name: str, paths: list[Path]) -> tuple[nn.Module, list[Tensor]]:
+    """The model in FP32, and each text's windows."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return model, [read_windows(path, tokenizer) for path in paths]
+
+
 def make_checkpoint(model: str, format: str, folder: Path) -> None:
     program = [sys.executable, "-c", "from vllm_loop_plugin.cli import app; app()"]
     start = time.perf_counter()
@@ -103,9 +110,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=formats, default=formats)
     parser.add_argument("--checkpoints", type=Path)
     args = parser.parse_args()
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    texts = [read_windows(path, tokenizer) for path in args.texts]
+    model, texts = read_model(args.model, args.texts)
 
     def log_probs(window: Tensor) -> Tensor:
         return model(window[None], use_cache=False).logits[0].log_softmax(-1)

@@ -20,9 +20,9 @@ WRONG = Finding(Check("Routers", "PyTorch", list), Verdict([], "at 1 tokens it i
 NOT_RUN = Finding(Check("AWQ linear", "vLLM's AWQ", list), None)
 
 
-def run(findings, *flags):
+def run(findings, *flags, why_not=None):
     card = {"name": "RTX 4090", "compute_capability": 8.9, "sms": 128, "is_tuned": False}
-    answers = {"why_no_checks": None, "describe_card": card, "examine": findings}
+    answers = {"why_no_checks": why_not, "describe_card": card, "examine": findings}
     with mock.patch.multiple(doctor, **{k: mock.Mock(return_value=v) for k, v in answers.items()}):
         return CliRunner().invoke(app, ["doctor", *flags])
 
@@ -43,6 +43,11 @@ def test_a_fault_is_reported_and_sets_the_exit_status(finding, is_right):
     assert (first["is_right"], first["measurements"][0]["speedup"]) == (True, 1.5)
     assert second["is_right"] is is_right
     assert f"{second['name']}: {second['fault']}" in table.stdout
+
+
+def test_a_gpu_without_a_compiler_is_named_and_sets_the_exit_status():
+    result = run([], "--json", why_not="NVRTC does not work here")
+    assert (result.exit_code, json.loads(result.stdout)["card"]["name"]) == (1, "RTX 4090")
 
 
 @pytest.mark.cpu

@@ -17,6 +17,7 @@ from tests.support.paths import DECODE_KERNELS, LINEAR_16_BIT, SENSENOVA
 from tests.support.published import INT4_HEAD
 from vllm_loop_plugin.kernels.runtime import self_check
 from vllm_loop_plugin.kernels.runtime.self_check import Measurement, Verdict
+from vllm_loop_plugin.kernels.w4.experts import humming as expert_kernels
 from vllm_loop_plugin.quantization.few_tokens import few_tokens_of
 
 TALKER = {
@@ -286,3 +287,30 @@ def test_on_another_gpu_the_self_check_decides(fault, reasons, start):
         logged = start("nvfp4-qwen3")
     assert check.called
     assert_off(logged, reasons)
+
+
+def test_on_another_gpu_the_self_check_launches_what_will_serve(start):
+    with (
+        hopper.as_capability(10, 0),
+        mock.patch.object(self_check, "verdict", return_value=Verdict([], "unknown")) as check,
+    ):
+        start("sensenova-nvfp4")
+    cases = [call.args[2] for call in check.call_args_list if call.args[0] == "fp4_linear"]
+    assert any(each.keywords["one_block_per_sm"] for each in cases)
+
+
+def test_experts_are_packed_alike_at_a_reload_where_they_have_no_fp8(config_of, warnings):
+    asks_for_fp8 = {"additional_config": {"vllm_loop_plugin": {"activations": "fp8"}}}
+    verdict = Verdict([Measurement(4, 0.001, 1.0, 2.0)])
+    with (
+        hopper.as_capability(8, 9),
+        mock.patch.object(self_check, "verdict", return_value=verdict),
+        loaded(config_of("mxfp4-experts", **asks_for_fp8)) as model,
+        mock.patch.object(expert_kernels, "pack") as pack,
+    ):
+        layer = next(m for m in model.modules() if hasattr(m, "w13_weight_scale"))
+        for uses_fp8 in (True, False):  # as at the first load, and at a later one
+            layer.quant_method.uses_fp8 = uses_fp8
+            layer.quant_method._pack(mock.Mock(**{"down.codes": torch.zeros(1)}), layer)
+    assert [call.kwargs for call in pack.call_args_list] == [{"for_fp8": False}] * 2
+    assert "only on Hopper" in paths.logged(warnings.text).off["FP8 products"]

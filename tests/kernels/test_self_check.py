@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from vllm_loop_plugin.kernels.runtime import disk_cache, self_check
-from vllm_loop_plugin.kernels.runtime.self_check import Case
+from vllm_loop_plugin.kernels.runtime.self_check import Case, KernelCrashedError
+from vllm_loop_plugin.loop.fused.choice import guarded
 
 DEVICE = torch.device("cpu")
 
@@ -58,10 +59,21 @@ def test_a_kernel_is_kept_as_far_as_it_is_right_and_faster(cases, most_tokens, w
     assert (verdict.most_tokens, verdict.why_not) == (most_tokens, why_not)
 
 
-def test_a_kernel_that_does_not_compile_is_left_out():
-    verdict = in_a_new_start(failing(RuntimeError("NVRTC failed")))
+@pytest.mark.parametrize("error", [RuntimeError("NVRTC failed"), OSError("No space left")])
+def test_a_kernel_that_raises_is_left_out_of_this_start_only(error):
+    verdict = in_a_new_start(failing(error))
     assert verdict.most_tokens == 0
-    assert "NVRTC failed" in verdict.why_not
+    assert str(error) in verdict.why_not
+    assert in_a_new_start(lambda: [case(8)]).most_tokens == 8
+
+
+@pytest.mark.parametrize(("result", "most_tokens"), [(1.0, 1), (2.0, 0)])
+def test_outputs_where_the_reference_overflows_do_not_count(result, most_tokens):
+    results = torch.tensor([result, torch.nan]), torch.tensor([1.0, torch.inf])
+    assert (
+        in_a_new_start(lambda: [case(1)._replace(compare=lambda: results)]).most_tokens
+        == most_tokens
+    )
 
 
 def test_a_verdict_is_kept_for_its_kernel_gpu_and_installation(gpu_name, monkeypatch):
@@ -84,6 +96,6 @@ def test_a_full_gpu_is_not_held_against_the_kernel():
 def test_after_a_crash_the_next_start_leaves_the_kernel_out(monkeypatch):
     with monkeypatch.context() as crashed:
         crashed.setattr(self_check, "is_usable", lambda _: False)
-        with pytest.raises(RuntimeError, match=r"illegal instruction.*Start again"):
-            in_a_new_start(failing(RuntimeError("illegal instruction")))
+        with pytest.raises(KernelCrashedError, match=r"illegal instruction.*Start again"):
+            guarded(in_a_new_start, failing(RuntimeError("illegal instruction")))
     assert "illegal instruction" in in_a_new_start(lambda: [case(8)]).why_not

@@ -29,16 +29,16 @@ def doctor(
         stack.callback(logging.disable, logging.NOTSET)
         from vllm_loop_plugin.tools import doctor as tool
 
-        report["not_checked"] = tool.why_no_checks()
+        report |= {"card": tool.describe_card(), "not_checked": tool.why_no_checks()}
         if not report["not_checked"]:
-            report["card"] = tool.describe_card()
             findings = tool.examine(lambda check: typer.echo(f"Checking {check.name}", err=True))
             report["kernels"] = list(map(_as_json, findings))
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         _print(report)
-    raise typer.Exit(int(not all(kernel["is_right"] for kernel in report["kernels"])))
+    are_right = all(kernel["is_right"] for kernel in report["kernels"])
+    raise typer.Exit(int(bool(report["card"] and report["not_checked"]) or not are_right))
 
 
 def _as_json(finding: "Finding") -> dict[str, Any]:

@@ -28,12 +28,14 @@ class Finding(NamedTuple):
 
 
 def why_no_checks() -> str | None:
-    if not (current_platform.is_cuda() and torch.cuda.is_available()):
+    if describe_card() is None:
         return f"{NO_GPU} that this installation of vLLM can use"
     return find_cuda_fault(current_device())
 
 
-def describe_card() -> dict[str, Any]:
+def describe_card() -> dict[str, Any] | None:
+    if not (current_platform.is_cuda() and torch.cuda.is_available()):
+        return None
     card = card_of(current_device())
     return {
         "name": torch.cuda.get_device_name(),

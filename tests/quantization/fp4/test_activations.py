@@ -125,3 +125,11 @@ def test_the_setting_is_refused_without_fp4_layers(tmp_path):
     families.write_model("qwen3", tmp_path, num_hidden_layers=1)
     with pytest.raises(ValueError, match=r"runs unquantized.*add --quantization loop_fp4"):
         engine_config(tmp_path, **setting("fp8"))
+
+
+def test_unquantized_is_refused_where_another_method_would_ignore_it(tmp_path):
+    families.write_model("qwen3", tmp_path, num_hidden_layers=1)
+    assert engine_config(tmp_path, **setting("unquantized")).model_config.quantization is None
+    q.quantize_folder(tmp_path, {"_proj": q.mxfp4}, q.compressed_config(WEIGHT_ONLY))
+    with pytest.raises(ValueError, match=r'"unquantized", which only.*with compressed-tensors'):
+        engine_config(tmp_path, **setting("unquantized"))

@@ -5,6 +5,7 @@ import functools
 from vllm import envs
 from vllm.config import VllmConfig
 
+from vllm_loop_plugin.base.compile_key import add_to_compile_key
 from vllm_loop_plugin.base.tuned_paths import first_reason, tuned_paths
 from vllm_loop_plugin.families.sensenova.config import RouterSettings
 from vllm_loop_plugin.families.sensenova.kernels.routing import cases, one_pass
@@ -19,6 +20,12 @@ from vllm_loop_plugin.kernels.runtime.support import (
 
 def choose_routing_paths(settings: RouterSettings, vllm_config: VllmConfig) -> tuple[bool, bool]:
     """Whether the routers are fused, and whether long prompts take one pass."""
+    choices = _choose(settings, vllm_config)
+    add_to_compile_key(vllm_config, repr(choices))
+    return choices
+
+
+def _choose(settings: RouterSettings, vllm_config: VllmConfig) -> tuple[bool, bool]:
     paths, model, card = tuned_paths(vllm_config), vllm_config.model_config, platform_card()
     hidden = model.get_hidden_size()
 

@@ -54,6 +54,7 @@ class Measurement(NamedTuple):
 class Verdict(NamedTuple):
     measurements: list[Measurement]
     fault: str | None = None
+    has_raised: bool = False  # the cause may then be a passing one, such as a full disk
 
     @property
     def most_tokens(self) -> int:
@@ -81,13 +82,18 @@ def stateless_case(
     return Case(len(x), lambda: (ours(x)[:, ::step], reference(x)), *works)
 
 
+def _distance(got: Tensor, expected: Tensor) -> float:
+    """Where even the reference overflows, the weights are at fault and not the kernel."""
+    got, expected = (each[expected.isfinite()].double() for each in (got, expected))
+    return float((got - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
 def measure(cases: Callable[[], Iterable[Case]], device: torch.device) -> Verdict:
     measurements: list[Measurement] = []
     try:
         with torch.no_grad(), set_default_torch_dtype(torch.float32):
             for case in cases():
-                got, expected = (each.double() for each in case.compare())
-                error = float((got - expected).norm() / expected.norm().clamp(min=1e-30))
+                error = _distance(*case.compare())
                 if not error <= _TOLERANCE:
                     fault = f"at {case.tokens} tokens it is {error:.2g} from its reference"
                     return Verdict(measurements, fault)
@@ -96,8 +102,16 @@ def measure(cases: Callable[[], Iterable[Case]], device: torch.device) -> Verdic
     except torch.OutOfMemoryError:  # that says nothing of the kernel, and must not be remembered
         raise
     except Exception as error:  # NVRTC, Triton and Humming each have errors of their own
-        return Verdict(measurements, f"it does not work here ({error!r})")
+        return Verdict(measurements, f"it does not work here ({error!r})", has_raised=True)
     return Verdict(measurements)
+
+
+class KernelCrashedError(Exception):
+    """It is no `RuntimeError`, which callers take as a reason to carry on without the kernel."""
+
+
+class _InconclusiveError(Exception):
+    """Carries a verdict past the cache on disk."""
 
 
 _verdicts: dict[tuple[str, object, torch.device], Verdict] = {}
@@ -108,18 +122,31 @@ def verdict(
 ) -> Verdict:
     """`measure`, once for each GPU model and installation. `key` has all that shapes the kernel."""
     if (name, key, device) not in _verdicts:
-        everything = (key, torch.cuda.get_device_name(device), _installation())
-        stored = disk_cache.cached(
-            "self_checks", name, everything, lambda: json.dumps(measure(cases, device)).encode()
-        )
-        rows, fault = json.loads(stored)
-        if fault and not is_usable(device):
-            raise RuntimeError(
-                f"The plugin's kernel {name} crashed on this GPU: {fault}. Start again, and it "
-                "will be left out. Please report the output of `vllm-loop doctor --json`."
+        found = _stored_verdict(name, key, cases, device)
+        if found.fault and not is_usable(device):
+            raise KernelCrashedError(
+                f"The plugin's kernel {name} crashed on this GPU: {found.fault}. Start again, and "
+                "it will be left out. Please report the output of `vllm-loop doctor --json`."
             )
-        _verdicts[name, key, device] = Verdict([Measurement(*row) for row in rows], fault)
+        _verdicts[name, key, device] = found
     return _verdicts[name, key, device]
+
+
+def _stored_verdict(
+    name: str, key: object, cases: Callable[[], Iterable[Case]], device: torch.device
+) -> Verdict:
+    def conclude() -> bytes:
+        found = measure(cases, device)
+        if found.has_raised and is_usable(device):
+            raise _InconclusiveError(found)
+        return json.dumps(found).encode()
+
+    everything = (key, torch.cuda.get_device_name(device), _installation())
+    try:
+        rows, *others = json.loads(disk_cache.cached("self_checks", name, everything, conclude))
+    except _InconclusiveError as error:
+        return error.args[0]
+    return Verdict([Measurement(*row) for row in rows], *others)
 
 
 def is_usable(device: torch.device) -> bool:

@@ -9,7 +9,7 @@ from vllm_loop_plugin.quantization import LOOP_FP4
 from vllm_loop_plugin.quantization.backends import Backend, KernelContext
 
 FP8_PRODUCTS = "FP8 products"
-_SETTING = '--additional-config sets "activations": "fp8"'
+_SETTING = '--additional-config sets "activations": "{}"'
 
 
 def wants_fp8(context: KernelContext, backend: Backend, *, checkpoint_asks: bool) -> bool:
@@ -27,7 +27,7 @@ def wants_fp8(context: KernelContext, backend: Backend, *, checkpoint_asks: bool
         (backend in (Backend.HUMMING, Backend.MARLIN), f"the layers would run on {backend.value}"),
     )
     if obstacle:
-        raise ValueError(f"{_SETTING}, but {obstacle}. Remove the setting.")
+        raise ValueError(f"{_SETTING.format('fp8')}, but {obstacle}. Remove the setting.")
     return True
 
 
@@ -38,9 +38,11 @@ def refuse_the_setting_without_fp4_layers() -> None:
     def check(upstream: Any, *args: Any, **kwargs: Any) -> Any:
         config = upstream(*args, **kwargs)
         method = config.model_config.quantization
-        if method != LOOP_FP4 and Settings.of(config.additional_config).activations == "fp8":
+        asked = Settings.of(config.additional_config).activations
+        is_met = asked == "auto" or (asked == "unquantized" and not method)
+        if method != LOOP_FP4 and not is_met:
             raise ValueError(
-                f"{_SETTING}, which only {LOOP_FP4} can do, but the model runs "
+                f"{_SETTING.format(asked)}, which only {LOOP_FP4} reads, but the model runs "
                 f"{f'with {method}' if method else 'unquantized'}. For an NVFP4 or MXFP4 "
                 f"checkpoint add --quantization {LOOP_FP4}, or else remove the setting."
             )

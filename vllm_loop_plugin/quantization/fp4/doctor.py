@@ -34,7 +34,7 @@ def _w4a4(group: int, device: torch.device) -> Iterator[Case]:
     weight = sample_weight(*_LINEAR, group, device)
     layer = W4A4(nn.Module(), weight, 1 / 448, [_LINEAR[0]], _DTYPE)
     if layer.why_unreadable:
-        raise RuntimeError(layer.why_unreadable)
+        raise RuntimeError(f"a start leaves it out, because {layer.why_unreadable}")
     return layer.cases(weight)
 
 

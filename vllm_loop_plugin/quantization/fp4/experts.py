@@ -69,6 +69,8 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
         self.backend = choose_expert_backend(self._context, config.kernel_config.moe_backend)
         self._why_not = self._context.why_not_fp4_kernels(config.kernel_config.moe_backend)
         self.uses_fp8 = wants_fp8(self._context, self.backend, checkpoint_asks=fp4.fp8_inputs)
+        # This never changes, since a reload must give the layer the same tensors again.
+        self._packs_for_fp8 = self.uses_fp8 and self._context.card.has("wgmma")
         self._few_tokens = 0
         self._paths = join_engine(self, config)
         self._paths.wait_for(layer)
@@ -154,7 +156,7 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
             return experts
         patches.compile_humming_kernels_once()
         try:
-            experts = humming.pack(experts, self._dtype, for_fp8=self.uses_fp8)
+            experts = humming.pack(experts, self._dtype, for_fp8=self._packs_for_fp8)
         except humming_layout.ScalesOutOfRangeError as error:
             raise ValueError(f"In {layer.layer_name}, {error}. Use --dtype bfloat16.") from None
         layer.register_buffer("locks", humming_layout.new_locks(device), persistent=False)

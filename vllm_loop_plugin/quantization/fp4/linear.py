@@ -102,6 +102,7 @@ class Fp4LinearMethod(FourBitLinearMethod):
             )
         except ScalesOutOfRangeError as error:
             self.backend, self._why_not = Backend.REFERENCE, f"in {self._name}, {error}"
+            self.uses_fp8 &= self._context.activations == "fp8"  # as in `wants_fp8`
             return
         if self._packed and not self._packed.factor_runs.equal(packed.factor_runs):
             raise ValueError(
@@ -154,6 +155,6 @@ class Fp4LinearMethod(FourBitLinearMethod):
         return True
 
     def apply_gated(self, layer: Any, x: Tensor) -> Tensor:
-        if self.backend is Backend.NATIVE or not self._packed:
-            return self._w4a4.with_16_bit_inputs(x, None, GATED)
-        return self._packed.apply(layer, x, None, gated=True)
+        if self.backend is not Backend.NATIVE and self._packed:
+            return self._packed.apply(layer, x, None, gated=True)
+        return self._w4a4.with_16_bit_inputs(x, None, GATED)

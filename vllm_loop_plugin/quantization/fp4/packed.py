@@ -49,9 +49,10 @@ class PackedLayer:
         self, layer: Any, weight: Fp4Weight, exponents: Tensor | None
     ) -> self_check.Verdict:
         name, sizes = ("fp4", cases.FEW_TOKENS) if exponents is None else ("fp8", cases.FP8_TOKENS)
-        tensors = (weight, self._packed(layer), self.shape.dtype)
-        against_humming = functools.partial(cases.against_humming, *tensors, sizes, exponents)
-        return self_check.verdict(f"{name}_linear", self.shape, against_humming, self._device)
+        tensors = (weight, self._packed(layer), self.shape.dtype, sizes, exponents)
+        is_alone = self._options["one_block_per_sm"]
+        own = functools.partial(cases.against_humming, *tensors, one_block_per_sm=is_alone)
+        return self_check.verdict(f"{name}_linear", (self.shape, is_alone), own, self._device)
 
     def try_own_kernels(self, layer: Any, weight: Fp4Weight) -> str | None:
         if platform_card().is_tuned:

@@ -48,7 +48,9 @@ def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Weight:
     return Weight(_unpack(qweight), scales, offsets=-zeros * scales)
 
 
-def against_vllm(layer: Any, upstream: Any) -> Iterator[self_check.Case]:
+def against_vllm(
+    layer: Any, upstream: Any, *, one_block_per_sm: bool = False
+) -> Iterator[self_check.Case]:
     """For a layer that is loaded but not yet processed. vLLM's method gets a copy of it."""
     weight = read_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)
     theirs, method = copy.copy(layer), copy.copy(upstream)
@@ -57,7 +59,8 @@ def against_vllm(layer: Any, upstream: Any) -> Iterator[self_check.Case]:
     if hasattr(method, "kernel"):
         method.kernel = copy.copy(method.kernel)
     method.process_weights_after_loading(theirs)
-    return cases(weight, weight.scales.dtype, functools.partial(method.apply, theirs))
+    rival = functools.partial(method.apply, theirs)
+    return cases(weight, weight.scales.dtype, rival, one_block_per_sm=one_block_per_sm)
 
 
 def _duplicate(parameter: Any) -> Any:
@@ -105,7 +108,9 @@ class AwqLinearMethod(FewTokenMethod, LinearMethodBase):
             return f"they do not work here ({error})"
         if platform_card().is_tuned:
             return None
-        own = functools.partial(against_vllm, layer, self._upstream)
+        own = functools.partial(
+            against_vllm, layer, self._upstream, one_block_per_sm=self.one_block_per_sm
+        )
         verdict = self_check.verdict("awq_linear", self._spec, own, device)
         if verdict.fault:
             return verdict.fault

@@ -117,7 +117,8 @@ class NunchakuLinearMethod(FourBitLinearMethod):
             return f"they do not work here ({error})"
         if platform_card().is_tuned:
             return None
-        own = functools.partial(cases.cases, weight, self._dtype, rounds=self._rounds)
+        options = {"rounds": self._rounds, "one_block_per_sm": self.one_block_per_sm}
+        own = functools.partial(cases.cases, weight, self._dtype, None, **options)
         return self_check.verdict("nunchaku_linear", spec, own, device).fault
 
     def _keep(self, layer: Any, part: int, weight: reference.Weight) -> None:

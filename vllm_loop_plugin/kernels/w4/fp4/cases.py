@@ -42,12 +42,14 @@ def against_humming(
     dtype: torch.dtype,
     sizes: Iterable[int],
     exponents: Tensor | None = None,
+    *,
+    one_block_per_sm: bool = False,
 ) -> Iterator[Case]:
     """With `exponents`, the plugin multiplies in FP8, and Humming still in 16 bits."""
     shape = packed_shape(*weight.shape, weight.group, dtype, weight.codes.device)
 
     def ours(x: Tensor) -> Tensor:
-        return fp4_linear(x, *packed, None, exponents)
+        return fp4_linear(x, *packed, None, exponents, one_block_per_sm=one_block_per_sm)
 
     rival = functools.partial(humming.multiply, weight=packed, shape=shape)
     return cases(weight, dtype, sizes, ours, rival, fp8=exponents is not None)

@@ -41,6 +41,10 @@ class Tiling(NamedTuple):
         return most if sums + 48 > room else 0
 
     @property
+    def fits_registers(self) -> bool:
+        return self.slabs * self.tokens <= 384 if self.warpgroups == 2 else self.tokens <= 128
+
+    @property
     def threads(self) -> int:
         return 128 * self.warpgroups + (128 if self.registers else 32)
 
@@ -73,6 +77,7 @@ _BLOCK_TOKENS = (32, 48, 64, 96, 128, 160, 192, 256)
 _BLOCKS = ((2, 1), (3, 1), (2, 2), (3, 2))  # warpgroups and slabs
 _STATIC_BYTES = 6 << 10  # of the kernel's shared memory
 _EARLY_BYTES = 48 << 10  # the first inputs wait behind these weights
+_MEGAHERTZ = 1750
 EXPERT_TOKENS = (64, 128)  # of a block
 
 
@@ -87,8 +92,9 @@ def _microseconds(product: Product, tiling: Tiling, size: int, card: Card) -> fl
     # The cycles of one product of 64 outputs x 16 inputs. The two overlap only in part.
     multiplying, decoding = tiling.tokens / (4 if product.fp8 else 2), 38.8 + 29.5 / slabs
     cycles = (multiplying**2.31 + decoding**2.31) ** (1 / 2.31)
-    loop = slabs * product.shape.k / 16 / tiling.split * cycles / 1750
-    return waves * (1.06 + loop + 0.68 * math.log2(tiling.split) + slabs * tiling.tokens / 100)
+    products = slabs * product.shape.k / 16 / tiling.split
+    launch, exchange, stores = 1.06, 0.68 * math.log2(tiling.split), slabs * tiling.tokens / 100
+    return waves * (launch + products * cycles / _MEGAHERTZ + exchange + stores)
 
 
 def _with_stages(tiling: Tiling, product: Product, card: Card) -> Tiling:
@@ -100,14 +106,14 @@ def _with_stages(tiling: Tiling, product: Product, card: Card) -> Tiling:
     return tiling._replace(stages=stages, early_stages=early)
 
 
-def possible_tilings(product: Product, size: int, card: Card) -> list[Tiling]:
-    options = itertools.product(_BLOCK_TOKENS, _BLOCKS, range(1, 7))
+def _possible_tilings(product: Product, size: int, card: Card) -> list[Tiling]:
+    options = itertools.product(_BLOCK_TOKENS, _BLOCKS, range(1, 7))  # larger clusters idle SMs
     tilings = (Tiling(tokens, *block, split, stages=2) for tokens, block, split in options)
     return [
         _with_stages(each, product, card)
         for each in tilings
-        if (each.slabs * each.tokens <= 384 if each.warpgroups == 2 else each.tokens <= 128)
-        and (each.overlaps or size <= 512)
+        if each.fits_registers
+        and (each.overlaps or size <= 512)  # over many waves, the overlap is worth more
         and (each.slabs == 2 or not product.gated)
         and each.split <= max(product.shape.k // 256, 1)
         and each.shared_bytes(product) <= card.shared_bytes - _STATIC_BYTES
@@ -117,7 +123,7 @@ def possible_tilings(product: Product, size: int, card: Card) -> list[Tiling]:
 @functools.cache
 def choose_tiling(product: Product, size: int, card: Card) -> Tiling:
     size = size_for(size)
-    possible = possible_tilings(product, size, card)
+    possible = _possible_tilings(product, size, card)
     return min(possible, key=lambda each: _microseconds(product, each, size, card))
 
 

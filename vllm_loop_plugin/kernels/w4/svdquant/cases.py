@@ -21,6 +21,7 @@ def cases(
     rival: Callable[[Tensor], object] | None = None,
     *,
     rounds: bool = False,
+    one_block_per_sm: bool = False,
 ) -> Iterator[Case]:
     (n, k), packed = weight.codes.shape, layout.pack(weight, dtype)
     step = max(n // 64, 1) | 1  # odd, to meet every place in a tile
@@ -28,7 +29,9 @@ def cases(
 
     def ours(x: Tensor) -> Tensor:
         options: dict[str, Any] = {"rounds": rounds, "is_unsigned": weight.is_unsigned}
-        return svdquant_linear(x, n, *packed, weight.bias, **options)
+        return svdquant_linear(
+            x, n, *packed, weight.bias, one_block_per_sm=one_block_per_sm, **options
+        )
 
     expected = functools.partial(reference.linear, weight=rows, activation_bits=4 if rounds else 16)
     for tokens in TOKENS:
