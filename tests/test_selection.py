@@ -242,7 +242,7 @@ def test_the_compile_key_covers_the_plan_and_the_plugin(llama, monkeypatch):
     first = key(LOOP)
     assert key(LOOP) == first
     assert key(LOOP | {"start": 1, "end": 5}) != first
-    monkeypatch.setattr(compile_key, "_plugin_build", lambda: "another")
+    monkeypatch.setattr(compile_key, "plugin_build", lambda: "another")
     assert key(LOOP) != first
 
 

@@ -99,7 +99,6 @@ _GPU_WORK = {
     "vllm_loop_plugin.kernels.w4.fp4.linear.find_fault": None,
     "vllm_loop_plugin.quantization.fp4.linear.prove_backend": None,
     "vllm_loop_plugin.quantization.fp4.packed.PackedLayer.apply": mock.MagicMock(),
-    "vllm_loop_plugin.base.patches.compile_humming_kernels_once": None,
     "vllm_loop_plugin.families.sensenova.decode_kernels.find_fault": None,
     "vllm_loop_plugin.loop.fused.step.Trial.find_fault": None,
     "vllm_loop_plugin.kernels.attention.decode.compile_kernels": None,

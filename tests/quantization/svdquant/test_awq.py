@@ -25,8 +25,7 @@ def test_a_checkpoints_tensors_are_read_exactly():
 @pytest.mark.parametrize(
     "change",
     [
-        {"card": Card(89)},
-        {"card": Card(100)},
+        {"card": Card(75)},
         {"card": Card(0)},
         {"kernels": "reference"},
         {"linear_backend": "marlin"},
@@ -34,7 +33,7 @@ def test_a_checkpoints_tensors_are_read_exactly():
     ],
     ids=str,
 )
-def test_other_cards_and_settings_keep_vllms_kernels(change):
+def test_old_cards_and_other_settings_keep_vllms_kernels(change):
     hopper = KernelContext(card=Card(90))
     changed = replace(hopper, **change)
     assert hopper.why_not_plugin_kernels("auto") is None
@@ -50,6 +49,7 @@ def test_what_keeps_a_models_layers_on_vllms_kernels(reason, tmp_path, monkeypat
         return replace(current_context(scheme, dtype), card=Card(90))
 
     monkeypatch.setattr(awq, "current_context", on_hopper)
+    monkeypatch.setattr(awq, "platform_card", lambda: Card(90))
     monkeypatch.setattr(awq, "compile_kernels", lambda *args, **kwargs: None)
     monkeypatch.setattr(compat, "asks_for_direct_reload", lambda _: reason == "direct reloading")
     published.awq(tmp_path)
