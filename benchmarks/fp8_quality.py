@@ -5,7 +5,6 @@
 It needs no GPU: the kernels' reference rounds every token. The rest is as in `quality`.
 """
 
-import argparse
 import functools
 import math
 import tempfile
@@ -14,8 +13,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks.quality import make_checkpoint, read_model
-from tests.support import SMOLLM, oracle, quantizer
+from benchmarks.quality import make_checkpoint, read_model, texts_and_model_parser
+from tests.support import oracle, quantizer
 from vllm_loop_plugin.kernels.w4.fp4 import reference
 from vllm_loop_plugin.kernels.w4.fp8 import reference as fp8_reference
 
@@ -39,10 +38,7 @@ def nvfp4_weights(model: str) -> dict[str, reference.Fp4Weight]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("texts", nargs="+", type=Path)
-    parser.add_argument("--model", default=SMOLLM)
-    args = parser.parse_args()
+    args = texts_and_model_parser(__doc__).parse_args()
     model, texts = read_model(args.model, args.texts)
     weights = nvfp4_weights(args.model)
 

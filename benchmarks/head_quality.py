@@ -5,15 +5,12 @@
 It needs vLLM 0.36, whose own function rounds the head, and no GPU. The rest is as in `quality`.
 """
 
-import argparse
-from pathlib import Path
-
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.quantization.online import int4
 
-from benchmarks.quality import read_model
-from tests.support import SMOLLM, quantizer
+from benchmarks.quality import read_model, texts_and_model_parser
+from tests.support import quantizer
 
 
 def rounded(head: Tensor) -> Tensor:
@@ -25,10 +22,7 @@ def rounded(head: Tensor) -> Tensor:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("texts", nargs="+", type=Path)
-    parser.add_argument("--model", default=SMOLLM)
-    args = parser.parse_args()
+    args = texts_and_model_parser(__doc__).parse_args()
     model, texts = read_model(args.model, args.texts)
     heads = model.lm_head.weight, rounded(model.lm_head.weight)
     print("| Text | KL divergence | Same top token |\n|---|---|---|")

@@ -36,6 +36,13 @@ def read_windows(path: Path, tokenizer: Callable) -> Tensor:
     return tokens.unfold(0, WINDOW, len(tokens) // WINDOWS)[:WINDOWS]
 
 
+def texts_and_model_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("texts", nargs="+", type=Path)
+    parser.add_argument("--model", default=SMOLLM)
+    return parser
+
+
 def read_model(name: str, paths: list[Path]) -> tuple[nn.Module, list[Tensor]]:
     """The model in FP32, and each text's windows."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -103,9 +110,7 @@ def variants(
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("texts", nargs="+", type=Path)
-    parser.add_argument("--model", default=SMOLLM)
+    parser = texts_and_model_parser(__doc__)
     formats = quantizer.ALL_FORMATS
     parser.add_argument("--formats", nargs="+", choices=formats, default=formats)
     parser.add_argument("--checkpoints", type=Path)

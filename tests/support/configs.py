@@ -1,22 +1,15 @@
 """vLLM's configs and models in the test's own process, for what needs no engine."""
 
 import contextlib
-import tempfile
 from unittest import mock
 
 import torch
-from vllm.config import set_current_vllm_config
-from vllm.distributed import (
-    destroy_distributed_environment,
-    destroy_model_parallel,
-    init_distributed_environment,
-    initialize_model_parallel,
-)
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 
 from tests.support import HAS_GPU
 from tests.support.engine import SMALL_ENGINE
+from vllm_loop_plugin.tools.single_rank import single_rank as rank_of_a_tool
 
 TRANSFORMERS_BACKEND = "vllm.model_executor.models.transformers.base.Base"
 
@@ -30,16 +23,9 @@ def engine_config(folder, **args):
 def single_rank(config):
     # That backend would change transformers' own classes, which are later tests' oracle.
     untouched = mock.patch(f"{TRANSFORMERS_BACKEND}._decorate_cls_for_torch_compile")
-    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config), untouched:
-        backend = "nccl" if HAS_GPU else "gloo"
-        init_distributed_environment(1, 0, f"file://{folder}/store", 0, backend)
-        initialize_model_parallel(1, 1)
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            destroy_model_parallel()
-            destroy_distributed_environment()
+    backend = "nccl" if HAS_GPU else "gloo"
+    with untouched, rank_of_a_tool(config, backend), torch.no_grad():
+        yield
 
 
 def load_model(folder, **args):

@@ -9,12 +9,12 @@ from vllm.config import VllmConfig, set_current_vllm_config
 
 
 @contextlib.contextmanager
-def single_rank(config: VllmConfig) -> Iterator[None]:
+def single_rank(config: VllmConfig, backend: str = "gloo") -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         store = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}/store"
         stack.enter_context(set_current_vllm_config(config))
         stack.callback(distributed.destroy_distributed_environment)
         stack.callback(distributed.destroy_model_parallel)
-        distributed.init_distributed_environment(1, 0, store, 0, "gloo")
+        distributed.init_distributed_environment(1, 0, store, 0, backend)
         distributed.initialize_model_parallel(1, 1)
         yield

@@ -107,7 +107,8 @@ class SteadyDecodeState(MambaHybridModelState):
         if self._refreshes_to_prove:
             return self._prove(refresh, build, input_batch.num_reqs)
         refresh()
-        if getattr(self, "_use_replayssm_trackers", False):  # vLLM advances the rings by these
+        # After the step, vLLM advances ReplaySSM's ring buffers by the queries' lengths.
+        if getattr(self, "_use_replayssm_trackers", False):
             self._replayssm_query_start_loc = input_batch.query_start_loc
         return self._metadata | DefaultModelState.prepare_attn(self, *step, others, kv_cache_config)
 

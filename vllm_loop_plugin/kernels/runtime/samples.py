@@ -22,3 +22,8 @@ def seeded_bytes(device: torch.device, low: int = 0, high: int = 256) -> Draw:
 
 def sample_inputs(tokens: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return seeded_normal(device, dtype)(tokens, width)
+
+
+def row_step(rows: int) -> int:
+    """A check compares about 64 rows. The step is odd, so they lie at every place in a tile."""
+    return max(rows // 64, 1) | 1

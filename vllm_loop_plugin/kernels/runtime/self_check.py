@@ -54,7 +54,7 @@ class Measurement(NamedTuple):
 class Verdict(NamedTuple):
     measurements: list[Measurement]
     fault: str | None = None
-    has_raised: bool = False  # the cause may then be a passing one, such as a full disk
+    has_raised: bool = False  # the cause may then be transient, such as a full disk
 
     @property
     def most_tokens(self) -> int:

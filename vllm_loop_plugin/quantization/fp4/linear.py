@@ -146,12 +146,13 @@ class Fp4LinearMethod(FourBitLinearMethod):
         return ALL_TOKENS if is_packed else self.few_tokens
 
     def prepare_gate(self, layer: Any) -> bool:
-        if sum(self._widths) % 128:  # see `Shape.can_be_gated`
+        packed = None if self.backend is Backend.NATIVE else self._packed
+        if not (packed or self._w4a4).shape.can_be_gated:
             return False
-        if self.backend is Backend.NATIVE:
+        if packed:
+            packed.compile_kernels(layer, gated=True)
+        else:
             self._w4a4.compile_kernels(gated=True)
-        elif self._packed:
-            self._packed.compile_kernels(layer, gated=True)
         return True
 
     def apply_gated(self, layer: Any, x: Tensor) -> Tensor:

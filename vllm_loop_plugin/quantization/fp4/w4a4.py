@@ -26,7 +26,10 @@ _layers: weakref.WeakValueDictionary[int, "W4A4"] = weakref.WeakValueDictionary(
 
 @custom_op(fake=lambda x, handle, outputs, bias: x.new_empty(*x.shape[:-1], outputs))
 def w4a4_linear(x: Tensor, handle: Tensor, outputs: int, bias: Tensor | None) -> Tensor:
-    """A compiled graph serves all sizes and is cached, so it holds neither choice nor address."""
+    """Picks the kernel at run time, since one `torch.compile` graph serves all numbers of tokens.
+
+    `handle` is a tensor, so that a graph cached on disk does not keep an earlier process's value.
+    """
     own, rows = _layers[int(handle)], x.reshape(-1, x.shape[-1])
     multiply = own.with_16_bit_inputs if 0 < len(rows) <= own.few_tokens else own.in_vllm
     return multiply(rows, bias).view(*x.shape[:-1], outputs)

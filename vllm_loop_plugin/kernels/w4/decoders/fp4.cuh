@@ -75,6 +75,19 @@ __device__ __forceinline__ void decode_fragment(u32 (&w)[4], uint4 codes, uint2 
   decode_word(w, word_of(codes, rows), decode_scales(rows < 2 ? scales.x : scales.y, rows % 2));
 }
 
+// A lane's codes and scales of the TILES tiles that start at output `row` and at `input`.
+template <int TILES>
+__device__ __forceinline__ void load_tiles(uint4 (&packed)[TILES], uint2 (&bytes)[TILES],
+                                           const char* codes, const char* scales, int row,
+                                           int input, int lane) {
+#pragma unroll
+  for (int tile = 0; tile < TILES; tile++) {
+    const size_t k = input + 16 * tile, n = row;
+    packed[tile] = *reinterpret_cast<const uint4*>(codes + (k / 16 * PADDED_N + n) * 8 + 16 * lane);
+    bytes[tile] = *reinterpret_cast<const uint2*>(scales + k / GROUP * PADDED_N + n + lane / 4 * 8);
+  }
+}
+
 // See "Weight decoders" in few_tokens.cu.
 struct Fp4Decoder {
   static __device__ __forceinline__ float factor(const float* factors, int output) {

@@ -8,9 +8,8 @@ scales  uint8 [N / 128, K / group / 4, 32, 4, 4]. Byte [a, b, i, j, g] is the sc
 import torch
 from torch import Tensor
 
+from vllm_loop_plugin.kernels.w4.fp4.humming_layout import E8M0_WINDOW
 from vllm_loop_plugin.kernels.w4.fp4.reference import NVFP4_GROUP, Fp4Weight
-
-_PLAIN_E8M0 = (3, 127)  # the bytes that the kernel decodes exactly in BF16
 
 
 def swizzled(scales: Tensor) -> Tensor:
@@ -23,7 +22,8 @@ def why_unreadable(weight: Fp4Weight, dtype: torch.dtype) -> str | None:
     if any(size % 128 for size in weight.shape):
         return "they need W4A4 layers whose sizes are multiples of 128"
     smallest, largest = map(int, weight.scales.aminmax())
-    is_plain = dtype == torch.bfloat16 and _PLAIN_E8M0[0] <= smallest and largest <= _PLAIN_E8M0[1]
+    lowest, highest = E8M0_WINDOW[torch.bfloat16]
+    is_plain = dtype == torch.bfloat16 and lowest <= smallest and largest <= highest
     if weight.group != NVFP4_GROUP and not is_plain:
         return "they need MXFP4's W4A4 layers in BF16, with scales from 2^-124 to 1"
     return None

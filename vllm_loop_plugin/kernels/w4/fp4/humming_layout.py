@@ -23,7 +23,7 @@ from vllm_loop_plugin.kernels.w4.fp4.reference import NVFP4_GROUP, SCALE_TYPES, 
 from vllm_loop_plugin.kernels.w4.shape import PAD_K, PAD_N, Shape
 
 # The E8M0 bytes that the kernels' 16-bit arithmetic holds exactly.
-_E8M0_WINDOW = {torch.bfloat16: (3, 127), torch.float16: (113, 142)}
+E8M0_WINDOW = {torch.bfloat16: (3, 127), torch.float16: (113, 142)}
 
 
 class ScalesOutOfRangeError(ValueError):
@@ -131,7 +131,7 @@ def _with_positive_scales(weight: Fp4Weight) -> Fp4Weight:
 
 def _with_scales_in_window(weight: Fp4Weight, dtype: torch.dtype) -> Fp4Weight:
     """The same values, with a power of two moved from the scales to the factors."""
-    lowest, highest = _E8M0_WINDOW[dtype]
+    lowest, highest = E8M0_WINDOW[dtype]
     used = weight.scales[weight.used_blocks()]
     smallest, largest = map(int, used.aminmax()) if len(used) else (highest, highest)
     if largest - smallest > highest - lowest:

@@ -18,12 +18,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 
   uint4 packed[4];
   uint2 bytes[4];
-#pragma unroll
-  for (int tile = 0; tile < 4; tile++) {
-    const size_t k = input + 16 * tile, n = first_row + row;
-    packed[tile] = *reinterpret_cast<const uint4*>(codes + (k / 16 * PADDED_N + n) * 8 + 16 * lane);
-    bytes[tile] = *reinterpret_cast<const uint2*>(scales + k / GROUP * PADDED_N + n + lane / 4 * 8);
-  }
+  load_tiles(packed, bytes, codes, scales, first_row + row, input, lane);
 #pragma unroll
   for (int i = 0; i < 16; i++) {
     const int tile = i / 4, rows = i % 4;

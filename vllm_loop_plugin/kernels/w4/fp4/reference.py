@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.runtime.samples import seeded_bytes
+from vllm_loop_plugin.kernels.runtime.samples import row_step, seeded_bytes
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 NVFP4_GROUP, MXFP4_GROUP = 16, 32
@@ -31,7 +31,7 @@ class Fp4Weight:
 
     def some_rows(self) -> tuple["Fp4Weight", int]:
         """About 64 evenly spaced rows, and so some of each shard, and the step between them."""
-        step = max(len(self.codes) // 64, 1) | 1  # odd, to meet every place in a tile
+        step = row_step(len(self.codes))
         tensors = (self.codes, self.scales, self.factors)
         return Fp4Weight(*(tensor[::step].contiguous() for tensor in tensors)), step
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_loop_plugin.kernels.runtime.samples import sample_inputs
+from vllm_loop_plugin.kernels.runtime.samples import row_step, sample_inputs
 from vllm_loop_plugin.kernels.runtime.self_check import Case, stateless_case
 from vllm_loop_plugin.kernels.w4.svdquant import layout, reference
 from vllm_loop_plugin.kernels.w4.svdquant.linear import svdquant_linear
@@ -24,7 +24,7 @@ def cases(
     one_block_per_sm: bool = False,
 ) -> Iterator[Case]:
     (n, k), packed = weight.codes.shape, layout.pack(weight, dtype)
-    step = max(n // 64, 1) | 1  # odd, to meet every place in a tile
+    step = row_step(n)
     rows = weight.rows(slice(None, None, step))
 
     def ours(x: Tensor) -> Tensor:

@@ -74,7 +74,8 @@ def plan(layer: LayerSpec, card: Card, size: int, fusion: Defines = _PLAIN) -> K
         "row": layer.k + layer.rounds * slices * layer.rank,
         "slices": slices,
         "producers": producers,
-        "resident": 2 if tokens * warps <= 128 and not (gated and warps > 8) else 1,  # or it spills
+        # Blocks for each SM. Two large ones would spill registers.
+        "resident": 2 if tokens * warps <= 128 and not (gated and warps > 8) else 1,
     }
     gemm = program(constants, schedule, fusion, card, shared, reserved)
     return KernelPlan(layer, gemm, schedule.tokens, blocks, before)

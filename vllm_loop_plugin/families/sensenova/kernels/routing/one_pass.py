@@ -21,7 +21,10 @@ def fits(num_streams: int, hidden: int, dtype: torch.dtype) -> bool:
 
 
 def _held(hidden: int, rows: int, card: Card) -> int:
-    """Blackwell needs more registers for the same work, so there shared memory takes what fits."""
+    """How many `float4`s of the router a thread keeps in registers. The rest are in shared memory.
+
+    On Blackwell, eight would spill, so it keeps as few as its shared memory allows.
+    """
     room = card.shared_bytes // (2 * hidden) - 2
     return min(max(4 * rows - room, 4), 6) if card.has("fp4") else 8
 
