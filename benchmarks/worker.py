@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import json
 import os
 import random
@@ -68,11 +69,20 @@ class Engine:
                 options["gdn_prefill_backend"] = "triton"
         if copies := changes.pop("distinct_layers", None):
             _reuse_weights(copies)
+        if changes.pop("without_boundaries", False):
+            from vllm_loop_plugin.loop import model
+
+            model.why_no_depth = lambda _: "it is the baseline"
         start = time.perf_counter()
         self.llm = LLM(str(folder), **(options | changes))
         self._start_seconds = time.perf_counter() - start
         self.llm.apply_model(_draw_int4_codes)
         self.random = random.Random(0)
+        self._depths: list[int] = []
+
+    def set_depths(self, *depths: int) -> None:
+        """The requests of later `step_ms` calls take turns on them."""
+        self._depths = list(depths)
 
     def start_seconds(self) -> float:
         return self._start_seconds
@@ -177,9 +187,11 @@ class Engine:
 
         engine, names = self.llm.llm_engine, [str(self.random.random()) for _ in range(batch)]
         endless = {"max_tokens": None, "ignore_eos": True, "output_kind": RequestOutputKind.DELTA}
-        for name in names:
+        depths = itertools.cycle([{"loop_passes": n} for n in self._depths] or [None])
+        for name, depth in zip(names, depths, strict=False):
             prompt = {"type": "token", "prompt_token_ids": self._prompt(prompt_tokens)}
-            engine.add_request(name, prompt, SamplingParams(temperature=0, **endless))
+            params = SamplingParams(temperature=0, extra_args=depth, **endless)
+            engine.add_request(name, prompt, params)
 
         def run(steps: int) -> None:
             for _ in range(steps + 100):  # the first steps prefill

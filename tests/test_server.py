@@ -158,9 +158,7 @@ def test_reasoning_and_a_tool_call_come_back_in_their_fields(served):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    "fields", [{"loop_settings": PLAN}, {"eval_count": 3}, {"vllm_xargs": {"loop_passes": 1}}]
-)
+@pytest.mark.parametrize("fields", [{"loop_settings": PLAN}, {"eval_count": 3}, {"loop_passes": 1}])
 def test_loop_settings_in_a_request_are_refused(fields, stream, served):
     client, options = served[0].client, {"stream": stream, "extra_body": fields}
     for send in (
@@ -175,6 +173,12 @@ def test_loop_settings_in_a_request_are_refused(fields, stream, served):
     assert httpx.post(f"{client.base_url}messages", json=body, timeout=120).is_success
     refusal = httpx.post(f"{client.base_url}messages", json=body | fields)
     assert (refusal.status_code, "the plan is fixed" in refusal.text) == (400, True)
+
+
+@pytest.mark.cpu
+def test_the_v1_runner_refuses_any_depth(served):
+    with pytest.raises(openai.BadRequestError, match="not on vLLM's V2 model runner"):
+        ask(served[0], QUESTION, extra_body={"vllm_xargs": {"loop_passes": 2}})
 
 
 def assert_survives_any_request(server, folder, twin, seed):

@@ -16,7 +16,8 @@ from vllm_loop_plugin.loop.config_json import take_plan_from_config_json
 from vllm_loop_plugin.loop.family import Family
 from vllm_loop_plugin.loop.metrics import count_visits_in_metrics
 from vllm_loop_plugin.loop.overrides import refuse_stray_settings
-from vllm_loop_plugin.loop.requests import refuse_loop_settings_in_requests
+from vllm_loop_plugin.loop.prometheus import add_loop_metrics
+from vllm_loop_plugin.loop.requests import check_loop_settings_in_requests
 
 # A model belongs to the first family that claims its config.
 FAMILIES = (
@@ -28,6 +29,7 @@ FAMILIES = (
 )
 # They select in this order: the quantization methods need to know which class was chosen.
 FEATURES = (
+    "loop.draft.feature:LoopDraft",
     "minicpm3.feature:LatentMiniCPM3",
     "speech.feature:Speech",
     "quantization.fp4.feature:LoopFp4",
@@ -120,7 +122,8 @@ def _verify(model_config: ModelConfig) -> None:
         feature.verify(model_config)
     if registry.is_ours(model_config):
         _refuse_empty_vocabulary(model_config)
-        refuse_loop_settings_in_requests()
+        check_loop_settings_in_requests()
+        add_loop_metrics()
 
 
 def _refuse_empty_vocabulary(model_config: ModelConfig) -> None:

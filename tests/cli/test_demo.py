@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -9,12 +10,13 @@ from typer.testing import CliRunner
 from tests.support import families, family_goldens, goldens
 from tests.support.engine import SMALL_ENGINE, engine_environment
 from tests.support.quantize import update_config
+from tests.support.v2_runner import V2_ENVIRONMENT
 from vllm_loop_plugin.cli import app
 
 
-def vllm_loop(*args):
+def vllm_loop(*args, **variables):
     command = [sys.executable, "-c", "from vllm_loop_plugin.cli import app; app()", *args]
-    environment = engine_environment(SMALL_ENGINE)
+    environment = engine_environment(SMALL_ENGINE) | variables
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
 
 
@@ -48,6 +50,19 @@ def test_demo_fits_the_context_of_a_deep_loop_to_its_cache(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "512 visits of 4 stored layers" in result.stdout
     assert "trust_remote_code" not in result.stdout + result.stderr
+
+
+@pytest.mark.engine
+def test_demo_answers_at_each_depth(tmp_path):
+    folder = family_goldens.write_case("ouro", tmp_path)
+    result = vllm_loop(
+        "demo", folder, "--depths", "--max-tokens", "6", COLUMNS="130", **V2_ENVIRONMENT
+    )
+    assert result.returncode == 0, result.stderr
+    heads, answers, *_, times = re.findall(r"^[┃│] (.*) [┃│]$", result.stdout, re.M)
+    assert re.findall(r"\d pass\w*", heads) == ["1 pass", "2 passes", "3 passes", "4 passes"]
+    assert len({answer.strip() for answer in answers.split("│")}) > 1
+    assert times.count("ms a token") == 4
 
 
 @pytest.mark.parametrize(("name", "impl"), [("Qwen3", "vllm"), ("Unlisted", "auto")])

@@ -28,6 +28,10 @@ ATTRIBUTES = {
     "vllm.model_executor.kernels.linear": "_POSSIBLE_KERNELS _POSSIBLE_FP8_KERNELS",
     f"{LAYERS}.rotary_embedding": "_ROPE_DICT",
     "vllm.platforms.interface:Platform": "_enum check_and_update_config",
+    "vllm.v1.metrics.loggers:PrometheusStatLogger": "_gauge_cls _counter_cls",
+    "vllm.v1.engine.input_processor:InputProcessor": "process_inputs model_config vllm_config",
+    "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphCapture": "add_eager",
+    "vllm.config:SpeculativeConfig": "custom_method speculator_options target_model_config",
     "vllm.v1.metrics.perf": "_QUANT_WEIGHT_BYTE_SIZE",
     "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin": "_set_active_loras",
     "vllm.entrypoints.serve.engine.serving:BaseServing": "_check_model model_config",
@@ -85,6 +89,12 @@ ATTRIBUTES = {
         "compute_sample_logits supports_prompt_embeds rope_state inputs_embeds_size "
         "max_num_reqs max_num_tokens"
     ),
+    f"{RUNNER}.cudagraph_utils:ModelCudaGraphManager": "capture",
+    f"{RUNNER}.spec_decode.speculator:DraftModelSpeculator": (
+        "_build_uniform_attn_metadata _copy_request_inputs _map_kernel_block_tables "
+        "_update_draft_decode_metadata supports_decode_metadata_update draft_attn_layer_names "
+        "draft_logits draft_tokens idx_mapping input_buffers max_model_len_gpu sample_draft"
+    ),
     f"{RUNNER}.mm.rope:RopeState": "init_prefill_positions get_positions",
     f"{RUNNER}.sample.output:SamplerOutput": (
         "sampled_token_ids logprobs_tensors num_nans num_sampled num_rejected"
@@ -93,7 +103,8 @@ ATTRIBUTES = {
         "has_prefill idx_mapping idx_mapping_np is_prefilling_np max_query_len "
         "num_computed_prefill_tokens_np num_computed_tokens_np num_reqs num_reqs_after_padding "
         "num_scheduled_tokens num_tokens num_tokens_after_padding positions prefill_len_np "
-        "query_start_loc query_start_loc_np req_ids seq_lens"
+        "query_start_loc query_start_loc_np req_ids seq_lens seq_lens_cpu_upper_bound "
+        "expanded_idx_mapping expanded_local_pos"
     ),
     "transformers:PreTrainedModel": "_from_config _init_weights",
     "torch.nn:Module": "_modules",

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_loop_plugin.loop.plan import Between, Plan, Visit
+from vllm_loop_plugin.loop.plan import Between, Loop, Plan, Visit
 
 
 def test_the_published_plan():
@@ -23,6 +23,21 @@ def test_steps_know_their_pass_and_what_runs_between_passes():
     visits = (Visit(0, 0), *first, *second, Visit(2, 2), Visit(3, 0))
     assert Plan(4, slices).steps == visits
     assert Plan(4, slices, runs_between_passes=True).steps == (*visits[:3], Between(1), *visits[3:])
+
+
+@pytest.mark.parametrize(
+    ("slices", "loop"),
+    [
+        ([[0, 4], [2, 6]], Loop(2, 2, 2)),
+        ([[0, 3], [1, 3], [1, 3], [5, 6]], Loop(1, 2, 3)),
+        ([[0, 2], [4, 6]], Loop(0, 4, 1)),
+        ([[0, 2], [1, 4], [3, 6]], None),  # two ranges
+        ([[0, 4], [1, 3], [4, 6]], None),  # layer 3 runs between the passes
+        ([[0, 4], [1, 4], [1, 2]], None),  # the last pass is cut short
+    ],
+)
+def test_a_plan_finds_its_one_repeated_range(slices, loop):
+    assert Plan.parse({"slices": slices}, 6).loop == loop
 
 
 @given(st.data())

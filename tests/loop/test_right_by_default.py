@@ -102,7 +102,7 @@ def test_so_does_each_command_and_example_that_is_shown():
     assert all(re.search(r"model.impl\W+vllm", t) and "LoopedForCausalLM" in t for t in loops)
 
 
-@pytest.mark.parametrize("key", ["loop_passes", "loop_settings", "eval_count", "Slices"])
+@pytest.mark.parametrize("key", ["loop_pases", "loop_settings", "eval_count", "Slices"])
 def test_loop_settings_in_sampling_parameters(key, llama):
     looped = ModelConfig(str(llama), hf_overrides={"loop_settings": PLAN})
     with pytest.raises(Exception, match=f"sets '{key}', but the plan is fixed"):

@@ -83,7 +83,8 @@ def _prompt(request):
         return {"prompt": request.prompt, "multi_modal_data": {"image": sample_image()}}
     if request.embeddings is not None:
         return {"prompt_embeds": request.embeddings}
-    return {"prompt_token_ids": request.prompt}
+    salt = {"cache_salt": request.salt} if request.salt else {}
+    return {"prompt_token_ids": request.prompt} | salt
 
 
 def answer(llm, requests):
@@ -97,7 +98,10 @@ def answer(llm, requests):
             max_tokens=request.steps,
             ignore_eos=True,
             detokenize=False,
-            allowed_token_ids=[request.forced_token],  # applied after the log-probabilities
+            temperature=float(request.forced_token is not None),
+            # This is applied after the log-probabilities.
+            allowed_token_ids=None if request.forced_token is None else [request.forced_token],
+            extra_args=request.passes and {"loop_passes": request.passes},
             logprobs=vocabulary,
             prompt_logprobs=vocabulary if request.has_prefill else None,
         )

@@ -148,7 +148,7 @@ def answer(model, requests, folder=None, tokens=None):
         else:
             inputs = {"input_ids": torch.tensor([request.prompt])}
         for key in inputs.keys() & {"input_ids", "token_type_ids", "mm_token_type_ids"}:
-            filler = request.forced_token if key == "input_ids" else 0
+            filler = request.forced_token or 0 if key == "input_ids" else 0
             inputs[key] = nn.functional.pad(inputs[key], (0, request.steps - 1), value=filler)
         with _ending_with(model, tokens[index][:-1] if tokens else []):
             rows = model(**inputs, use_cache=False).logits[0].log_softmax(-1)

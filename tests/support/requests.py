@@ -17,10 +17,12 @@ class Request:
 
     prompt: list[int] | str
     steps: int = 8
-    forced_token: int = 7
+    forced_token: int | None = 7  # None decodes greedily
     adapter: str | None = None
     decode_only: bool = False  # a prompt's log-probabilities would bypass the prefix cache
     embeddings: torch.Tensor | None = None  # sent in place of the prompt
+    passes: int | None = None
+    salt: str | None = None
 
     @property
     def has_image(self):

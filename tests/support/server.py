@@ -27,11 +27,13 @@ class Server(NamedTuple):
     def log(self):
         return self.log_file.read_text()
 
-    def metric(self, name, engine=0):
+    def samples(self, name):
         with urllib.request.urlopen(str(self.client.base_url.join("/metrics"))) as page:
             families = text_string_to_metric_families(page.read().decode())
-        samples = [s for family in families for s in family.samples if s.name == f"vllm:{name}"]
-        (value,) = (s.value for s in samples if s.labels["engine"] == str(engine))
+        return [s for family in families for s in family.samples if s.name == f"vllm:{name}"]
+
+    def metric(self, name, engine=0):
+        (value,) = (s.value for s in self.samples(name) if s.labels["engine"] == str(engine))
         return value
 
 

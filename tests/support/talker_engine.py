@@ -1,13 +1,9 @@
-"""Runs a function on a Talker's `LLM` in a process of its own.
+"""Runs a function on a Talker's `LLM` in a process of its own."""
 
-On a CPU, vLLM's V2 runner needs Triton's CPU back end. Triton's interpreter stands in for it.
-"""
-
-import os
-
-from tests.support import HAS_GPU, ROOT
+from tests.support import HAS_GPU
 from tests.support.engine import SMALL_ENGINE, engine_environment
 from tests.support.processes import in_own_process
+from tests.support.v2_runner import V2_ENVIRONMENT
 
 TALKER_ENGINE = SMALL_ENGINE | {
     "config_format": "qwen3_omni_talker",
@@ -16,15 +12,9 @@ TALKER_ENGINE = SMALL_ENGINE | {
     "max_num_batched_tokens": 512,
     "kv_cache_memory_bytes": 1 << 26,
 }
-TALKER_ENVIRONMENT = {"VLLM_PLUGINS": "vllm_loop_plugin"}
+TALKER_ENVIRONMENT = {"VLLM_PLUGINS": "vllm_loop_plugin"} | V2_ENVIRONMENT
 if not HAS_GPU:
     TALKER_ENGINE["worker_cls"] = "cpu_talker.Worker"
-    _PATHS = f"{ROOT}/tests/support/interpreter", os.environ.get("PYTHONPATH", str(ROOT))
-    TALKER_ENVIRONMENT |= {
-        "PYTHONPATH": os.pathsep.join(_PATHS),
-        "TRITON_INTERPRET": "1",
-        "VLLM_USE_V2_MODEL_RUNNER": "1",
-    }
 
 
 def on_talker(folder, work, **engine_args):

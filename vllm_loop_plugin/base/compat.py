@@ -47,6 +47,23 @@ def why_not_v2_runner(vllm_config: VllmConfig) -> str | None:
     return "but this run would use V1. Set VLLM_USE_V2_MODEL_RUNNER=1, or upgrade vLLM"
 
 
+def has_gpu_model_runner_v2(vllm_config: VllmConfig) -> bool:
+    """CPUs use that runner too if they have Triton. Without it, 0.36 has a runner of their own."""
+    from vllm.platforms import current_platform
+
+    is_standalone = getattr(current_platform, "uses_standalone_cpu_model_runner", None)
+    return not why_not_v2_runner(vllm_config) and not (is_standalone and is_standalone())
+
+
+def speculative_method_registrar() -> Any:
+    """vLLM's `register_speculative_method`, or None before 0.35."""
+    try:
+        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+    except ImportError:
+        return None
+    return register_speculative_method
+
+
 def is_unset(setting: object) -> bool:
     """Whether the user left a field of vLLM's config unset. An explicit `NONE` counts as set."""
     from vllm.config import utils

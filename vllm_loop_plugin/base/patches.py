@@ -17,16 +17,22 @@ from vllm_loop_plugin.base.compat import VllmConfig
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Makes `owner.name` call `wrapper(upstream, ...)`. It replaces any earlier wrapper."""
-    upstream = getattr(owner, name)
-    upstream = getattr(upstream, "unpatched", upstream)
+    """Makes `owner.name` call `wrapper(upstream, ...)`, in place of any from the same module."""
+    current = getattr(owner, name)
+    patched = unpatched = getattr(current, "unpatched", current)
+    wrappers = getattr(current, "wrappers", {}) | {wrapper.__module__: wrapper}
+    for each in wrappers.values():
+        patched = _wrapped(patched, each)
+    patched.unpatched, patched.wrappers = unpatched, wrappers
+    setattr(owner, name, patched)
 
+
+def _wrapped(upstream: Any, wrapper: Callable[..., Any]) -> Any:
     @functools.wraps(upstream)
     def patched(*args: Any, **kwargs: Any) -> Any:
         return wrapper(upstream, *args, **kwargs)
 
-    patched.unpatched = upstream  # type: ignore[attr-defined]
-    setattr(owner, name, patched)
+    return patched
 
 
 def before_model_resolution(step: Callable[[Any], None]) -> None:

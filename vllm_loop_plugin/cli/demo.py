@@ -2,21 +2,25 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from vllm_loop_plugin.cli.errors import fail
 from vllm_loop_plugin.cli.plan_picture import LEGEND, plan_rows
 
 if TYPE_CHECKING:
-    from vllm import LLM
+    from vllm import LLM, CompletionOutput
 
     from vllm_loop_plugin.loop.plan import Plan
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NARROWEST_COLUMN = 30
 
 
 def demo(
@@ -25,6 +29,9 @@ def demo(
     ] = DEFAULT_MODEL,
     prompt: Annotated[str, typer.Option(help="The question.")] = "Why is the sky blue?",
     max_tokens: Annotated[int, typer.Option(min=1, help="The answer's token limit.")] = 96,
+    depths: Annotated[
+        bool, typer.Option("--depths", help="Answer at each number of passes, side by side.")
+    ] = False,
 ) -> None:
     """Loop a model, show its plan of visits and stream an answer.
 
@@ -40,8 +47,11 @@ def demo(
 
         _show_plan(console, plan_of(llm.model_config.hf_config))
         console.print(f"\n> {prompt}", style="bold")
-        for text in _stream_answer(llm, prompt, max_tokens):
-            print(text, end="", flush=True)
+        if depths:
+            _compare_depths(console, llm, prompt, max_tokens)
+            return
+        for output in _stream_answer(llm, prompt, max_tokens):
+            print(output.text, end="", flush=True)
         print()
     except (OSError, ValueError) as error:
         fail(error)
@@ -97,11 +107,43 @@ def _show_plan(console: Console, plan: "Plan") -> None:
     console.print(f"  {LEGEND}", style="dim")
 
 
-def _stream_answer(llm: "LLM", prompt: str, max_tokens: int) -> Iterator[str]:
+def _compare_depths(console: Console, llm: "LLM", prompt: str, max_tokens: int) -> None:
+    from vllm_loop_plugin.loop.depth import LOOP_PASSES
+    from vllm_loop_plugin.loop.depth.requests import most_passes
+    from vllm_loop_plugin.loop.depth.support import why_no_depth
+
+    if why_not := why_no_depth(llm.llm_engine.vllm_config):
+        raise ValueError(f"This engine runs only one depth: {why_not}. Remove --depths.")
+    depths = range(1, (most_passes(llm.model_config) or 0) + 1)
+    columns = max(console.width // _NARROWEST_COLUMN, 1)
+    for first in range(0, len(depths), columns):
+        table, answers = Table(show_footer=True, expand=True), []
+        for passes in depths[first : first + columns]:
+            depth = {LOOP_PASSES: passes}
+            list(_stream_answer(llm, prompt, 2, depth))  # compiles kernels, so it is not timed
+            start = time.perf_counter()
+            outputs = list(_stream_answer(llm, prompt, max_tokens, depth))
+            seconds = time.perf_counter() - start
+            tokens = sum(len(output.token_ids) for output in outputs)
+            footer = f"{seconds:.2f} s, {1000 * seconds / tokens:.1f} ms a token"
+            table.add_column(
+                f"{passes} pass{'es' * (passes > 1)}", footer, ratio=1, overflow="fold"
+            )
+            answers.append(Text("".join(output.text for output in outputs)))
+        table.add_row(*answers)
+        console.print(table)
+
+
+def _stream_answer(
+    llm: "LLM", prompt: str, max_tokens: int, extra_args: dict[str, int] | None = None
+) -> Iterator["CompletionOutput"]:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
     params = SamplingParams(
-        temperature=0, max_tokens=max_tokens, output_kind=RequestOutputKind.DELTA
+        temperature=0,
+        max_tokens=max_tokens,
+        output_kind=RequestOutputKind.DELTA,
+        extra_args=extra_args,
     )
     tokenizer, messages = llm.get_tokenizer(), [{"role": "user", "content": prompt}]
     if tokenizer.chat_template:
@@ -113,4 +155,4 @@ def _stream_answer(llm: "LLM", prompt: str, max_tokens: int) -> Iterator[str]:
     engine.add_request("demo", {"type": "token", "prompt_token_ids": tokens}, params)
     while engine.has_unfinished_requests():
         for output in engine.step():
-            yield output.outputs[0].text
+            yield output.outputs[0]

@@ -100,6 +100,9 @@ class OuroModel(FusedLlama):
     def between_passes(self, decoder: Any) -> nn.Module:
         return NormBetweenPasses(decoder.norm)
 
+    def can_resume_after(self, passes: int) -> bool:
+        return self._threshold is None or passes == 1  # the gate reads every pass's output
+
     def output_of_passes(self, outputs: list[Tensor]) -> Tensor:
         if self._threshold is None:
             return outputs[-1]
@@ -107,6 +110,9 @@ class OuroModel(FusedLlama):
         stays = 1 - self.model.early_exit_gate(states[:-1].float()).sigmoid()
         # The probability of having left only grows, so this counts the passes before the exit.
         exit_pass = (1 - stays.cumprod(0) < self._threshold).sum(0, keepdim=True)
+        if self.pass_control.is_on:  # a request's last pass takes the tokens that have not left
+            depths = self.pass_control.token_depths[: states.shape[1]]
+            exit_pass = exit_pass.where(exit_pass < depths - 1, len(outputs) - 1)
         return states.take_along_dim(exit_pass, dim=0)[0]
 
 

@@ -12,6 +12,8 @@ from vllm_loop_plugin.base.settings import Settings
 from vllm_loop_plugin.base.tuned_paths import warn_of_path_off
 from vllm_loop_plugin.base.validation import refuse_flags
 from vllm_loop_plugin.loop.connectors import configure_connectors
+from vllm_loop_plugin.loop.draft import METHOD, method_of
+from vllm_loop_plugin.loop.draft.settings import refuse_with_the_draft
 from vllm_loop_plugin.loop.family import selected_family
 from vllm_loop_plugin.loop.stages import why_not_these_stages
 
@@ -41,12 +43,15 @@ class LoopedEngineConfig(VerifyAndUpdateConfig):
         configure_connectors(vllm_config)
         add_to_compile_key(vllm_config)
         family = selected_family(model_config.hf_config)
-        if speculation is not None and speculation.method not in family.draft_methods:
+        method = method_of(speculation)
+        if speculation is not None and method not in family.draft_methods:
             raise ValueError(
-                f"The method in --speculative-config is {speculation.method!r}, which has not been "
+                f"The method in --speculative-config is {method!r}, which has not been "
                 "tested with this looped model. Remove the flag, or use "
                 f"{' or '.join(family.draft_methods)}."
             )
+        if method == METHOD:
+            refuse_with_the_draft(vllm_config)
         family.configure_engine(vllm_config)
         logger.info("Loop plan: %s", family.plan(model_config.hf_config))
 

@@ -61,7 +61,7 @@ class Family(Feature):
     model_impls: tuple[str, ...] = ("auto", "vllm")  # what `--model-impl` may be
     has_stages = False  # whether its model class can be split for pipeline parallelism
     # The methods that `--speculative-config` may name, and the family's own draft classes.
-    draft_methods: tuple[str, ...] = ("ngram",)
+    draft_methods: tuple[str, ...] = ("ngram", "loop")
     draft_architectures: Mapping[str, str] = {}
     # Modules of the decoder that checkpoints hold and inference never reads.
     unused_modules: tuple[str, ...] = ()

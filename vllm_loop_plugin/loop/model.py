@@ -14,6 +14,11 @@ from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.first_load import prepare_engine
 from vllm_loop_plugin.checkpoint.headers import Weights
 from vllm_loop_plugin.loop.decoder import LayerList
+from vllm_loop_plugin.loop.depth.control import PassControl
+from vllm_loop_plugin.loop.depth.support import why_no_depth
+from vllm_loop_plugin.loop.depth.visits import add_boundaries
+from vllm_loop_plugin.loop.depth.worker import connect_to_the_runner
+from vllm_loop_plugin.loop.draft import METHOD, method_of
 from vllm_loop_plugin.loop.family import selected_family
 from vllm_loop_plugin.loop.obstacles import refuse_obstacles
 from vllm_loop_plugin.loop.proof import check_visits_on_first_pass
@@ -56,6 +61,14 @@ class LoopedModel(Mixin):
         if vllm_config.cache_config.use_replayssm:
             plan_in_first_visits(self, caches, compilation.static_forward_context)
 
+        loop = plan.within(stage).loop
+        passes = loop.passes if loop else 1
+        self.pass_control = PassControl(
+            passes,
+            is_on=passes > 1 and not why_no_depth(vllm_config),
+            has_draft=method_of(vllm_config.speculative_config) == METHOD,
+        )
+
         path = next(name for name, module in self.named_modules() if module is decoder)
         # A checkpoint may hold the layers of an MTP draft, numbered after the model's own.
         drafts = getattr(config.get_text_config(), "num_nextn_predict_layers", None) or 0
@@ -80,6 +93,17 @@ class LoopedModel(Mixin):
         """Override this to say what the plan's `Between` steps compute."""
         return None
 
+    def mark_passes(self) -> None:
+        """Override this if the model calls `pass_control.boundary` itself."""
+        plan = self.plan.within(self._stage)
+        add_boundaries(
+            list(self._place.layers)[: len(plan.steps)], plan, has_draft=self.pass_control.has_draft
+        )
+
+    def can_resume_after(self, passes: int) -> bool:
+        """Whether the stream after so many passes is all that the rest of a step needs of them."""
+        return True
+
     def choose_kernels(self, vllm_config: VllmConfig) -> None:
         """Override this to move the loaded layers to other kernels. A reload keeps the choice."""
 
@@ -93,7 +117,11 @@ class LoopedModel(Mixin):
 
     def process_weights_after_loading(self) -> None:
         if not self._is_loaded:
-            self.choose_kernels(self._engine_config)
+            config = self._engine_config
+            self.choose_kernels(config)
+            if self.pass_control.is_on:
+                self.mark_passes()
+                connect_to_the_runner(self, config)
         self._is_loaded = True
         if upstream_hook := getattr(super(), "process_weights_after_loading", None):
             upstream_hook()

@@ -28,6 +28,14 @@ class Between(NamedTuple):
     passes_done: int
 
 
+class Loop(NamedTuple):
+    """A plan's one repeated range."""
+
+    start: int  # the number of visits before it
+    length: int  # the visits of one pass
+    passes: int
+
+
 @dataclass(frozen=True)
 class Plan:
     """Ranges of stored layers, run one after another."""
@@ -54,6 +62,24 @@ class Plan:
         return tuple(layer for layers in self.slices for layer in layers)
 
     @property
+    def loop(self) -> Loop | None:
+        """None if the repeats are not those of one range. With none, all layers are one pass."""
+        visits, counts = self.visits, Counter(self.visits)
+        passes = max(counts.values())
+        body = tuple(layer for layer, count in counts.items() if count == passes)
+        start = visits.index(body[0])
+        is_once_elsewhere = set(counts.values()) <= {1, passes}
+        is_in_a_row = visits[start : start + passes * len(body)] == passes * body
+        return Loop(start, len(body), passes) if is_once_elsewhere and is_in_a_row else None
+
+    @property
+    def pass_ends(self) -> dict[int, int]:
+        """For each of `steps` that ends a pass of the `loop`, the number of passes done."""
+        start, length, passes = self.loop or (0, 0, 0)
+        places = [index for index, step in enumerate(self.steps) if isinstance(step, Visit)]
+        return {places[start + done * length - 1]: done for done in range(1, passes + 1)}
+
+    @property
     def skipped(self) -> set[int]:
         """The stored layers that no visit runs."""
         return set(range(self.num_stored)) - set(self.visits)
@@ -70,15 +96,18 @@ class Plan:
         parts = (range(max(s.start, layers.start), min(s.stop, layers.stop)) for s in self.slices)
         return replace(self, slices=tuple(filter(None, parts)))
 
-    def __str__(self) -> str:
+    @property
+    def order(self) -> str:
         spans = []
         for layers, repeats in groupby(self.slices):
             span = f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else f"{layers[0]}"
             passes = len(list(repeats))
             spans.append(span if passes == 1 else f"({span}) x{passes}")
+        return ", ".join(spans)
+
+    def __str__(self) -> str:
         note = f" ({len(self.skipped)} skipped)" if self.skipped else ""
-        order = ", ".join(spans)
-        return f"{len(self.visits)} visits of {self.num_stored} stored layers{note}: {order}"
+        return f"{len(self.visits)} visits of {self.num_stored} stored layers{note}: {self.order}"
 
     @classmethod
     def parse(cls, loop_settings: object, num_stored: int) -> "Plan":

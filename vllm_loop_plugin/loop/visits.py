@@ -123,7 +123,8 @@ def _revisit(
     Sharing modules rather than parameters matters: quantization replaces parameters after
     loading, once per module.
     """
-    copies = {module: _shallow_copy(module) for module in layer.modules() if cache_holders(module)}
+    on_path = (module for module in layer.modules() if module is layer or cache_holders(module))
+    copies = {module: _shallow_copy(module) for module in on_path}
     # The cache's number replaces the layer's. "repeats" keeps the name apart from a draft model's
     # layers, which are also numbered after the stored ones.
     renamed = {
@@ -146,7 +147,7 @@ def _revisit(
             if value is module or (isinstance(value, str) and value == stored_name):
                 raise BrokenContractError(f"the attention back end of {stored_name} is tied to it")
         registry[renamed[stored_name]] = visit
-    return copies.get(layer, layer)
+    return copies[layer]
 
 
 def _shallow_copy(module: nn.Module) -> nn.Module:

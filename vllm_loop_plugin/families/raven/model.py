@@ -1,5 +1,6 @@
 """The model class. No decoder of vLLM's hands the prelude's output to later layers."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from vllm_loop_plugin.families.raven.config import InitValues, Kind, Sizes
 from vllm_loop_plugin.families.raven.initial_state import initial_state
 from vllm_loop_plugin.families.raven.layers import RavenLayer, linear_options
 from vllm_loop_plugin.kernels.residual.reference import Addition
+from vllm_loop_plugin.loop.depth.control import PassControl
 from vllm_loop_plugin.loop.fused import choice
 from vllm_loop_plugin.loop.fused.ops import Ops, choose_ops
 from vllm_loop_plugin.loop.model import LoopedModel
@@ -61,9 +63,11 @@ class RavenDecoder(nn.Module):
         for part, own in parts.items():
             self.add_module(part, layers[own.start : own.stop])
         self.layers, self.ops = layers, Ops()
+        self.pass_control = PassControl(self._sizes.mean_recurrence, is_on=False)
 
     def forward(self, input_ids: Tensor | None, positions: Tensor, embeddings: Tensor) -> Tensor:
         sizes, ops, visits = self._sizes, self.ops, iter(self.layers)
+        control = self.pass_control
 
         def run(count: int, x: Tensor, norm: nn.Module | None = None) -> Tensor:
             stream = Addition(x)
@@ -78,8 +82,15 @@ class RavenDecoder(nn.Module):
         else:
             state = torch.zeros_like(injected)
         adapt = self._adapter_with(injected)
-        for _ in range(sizes.mean_recurrence):
-            state = run(sizes.n_layers_in_recurrent_block, adapt(state))
+        control.boundary([state], 0)
+        for done in range(1, sizes.mean_recurrence + 1):
+            if control.is_skipping:
+                visits = itertools.islice(visits, sizes.n_layers_in_recurrent_block, None)
+            else:
+                state = run(sizes.n_layers_in_recurrent_block, adapt(state))
+            control.boundary([state], done)
+        if control.is_skipping:  # the step needs no output
+            return state
         if self._kind == Kind.HUGINN:
             state, _ = ops.read(Addition(state), self.ln_f)
         return run(sizes.n_layers_in_coda, state, self.ln_f)
@@ -143,6 +154,9 @@ class _Raven(nn.Module, SupportsLoRA, SupportsQuant):
 class RavenForCausalLM(LoopedModel, _Raven):
     def _decoder(self) -> Any:
         return self.transformer
+
+    def mark_passes(self) -> None:
+        self.transformer.pass_control = self.pass_control
 
     def choose_kernels(self, vllm_config: VllmConfig) -> None:
         decoder = self._decoder()

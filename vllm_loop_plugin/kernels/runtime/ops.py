@@ -14,7 +14,9 @@ R = TypeVar("R")
 _LIBRARY = torch.library.Library("vllm_loop_plugin", "FRAGMENT")
 
 
-def custom_op(fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def custom_op(
+    fake: Callable[..., Any], mutates: tuple[str, ...] = ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make a launcher one opaque node under `torch.compile`; `fake` allocates its outputs.
 
     Eager callers skip the dispatcher, which takes longer than a small kernel runs.
@@ -22,7 +24,7 @@ def custom_op(fake: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P
 
     def register(launcher: Callable[P, R]) -> Callable[P, R]:
         name = launcher.__name__
-        _LIBRARY.define(name + torch.library.infer_schema(launcher, mutates_args=()))
+        _LIBRARY.define(name + torch.library.infer_schema(launcher, mutates_args=mutates))
         _LIBRARY.impl(name, launcher, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{_LIBRARY.ns}::{name}", fake, lib=_LIBRARY)
         op = getattr(getattr(torch.ops, _LIBRARY.ns), name)

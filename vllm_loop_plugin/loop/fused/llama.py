@@ -45,9 +45,9 @@ class FusedLlama(Mixin):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self._ops, self._few_tokens = Ops(), 0
+        self._steps, self._pass_ends = self.plan.steps, self.plan.pass_ends
 
     def choose_kernels(self, vllm_config: VllmConfig) -> None:
-        self._steps = self.plan.steps
         pairs = zip(self._steps, self.model.layers, strict=True)
         visits = [layer for each, layer in pairs if not isinstance(each, Between)]
         own_sizes = vllm_config.compilation_config.compile_sizes or ()
@@ -75,10 +75,15 @@ class FusedLlama(Mixin):
         intermediate_tensors: Any = None,
         inputs_embeds: Tensor | None = None,
     ) -> Any:
-        is_few = not torch.compiler.is_compiling() and 0 < len(positions) <= self._few_tokens
-        if is_few and step.may_choose_kernels(get_forward_context()):
-            embedded = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-            return self.output_of_passes(self._run_fused(positions, embedded))
+        if self._few_tokens and not torch.compiler.is_compiling():
+            control, context = self.pass_control, get_forward_context()
+            if control.is_on and control.is_first_step and context.attn_metadata is None:
+                self._warm_up(positions, self._embed(input_ids, inputs_embeds))
+            # Outside CUDA graphs, the compiled decoder would run the passes that are not needed.
+            is_ours = 0 < len(positions) <= self._few_tokens or control.skips_passes
+            if is_ours and step.may_choose_kernels(context):
+                embeddings = self._embed(input_ids, inputs_embeds)
+                return self.output_of_passes(self._run_fused(positions, embeddings))
         output = super().forward(input_ids, positions, intermediate_tensors, inputs_embeds)
         if not self.model.aux_hidden_state_layers:
             return output
@@ -92,15 +97,36 @@ class FusedLlama(Mixin):
         """
         return outputs[-1]
 
+    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        return self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+
+    def _warm_up(self, positions: Tensor, embeddings: Tensor) -> None:
+        """Compiles the kernels for many tokens, which only a request with a depth would need."""
+        visit = functools.partial(self._visit, self.model.layers[0], positions)
+        stream = visit(self._settled(visit(visit(Addition(embeddings)))))
+        self._ops.read(stream, self.model.norm)
+
     def _run_fused(self, positions: Tensor, embeddings: Tensor) -> list[Tensor]:
-        stream, outputs = Addition(embeddings), []
-        for each, layer in zip(self._steps, self.model.layers, strict=True):
-            if isinstance(each, Between):
+        control, stream, outputs = self.pass_control, Addition(embeddings), []
+        control.boundary([embeddings], 0)
+        for index, (each, layer) in enumerate(zip(self._steps, self.model.layers, strict=True)):
+            if isinstance(each, Between) and not control.is_skipping:
                 outputs.append(self._ops.read(stream, self.model.norm)[0])
                 stream = Addition(outputs[-1])
-            else:
+            elif not control.is_skipping:
                 stream = self._visit(layer, positions, stream)
+            if control.is_on and index in self._pass_ends:
+                stream = self._settled(stream)
+                control.boundary(list(stream[:2]), self._pass_ends[index])
         return [*outputs, self._ops.read(stream, self.model.norm)[0]]
+
+    def _settled(self, stream: Addition) -> Addition:
+        """In the compiled decoder's form, since that may verify what was drafted here."""
+        if stream.residual is None:  # the passes so far were skipped
+            return Addition(torch.empty_like(stream.branch), torch.empty_like(stream.branch))
+        if stream.branch_norm is None:
+            return stream
+        return Addition(self._ops.read(stream._replace(residual=None))[0], stream.residual)
 
     def _visit(self, layer: Any, positions: Tensor, stream: Addition) -> Addition:
         ops, (qkv_proj, o_proj, *mlp) = self._ops, _linears(layer)
