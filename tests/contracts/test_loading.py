@@ -1,5 +1,7 @@
 """The checks of a load, on the Transformers backend, where this vLLM runs Llama."""
 
+import re
+
 import pytest
 import torch
 from vllm.config import ModelConfig
@@ -94,3 +96,18 @@ def test_a_tied_checkpoint_reloads(kind, has_names, stored, tmp_path, monkeypatc
             parameter.untyped_storage().fill_(0)
         reload_weights(config, model, None, None, is_checkpoint_format=True)
     torch.testing.assert_close(snapshot(model), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", families.MODELS)
+def test_a_scale_finds_what_each_family_adds_to_its_residual(family, config_of):
+    plan = {"slices": [[0, 6], [1, 2, 0.5]]}
+    model = build(config_of(f"looped-{family}", hf_overrides={"loop_settings": plan}))
+    stored, visit = (model._place.layers[index] for index in (1, 6))
+    scaled = [name for name in visit._modules if name in vars(visit)]
+    if family == "minicpm3":
+        assert visit.update_scale == stored.update_scale / 2
+    elif family.startswith(("gemma", "olmo2", "olmo3", "glm4")):
+        assert [name.startswith("post_") for name in scaled] == [True, True]
+    else:
+        assert len(scaled) >= 2 - (family == "nemotron_h")
+        assert not any(re.search("norm|ln_", name) for name in scaled)

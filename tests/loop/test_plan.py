@@ -4,6 +4,9 @@ from hypothesis import strategies as st
 
 from vllm_loop_plugin.loop.plan import Between, Loop, Plan, Visit
 
+TWICE = {"start": 2, "end": 6, "eval_count": 2}
+BAD_SCALES = (-0.5, 11, 10**400, float("nan"), "0.5", True, None, [0.5])
+
 
 def test_the_published_plan():
     plan = Plan.parse({"start": 4, "end": 28, "eval_count": 2}, 32)
@@ -15,6 +18,14 @@ def test_slices_may_overlap_skip_and_go_back():
     plan = Plan.parse({"slices": [[3, 5], [0, 1], [3, 4]]}, 6)
     assert plan.visits == (3, 4, 0, 3)
     assert str(plan) == "4 visits of 6 stored layers (3 skipped): 3-4, 0, 3"
+
+
+def test_a_range_scales_the_passes_after_its_first():
+    plan = Plan.parse({"start": 1, "end": 3, "eval_count": 3, "scale": 0.5}, 4)
+    assert [visit.scale for visit in plan.steps] == [1, 1, 1, 0.5, 0.5, 0.5, 0.5, 1]
+    assert plan.order == "0, 1-2, (1-2@0.5) x2, 3"
+    assert plan.within(range(2, 4)).order == "2, (2@0.5) x2, 3"
+    assert plan == Plan.parse({"slices": [[0, 1], [1, 3, 1], *[[1, 3, 0.5]] * 2, [3, 4]]}, 4)
 
 
 def test_steps_know_their_pass_and_what_runs_between_passes():
@@ -76,7 +87,11 @@ def test_the_limit_of_visits_can_be_reached(settings):
         ({"slices": [0, 4]}, r"slices\[0\] is 0"),
         ({"slices": [[0, 4], [4, 9]]}, r"slices\[1\] is \[4, 9\]"),
         ({"slices": [[4, 4]]}, r"slices\[0\] is \[4, 4\]"),
-        ({"slices": [[0, 4, 1]]}, r"slices\[0\] is \[0, 4, 1\]"),
+        ({"slices": [[0, 4, 1, 1]]}, r"slices\[0\] is \[0, 4, 1, 1\]"),
+        *(({"slices": [[0, 4, s]]}, "the scale, to a number from 0 to 10") for s in BAD_SCALES),
+        *((TWICE | {"scale": s}, "scale is .* a number from 0 to 10") for s in BAD_SCALES),
+        (TWICE | {"scales": 0.5}, "Did you mean 'scale'"),
+        ({"slices": [[0, 8]], "scale": 0.5}, "scale is 0.5. A slice takes"),
         ({"slices": [[0, 8]] * 10**6}, "at most 1024 visits"),
         ({"slices": [[0, 8]], "eval_count": 2}, "eval_count is 2. Give either slices"),
     ],

@@ -1,6 +1,5 @@
 """Looped models with an oracle for each depth, and what the tests of depths and drafts ask."""
 
-import copy
 import json
 import random
 from collections.abc import Callable
@@ -26,8 +25,8 @@ class Model(NamedTuple):
         ]
 
 
-def write_model(kind, folder, weakened=1, **changes):
-    """`weakened` scales what an ordinary model's repeated layers add. `changes` are for Ouro."""
+def write_model(kind, folder, **changes):
+    """`changes` are for Ouro's config, or for an ordinary model's `loop_settings`."""
     if kind == "ouro":
         family_goldens.write_case(kind, folder, **changes)
         config = json.loads((folder / "config.json").read_text())
@@ -43,14 +42,9 @@ def write_model(kind, folder, weakened=1, **changes):
         plan = json.loads((folder / "config.json").read_text())["loop_settings"]
         twins = [oracle.sensenova(folder, loop_settings=plan | {"eval_count": n}) for n in (1, 2)]
     else:
-        model = families.write_model(kind, folder)
-        if weakened != 1:
-            for layer in model.model.layers[RANGE["start"] : RANGE["end"]]:
-                layer.self_attn.o_proj.weight.data *= weakened
-                layer.mlp.down_proj.weight.data *= weakened
-            copy.deepcopy(model).bfloat16().save_pretrained(folder)
-        q.update_config(folder, loop_settings=RANGE | {"eval_count": 3})
-        twins = [oracle.copy_out(model, RANGE | {"eval_count": n}) for n in (1, 2, 3)]
+        model, plan = families.write_model(kind, folder), RANGE | changes
+        q.update_config(folder, loop_settings=plan | {"eval_count": 3})
+        twins = [oracle.copy_out(model, plan | {"eval_count": n}) for n in (1, 2, 3)]
     return Model(len(twins), lambda n, asked, got: oracle.answer(twins[n - 1], asked, tokens=got))
 
 

@@ -15,9 +15,37 @@ from tests.support.requests import LogProbs, sample_image
 
 def visits_of(settings, num_layers):
     if "slices" in settings:
-        return [layer for start, end in settings["slices"] for layer in range(start, end)]
+        return [layer for start, end, *_ in settings["slices"] for layer in range(start, end)]
     layers, start, end = list(range(num_layers)), settings["start"], settings["end"]
     return layers[:start] + layers[start:end] * settings["eval_count"] + layers[end:]
+
+
+def scales_of(settings, num_layers):
+    """One for each visit."""
+    if "slices" in settings:
+        return [(*s, 1)[2] for s in settings["slices"] for _ in range(s[0], s[1])]
+    repeats = (settings["end"] - settings["start"]) * (settings["eval_count"] - 1)
+    return (
+        [1] * settings["end"]
+        + [settings.get("scale", 1)] * repeats
+        + [1] * (num_layers - settings["end"])
+    )
+
+
+_LAST_PRODUCTS = "o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|output_linear"
+
+
+def scale_weights(layer, scale):
+    """As mergekit does, but in a layer with norms after its projections, on those norms."""
+    names = dict(layer.named_parameters())
+    last = rf"({_LAST_PRODUCTS})(\.weight|\.bias|_bias)?$"
+    if "post_feedforward_layernorm.weight" in names:
+        last = "post_(attention|feedforward)_layernorm"
+    elif "post_mlp_layernorm.weight" in names:
+        last = "post_(self_attn|mlp)_layernorm"
+    offset = int("Gemma" in type(layer).__name__)  # its norms multiply by 1 + weight
+    for name in filter(re.compile(last).search, names):
+        names[name].data = (names[name].data + offset) * scale - offset
 
 
 def copy_out_config(config, visits):
@@ -50,11 +78,17 @@ def copy_out_tensors(tensors, visits):
 
 def copy_out(model, settings):
     """What merging a model with itself gives."""
-    visits = visits_of(settings, model.config.get_text_config().num_hidden_layers)
+    num_layers = model.config.get_text_config().num_hidden_layers
+    visits = visits_of(settings, num_layers)
     twin = type(model)(copy_out_config(model.config, visits))
     if hasattr(model.config, "first_k_dense_replace"):  # no config puts a dense layer after experts
         twin.model.layers = nn.ModuleList(copy.deepcopy(model.model.layers[i]) for i in visits)
     twin.load_state_dict(copy_out_tensors(model.state_dict(), visits))
+    for visit, scale in enumerate(scales_of(settings, num_layers)):
+        if scale != 1:
+            name = rf"((.*model|.*decoder|gpt_neox)\.layers|transformer\.h)\.{visit}"
+            (layer,) = (m for path, m in twin.named_modules() if re.fullmatch(name, path))
+            scale_weights(layer, scale)
     return twin.float().eval()
 
 

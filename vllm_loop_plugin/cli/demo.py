@@ -102,7 +102,7 @@ def _start_engine(model: str) -> "LLM":
 
 def _show_plan(console: Console, plan: "Plan") -> None:
     console.print(f"\nPlan: {plan}", style="bold")
-    for row in plan_rows(plan.slices, plan.num_stored):
+    for row in plan_rows(plan.scaled_slices, plan.num_stored):
         console.print(f"  {row}", soft_wrap=True)
     console.print(f"  {LEGEND}", style="dim")
 

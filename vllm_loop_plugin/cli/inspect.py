@@ -80,7 +80,7 @@ def _size(count: int) -> str:
 def _show_plan(console: Console, report: "Report") -> None:
     slices, count = [range(*ends) for ends in report.slices], report.stored_layers or 0
     console.print(f"\nPlan: {report.visits} visits of {count} stored layers", style="bold")
-    for row in plan_rows(slices, count):
+    for row in plan_rows(zip(slices, report.scales, strict=True), count):
         console.print(f"  {row}")
     if report.routed_layers:
         marks = "".join("^" if layer in report.routed_layers else " " for layer in range(count))

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 LEGEND = "# first visit   + repeat: the same weights, a cache of its own"
 
 
-def plan_rows(slices: Iterable[range], num_stored: int) -> Iterator[str]:
+def plan_rows(slices: Iterable[tuple[range, float]], num_stored: int) -> Iterator[str]:
     visited: set[int] = set()
-    for layers in slices:
+    for layers, scale in slices:
         marks = "".join("+" if layer in visited else "#" for layer in layers)
         row = ("." * layers.start + marks).ljust(num_stored, ".")
-        yield f"{row}  layers {layers[0]}-{layers[-1]}"
+        yield f"{row}  layers {layers[0]}-{layers[-1]}" + f", scale {scale:g}" * (scale != 1)
         visited.update(layers)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,16 @@ class CannotLoopError(ValueError):
 def cache_holders(module: nn.Module) -> list[nn.Module]:
     """The attention and Mamba layers in a module. Each has a KV cache or a recurrent state."""
     return [inner for inner in module.modules() if isinstance(inner, AttentionLayerBase)]
+
+
+def names_in_forward(layer_class: type) -> set[str]:
+    """The attributes that `forward` names, also through the layer's other methods."""
+    names, pending = set(), {"forward"}
+    while pending:
+        names.add(name := pending.pop())
+        if inspect.isfunction(method := getattr(layer_class, name, None)):
+            pending |= set(inspect.unwrap(method).__code__.co_names) - names
+    return names
 
 
 class LayerList(NamedTuple):

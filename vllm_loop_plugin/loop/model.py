@@ -23,9 +23,10 @@ from vllm_loop_plugin.loop.family import selected_family
 from vllm_loop_plugin.loop.obstacles import refuse_obstacles
 from vllm_loop_plugin.loop.proof import check_visits_on_first_pass
 from vllm_loop_plugin.loop.replayssm import plan_in_first_visits
+from vllm_loop_plugin.loop.scaling import scale_updates
 from vllm_loop_plugin.loop.skipping import drop_skipped_layers
 from vllm_loop_plugin.loop.stages import own_stage
-from vllm_loop_plugin.loop.visits import PassBoundary, apply_plan, share_cache_scales
+from vllm_loop_plugin.loop.visits import PassBoundary, apply_plan, share_cache_scales, visits_in
 
 
 class LoopedModel(Mixin):
@@ -132,6 +133,13 @@ class LoopedModel(Mixin):
 class LoopedOrdinaryModel(LoopedModel):
     """For any upstream class. It assumes no names, and refuses a model that it cannot loop."""
 
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        has_lora = vllm_config.lora_config is not None
+        for visit, module in visits_in(self._place.layers, self.plan.within(self._stage)):
+            if visit.scale != 1:
+                scale_updates(module, self._layer_call, visit.scale, has_lora=has_lora)
+
     def _find_layers(self) -> LayerList:
         return LayerList.find(self, self.plan.num_stored)
 
@@ -139,4 +147,4 @@ class LoopedOrdinaryModel(LoopedModel):
         return self._place.decoder
 
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
-        refuse_obstacles(self, self._place, vllm_config)
+        self._layer_call = refuse_obstacles(self, self._place, vllm_config)

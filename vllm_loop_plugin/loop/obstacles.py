@@ -23,23 +23,33 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_loop_plugin.base.validation import one_line
-from vllm_loop_plugin.loop.decoder import CannotLoopError, LayerList, cache_holders
+from vllm_loop_plugin.loop.decoder import (
+    CannotLoopError,
+    LayerList,
+    cache_holders,
+    names_in_forward,
+)
 from vllm_loop_plugin.loop.plan import Plan
+from vllm_loop_plugin.loop.scaling import LayerCall
 
 _TOKENS = 7  # no layer returns so many values, so a tensor cannot be unpacked in their place
 _MOST_OUTPUTS = 5
 
 
-def refuse_obstacles(model: Any, place: LayerList, vllm_config: VllmConfig) -> None:
-    """Call it before the plan is applied. It computes nothing in a layer, and needs no weights."""
+def refuse_obstacles(model: Any, place: LayerList, vllm_config: VllmConfig) -> LayerCall:
+    """Returns how the decoder calls a layer. Call it before the plan is applied.
+
+    It computes nothing in a layer, and needs no weights.
+    """
     reason = (
         _shared_state(place.layers)
         or _use_of_own_number(place.layers, model.plan, vllm_config.model_config.dtype)
         or _path_around_the_list(model)
-        or _dependence_on_position(model, place, vllm_config)
     )
-    if reason:
-        raise CannotLoopError(reason)
+    found = reason or _call_at_any_position(model, place, vllm_config)
+    if isinstance(found, str):
+        raise CannotLoopError(found)
+    return found
 
 
 def _shared_state(layers: nn.ModuleList) -> str | None:
@@ -71,7 +81,7 @@ def _use_of_own_number(layers: nn.ModuleList, plan: Plan, dtype: torch.dtype) ->
     """Looks for an integer that counts up through the layers, and that their `forward` reads."""
     numbers = defaultdict(list)
     for layer in layers:
-        for name in _names_in_forward(type(layer)) & vars(layer).keys():
+        for name in names_in_forward(type(layer)) & vars(layer).keys():
             if type(vars(layer)[name]) is int:
                 numbers[name].append(vars(layer)[name])
     if any(hasattr(layer, "routed_scaling_factor") for layer in layers):
@@ -84,16 +94,6 @@ def _use_of_own_number(layers: nn.ModuleList, plan: Plan, dtype: torch.dtype) ->
     return None
 
 
-def _names_in_forward(layer_class: type) -> set[str]:
-    """The attributes that `forward` names, also through the layer's other methods."""
-    names, pending = set(), {"forward"}
-    while pending:
-        names.add(name := pending.pop())
-        if inspect.isfunction(method := getattr(layer_class, name, None)):
-            pending |= set(inspect.unwrap(method).__code__.co_names) - names
-    return names
-
-
 def _path_around_the_list(model: nn.Module) -> str | None:
     if any(hasattr(module, "specialized_decode") for module in model.modules()):
         return "it decodes on a hand-written path, which does not run its list of layers"
@@ -103,16 +103,19 @@ def _path_around_the_list(model: nn.Module) -> str | None:
 class _Call(NamedTuple):
     inputs: list[Any]
     outputs: list[Tensor]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class _LastLayerReachedError(Exception):
     """Ends a trial pass, since the final norm has no weights yet."""
 
 
-def _dependence_on_position(model: Any, place: LayerList, vllm_config: VllmConfig) -> str | None:
+def _call_at_any_position(model: Any, place: LayerList, vllm_config: VllmConfig) -> LayerCall | str:
     """Has the decoder run a longer list, of stand-ins for one and the same layer.
 
-    Each must get the outputs of the one before it, and otherwise the same arguments.
+    Each must get the outputs of the one before it, and otherwise the same arguments. If not, it
+    returns the reason.
     """
     length = len(place.layers) + 3
     longest: list[_Call] = []
@@ -120,7 +123,7 @@ def _dependence_on_position(model: Any, place: LayerList, vllm_config: VllmConfi
     for num_outputs in range(_MOST_OUTPUTS + 1):  # the decoder does not say how many it expects
         calls, fault = _trial_pass(model, place, vllm_config, length, num_outputs)
         if len(calls) == length and _is_uniform(calls):
-            return None
+            return LayerCall(calls[1].args, calls[1].kwargs, calls[0].outputs)
         if len(calls) >= len(longest):
             longest, error = calls, fault
     if not longest:
@@ -163,7 +166,8 @@ def _trial_pass(
     def record(*args: Any, **kwargs: Any) -> Any:
         inputs = tree_leaves((args, {k: v for k, v in kwargs.items() if k not in unread}))
         hidden = next(x for x in inputs if isinstance(x, Tensor) and x.is_floating_point())
-        calls.append(_Call(inputs, [torch.zeros_like(hidden) for _ in range(num_outputs or 1)]))
+        outputs = [torch.zeros_like(hidden) for _ in range(num_outputs or 1)]
+        calls.append(_Call(inputs, outputs, args, kwargs))
         if len(calls) == length:
             raise _LastLayerReachedError
         return tuple(calls[-1].outputs) if num_outputs else calls[-1].outputs[0]

@@ -1,8 +1,10 @@
 """The plan: which stored layers run in which order, and the `loop_settings` that describe it."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, Field, field_validator
@@ -10,9 +12,11 @@ from pydantic import AfterValidator, Field, field_validator
 from vllm_loop_plugin.base.validation import StrictModel, invalid, is_integer, json_object
 
 MAX_VISITS = 1024
-RANGE_KEYS = ("start", "end", "eval_count")
+RANGE_KEYS = ("start", "end", "eval_count", "scale")
 PLAN_KEYS = (*RANGE_KEYS, "slices")
+MAX_SCALE = 10
 _LIMIT = f"a plan has at most {MAX_VISITS} visits"
+_SCALE = f"a number from 0 to {MAX_SCALE}"
 
 
 class Visit(NamedTuple):
@@ -20,6 +24,7 @@ class Visit(NamedTuple):
 
     layer: int
     pass_index: int  # how often this layer has run before
+    scale: float = 1  # of what each of its sublayers adds to the residual
 
 
 class Between(NamedTuple):
@@ -43,16 +48,27 @@ class Plan:
     num_stored: int
     slices: tuple[range, ...]
     runs_between_passes: bool = False  # whether a `Between` precedes each repeat of a slice
+    scales: tuple[float, ...] = ()  # one for each slice, or none if all are 1
+
+    @property
+    def scaled_slices(self) -> list[tuple[range, float]]:
+        return list(zip(self.slices, self.scales or (1,) * len(self.slices), strict=True))
+
+    def with_slices(self, scaled: Iterable[tuple[range, float]]) -> "Plan":
+        """It leaves out the empty ones."""
+        kept = [(layers, scale) for layers, scale in scaled if layers]
+        slices, scales = tuple(each[0] for each in kept), tuple(each[1] for each in kept)
+        return replace(self, slices=slices, scales=() if set(scales) == {1} else scales)
 
     @property
     def steps(self) -> tuple[Visit | Between, ...]:
         steps: list[Visit | Between] = []
         runs: Counter[int] = Counter()
-        for layers, repeats in groupby(self.slices):
-            for passes_done, _ in enumerate(repeats):
+        for layers, repeats in groupby(self.scaled_slices, key=itemgetter(0)):
+            for passes_done, (_, scale) in enumerate(repeats):
                 if passes_done and self.runs_between_passes:
                     steps.append(Between(passes_done))
-                steps += (Visit(layer, runs[layer]) for layer in layers)
+                steps += (Visit(layer, runs[layer], scale) for layer in layers)
                 runs.update(layers)
         return tuple(steps)
 
@@ -93,14 +109,17 @@ class Plan:
 
     def within(self, layers: range) -> "Plan":
         """The part of the plan that runs these stored layers."""
-        parts = (range(max(s.start, layers.start), min(s.stop, layers.stop)) for s in self.slices)
-        return replace(self, slices=tuple(filter(None, parts)))
+        return self.with_slices(
+            (range(max(each.start, layers.start), min(each.stop, layers.stop)), scale)
+            for each, scale in self.scaled_slices
+        )
 
     @property
     def order(self) -> str:
         spans = []
-        for layers, repeats in groupby(self.slices):
+        for (layers, scale), repeats in groupby(self.scaled_slices):
             span = f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else f"{layers[0]}"
+            span += f"@{scale:g}" * (scale != 1)
             passes = len(list(repeats))
             spans.append(span if passes == 1 else f"({span}) x{passes}")
         return ", ".join(spans)
@@ -115,12 +134,15 @@ class Plan:
         if "slices" in given:
             for key in filter(given.__contains__, RANGE_KEYS):
                 remedy = "Give either slices, or start, end and eval_count."
+                if key == "scale":
+                    remedy = "A slice takes its scale as a third number, like [12, 18, 0.5]."
                 raise invalid(f"loop_settings.{key}", given[key], remedy)
             listed = _Slices.parse("loop_settings", given, num_layers=num_stored)
-            return cls(num_stored, tuple(listed.slices))
+            return cls(num_stored, ()).with_slices(listed.slices)
         loop = _Range.parse("loop_settings", given, num_layers=num_stored)
-        slices = (range(loop.start), *[loop.layers] * loop.eval_count, range(loop.end, num_stored))
-        return cls(num_stored, tuple(layers for layers in slices if layers))
+        repeats = [(loop.layers, loop.scale)] * (loop.eval_count - 1)
+        first, last = [(range(loop.start), 1), (loop.layers, 1)], (range(loop.end, num_stored), 1)
+        return cls(num_stored, ()).with_slices([*first, *repeats, last])
 
 
 def check_passes(passes: int, num_repeated: int, num_stored: int) -> int:
@@ -166,21 +188,25 @@ class RepeatedRange(LayerRange):
 
 
 class _Range(RepeatedRange):
+    scale: float = Field(1, ge=0, le=MAX_SCALE, description=_SCALE)  # of passes after the first
     slices: None = None  # listed so that a misspelling of it gets a suggestion
 
 
-def _as_range(pair: Any, info: Any) -> range:
+def _as_slice(given: Any, info: Any) -> tuple[range, float]:
     count = info.context["num_layers"]
-    is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and all(map(is_integer, pair))
-    if not (is_pair and 0 <= pair[0] < pair[1] <= count):
+    is_slice = isinstance(given, list | tuple) and len(given) in (2, 3)
+    if not (is_slice and all(map(is_integer, given[:2])) and 0 <= given[0] < given[1] <= count):
         raise ValueError(
             f"Set it to two integers with 0 <= start < end <= {count}, the model's number of layers"
         )
-    return range(*pair)
+    start, end, scale = (*given, 1)[:3]
+    if not ((is_integer(scale) or isinstance(scale, float)) and 0 <= scale <= MAX_SCALE):
+        raise ValueError(f"Set its third item, the scale, to {_SCALE}")
+    return range(start, end), scale
 
 
 class _Slices(StrictModel):
-    slices: list[Annotated[Any, AfterValidator(_as_range)]] = Field(
+    slices: list[Annotated[Any, AfterValidator(_as_slice)]] = Field(
         strict=False,
         min_length=1,
         max_length=MAX_VISITS,
@@ -190,7 +216,7 @@ class _Slices(StrictModel):
 
     @field_validator("slices")
     @classmethod
-    def _fits_a_plan(cls, slices: list[range]) -> list[range]:
-        if sum(map(len, slices)) > MAX_VISITS:
+    def _fits_a_plan(cls, slices: list[tuple[range, float]]) -> list[tuple[range, float]]:
+        if sum(len(layers) for layers, _ in slices) > MAX_VISITS:
             raise ValueError(f"Shorten it: {_LIMIT}")
         return slices

@@ -88,7 +88,7 @@ def apply_plan(
         # Some decoders, such as Flint's, take `end_layer == len(layers)` to mean the last stage.
         steps.add_module("later_stages", PPMissingLayer())
     names = {module: name for name, module in registry.items()}
-    return [[names[each] for each in cache_holders(visit)] for _, visit in _visits(steps, plan)]
+    return [[names[each] for each in cache_holders(visit)] for _, visit in visits_in(steps, plan)]
 
 
 def _swap_pre_hooks(layer: nn.Module, tables: list[Any]) -> list[Any]:
@@ -98,7 +98,7 @@ def _swap_pre_hooks(layer: nn.Module, tables: list[Any]) -> list[Any]:
     return old
 
 
-def _visits(steps: Steps, plan: Plan) -> list[tuple[Visit, nn.Module]]:
+def visits_in(steps: Steps, plan: Plan) -> list[tuple[Visit, nn.Module]]:
     pairs = zip(plan.steps, steps, strict=False)  # an entry for later stages may follow
     return [(step, module) for step, module in pairs if isinstance(step, Visit)]
 
@@ -108,7 +108,7 @@ def share_cache_scales(steps: Steps, plan: Plan) -> None:
 
     A layerwise reload renews those only in the layer that the checkpoint names.
     """
-    for step, visit in _visits(steps, plan):
+    for step, visit in visits_in(steps, plan):
         stored = steps.get_submodule(str(step.layer))
         for source, holder in zip(cache_holders(stored), cache_holders(visit), strict=True):
             scales = (key for key in vars(source) if key.endswith(("_scale_float", "_scale_cpu")))

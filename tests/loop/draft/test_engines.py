@@ -90,12 +90,11 @@ def decode_greedily(llm):
 
 @smoke
 def test_a_draft_that_is_nearly_always_right(engine, tmp_path):
-    """The repeated layers add little, but enough that a wrong pass shows."""
-    model = depths.write_model("qwen3", tmp_path, weakened=1 / 16)
+    model = depths.write_model("qwen3", tmp_path, scale=0.02)
     run = run_engine(tmp_path, [], probe=decode_greedily, speculative_config=DRAFT, **engine)
     transcript, accepted = run.probed
     transcript.assert_right(model, BF16_LIMIT)
-    assert accepted > 0.7
+    assert accepted > 0.85
 
 
 @smoke

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.engine
 cpu, full = pytest.mark.cpu, pytest.mark.full
 
 REQUESTS = unequal_prompts(90, 11)
-PLAN = {"start": 1, "end": 4, "eval_count": 2}
+PLAN = {"start": 1, "end": 4, "eval_count": 2, "scale": 0.5}
 TWO_RANKS = {"tensor_parallel_size": 2}
 
 

@@ -19,7 +19,7 @@ from vllm_loop_plugin.tools.quantize.source import Source
 from vllm_loop_plugin.tools.quantize.statistics import calibrated_layers
 
 TOKENS = torch.randint(0, 256, (3, 70), generator=torch.Generator().manual_seed(0))
-SLICES = {"slices": [[0, 3], [1, 3], [4, 6], [0, 1]]}  # layer 3 is skipped
+SLICES = {"slices": [[0, 3], [1, 3, 0.5], [4, 6], [0, 1]]}  # layer 3 is skipped
 
 
 def open_decoder(folder):

@@ -89,7 +89,7 @@ def test_the_mtp_head_is_kept_and_drafts(format, tmp_path):
     [
         ("llama", "svdquant-int4", {"slices": [[0, 3], [1, 3], [4, 6]]}),
         ("minicpm3", "svdquant-int4", None),
-        ("llama", "nvfp4", {"slices": [[0, 3], [1, 3], [4, 6]]}),
+        ("llama", "nvfp4", {"slices": [[0, 3], [1, 3, 0.5], [4, 6]]}),
         ("minicpm3", "awq", None),
         ("minicpm3", "nvfp4", None),
         ("mistral", "svdquant-nvfp4", None),

@@ -24,6 +24,7 @@ class LoopSettings(RepeatedRange):
     counts: Any = None
     probabilities: Any = None
     use_gate: Any = None
+    scale: Any = 1
 
     @field_validator("counts")
     @classmethod
@@ -39,6 +40,12 @@ class LoopSettings(RepeatedRange):
         if use_gate not in (None, False):
             raise ValueError("No inference code has a gated loop. Use a checkpoint without one")
 
+    @field_validator("scale")
+    @classmethod
+    def _is_one(cls, scale: object) -> None:
+        if scale != 1:
+            raise ValueError("SenseNova-Loop's routers set the size of each update. Remove it")
+
     @classmethod
     def complete(cls, config: PreTrainedConfig, stored: object) -> dict[str, int]:
         """Returns `start`, `end` and `eval_count`, from the overrides or else from the file."""
@@ -50,7 +57,7 @@ class LoopSettings(RepeatedRange):
         settings = cls.parse(
             "loop_settings", given, num_layers=config.text_config.num_hidden_layers
         )
-        return settings.model_dump(include=set(RANGE_KEYS))
+        return settings.model_dump(include=set(RepeatedRange.model_fields))
 
 
 class RouterSettings(LayerRange):

@@ -49,6 +49,7 @@ class Report:
     stored_layers: int | None = None
     visits: int | None = None
     slices: list[tuple[int, int]] = field(default_factory=list)
+    scales: list[float] = field(default_factory=list)  # one for each slice
     routed_layers: list[int] = field(default_factory=list)
     caches: list[str] = field(default_factory=list)  # the kind of each stored layer's
     formats: dict[str, int] = field(default_factory=dict)  # bytes on disk
@@ -125,6 +126,7 @@ def _describe_plan(report: Report, model_config: Any) -> Plan:
         report.kind = "Qwen3-Omni's Talker"
     report.stored_layers, report.visits = plan.num_stored, len(plan.visits)
     report.slices = [(layers.start, layers.stop) for layers in plan.slices]
+    report.scales = [scale for _, scale in plan.scaled_slices]
     return plan
 
 

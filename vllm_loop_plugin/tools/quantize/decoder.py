@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from vllm_loop_plugin.loop.plan import Visit
 from vllm_loop_plugin.loop.reference import State
+from vllm_loop_plugin.loop.scaling import LayerCall, scale_updates
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.inventory import read_checked
 from vllm_loop_plugin.tools.quantize.source import Source
@@ -82,7 +83,10 @@ class Decoder:
         """Replaces each batch's state by the one after the visit."""
         # No window is padded, so one window's masks and RoPE tables serve every batch.
         window = torch.zeros(1, states[0]["tokens"].shape[1], dtype=torch.long)
-        _, args, kwargs = self._call_layers(window)[visit.layer]
+        hidden, args, kwargs = self._call_layers(window)[visit.layer]
+        if visit.scale != 1:
+            layer = copy.copy(layer)
+            scale_updates(layer, LayerCall((hidden, *args), kwargs, [hidden]), visit.scale)
         args, kwargs = _moved((args, kwargs), self.device)
         for batch, state in enumerate(states):
             state = self._reference.before(visit, _moved(state, self.device))
