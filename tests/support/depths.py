@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 from tests.support import HAS_GPU, families, family_goldens, goldens, looped_llama, oracle
 from tests.support import quantize as q
@@ -88,6 +89,27 @@ def ask_after_other_depths(llm, transcript, passes, length):
     turns = at_depths([prompt] * passes, range(1, passes + 1))
     first = [transcript.ask(llm, [request])[0] for request in turns]
     return first, transcript.ask(llm, turns)
+
+
+def ask_with_a_full_cache(llm, transcript, depths):
+    """The cache holds the prompts, but not what they generate. Returns the preemptions."""
+    engine = llm.llm_engine
+    scheduler, step = engine.engine_core.engine_core.scheduler, engine.step
+    pool, taken = scheduler.kv_cache_manager.block_pool, []
+
+    def step_and_fill():
+        outputs = step()
+        if not (taken or scheduler.waiting):
+            taken.extend(pool.get_new_blocks(pool.get_num_free_blocks()))
+        return outputs
+
+    lengths = [engine.vllm_config.cache_config.block_size - 12] * len(depths)
+    with mock.patch.object(engine, "step", step_and_fill):
+        transcript.ask(
+            llm, at_depths(unequal_prompts(*lengths, steps=20, decode_only=True), depths)
+        )
+    pool.free_blocks(taken)
+    return metric(llm, "num_preemptions")
 
 
 def cancel_at_random(llm, passes, count=200):

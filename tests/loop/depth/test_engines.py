@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import HAS_GPU, depths, family_goldens
+from tests.support import depths, family_goldens
 from tests.support.depths import Transcript, at_depths
 from tests.support.engine import TWO_RANKS, TWO_STAGES, answer, run_engine
 from tests.support.requests import BF16_LIMIT, assert_match, distances, unequal_prompts
@@ -14,8 +14,6 @@ from tests.support.v2_runner import V2_ENVIRONMENT
 pytestmark = pytest.mark.engine
 smoke, full, cpu = pytest.mark.smoke, pytest.mark.full, pytest.mark.cpu
 ENGINE = {"environment": V2_ENVIRONMENT, "max_num_seqs": 8, "max_model_len": 384}
-# The cache holds their prompts, but not what they generate.
-CROWD = unequal_prompts(*[250] * 4, steps=70 if HAS_GPU else 12, decode_only=True)
 
 
 def caches_written(llm, passes):
@@ -28,15 +26,14 @@ def caches_written(llm, passes):
 
 def everything(passes, llm):
     transcript, facts = Transcript(), {}
-    depths.ask_mixed_batches(llm, transcript, passes)
     facts["cached"] = depths.ask_after_other_depths(llm, transcript, passes, 300)
+    depths.ask_mixed_batches(llm, transcript, passes)
     (salted,) = unequal_prompts(300, steps=2, decode_only=True)
     tries = [("loop_passes=1:", None), ("mine", 1), ("mine", 1), ("loop_passes=1:mine", None)]
     facts["salted"] = [
         transcript.ask(llm, [replace(salted, salt=salt, passes=n)])[0] > 0 for salt, n in tries
     ]
-    transcript.ask(llm, at_depths(CROWD, [1, passes, passes - 1, 1]))
-    facts["preemptions"] = depths.metric(llm, "num_preemptions")
+    facts["preemptions"] = depths.ask_with_a_full_cache(llm, transcript, [1, passes, passes - 1, 1])
     facts["cancelling"] = depths.cancel_at_random(llm, passes)
     transcript.ask(llm, at_depths(unequal_prompts(20, 30, steps=3), [1, passes]))
     if passes == 4:
@@ -46,23 +43,22 @@ def everything(passes, llm):
 
 @smoke
 @pytest.mark.parametrize(
-    ("kind", "blocks", "limit"),
+    ("kind", "limit"),
     [
-        ("ouro", 68 if HAS_GPU else 9, family_goldens.BF16_LIMIT),
-        pytest.param("sensenova", 21 if HAS_GPU else 17, BF16_LIMIT, marks=full),
+        ("ouro", family_goldens.BF16_LIMIT),
+        pytest.param("sensenova", BF16_LIMIT, marks=full),
     ],
     ids=["ouro", "sensenova"],
 )
-def test_mixed_depths_with_prefix_hits_preemption_and_cancelling(kind, blocks, limit, tmp_path):
+def test_mixed_depths_with_prefix_hits_preemption_and_cancelling(kind, limit, tmp_path):
     model = depths.write_model(kind, tmp_path)
     probe = functools.partial(everything, model.passes)
-    run = run_engine(tmp_path, [], probe=probe, num_gpu_blocks_override=blocks, **ENGINE)
+    run = run_engine(tmp_path, [], probe=probe, **ENGINE)
     transcript, facts = run.probed
-    print(facts)
     transcript.assert_right(model, limit)
     first, again = facts["cached"]
     assert not any(first)
-    assert max(again) >= 128  # the small cache need not hold all depths
+    assert min(again) >= 128
     assert facts["salted"] == [False, False, True, False]
     assert facts["preemptions"] > 0
     finished, cancelled, usage = facts["cancelling"]

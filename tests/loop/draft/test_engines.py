@@ -131,9 +131,7 @@ def everything(passes, llm):
     transcript.ask(llm, [first])
     again = replace(first, prompt=[*first.prompt, *transcript.tokens[-1], 1, 2], steps=6)
     (facts["cached"],) = transcript.ask(llm, [again])
-    crowd = unequal_prompts(*[250] * 4, steps=60 if HAS_GPU else 16, decode_only=True)
-    transcript.ask(llm, crowd)
-    facts["preemptions"] = depths.metric(llm, "num_preemptions")
+    facts["preemptions"] = depths.ask_with_a_full_cache(llm, transcript, [None, 1, 2, None])
     facts["accepted"] = acceptance(llm)
     if not HAS_GPU:  # a CUDA graph runs no Python
         facts["verified"] = visits_of_verification(llm)
@@ -160,9 +158,7 @@ def test_verification_goes_on_from_the_draft(kind, draft_passes, args, verified,
     model = depths.write_model(kind, tmp_path)
     args = engine | args | {"speculative_config": MOSTLY_ACCEPTED | {"draft_passes": draft_passes}}
     probe = functools.partial(and_cancelling, model.passes)
-    run = run_engine(
-        tmp_path, [], probe=probe, num_gpu_blocks_override=70 if HAS_GPU else 10, **args
-    )
+    run = run_engine(tmp_path, [], probe=probe, **args)
     transcript, facts = run.probed
     transcript.assert_right(model, family_goldens.BF16_LIMIT if kind == "ouro" else BF16_LIMIT)
     assert facts["accepted"] > 0.5
