@@ -16,6 +16,7 @@ from tests.support.engine import run_engine
 from tests.support.v2_runner import newest_environment
 
 REPEAT = {"start": 12, "end": 18, "eval_count": 2}
+DRAFT = {"method": "loop", "num_speculative_tokens": 4, "draft_sample_method": "greedy"}
 QUESTIONS = (
     "Why is the sky blue?",
     "Write a Python function that reverses a string.",
@@ -30,19 +31,12 @@ NEW_TOKENS = 64
 COUNTERS = ("accepted_tokens", "draft_tokens", "drafts")
 
 
-def count(llm: Any) -> dict[float, list[float]]:
-    """`COUNTERS` at each temperature."""
+def count(llm: Any) -> list[float]:
     from vllm import SamplingParams
 
-    chats, counts = [[{"role": "user", "content": each}] for each in QUESTIONS], {}
-    before = [0.0] * len(COUNTERS)
-    for temperature in (0, 0.7):
-        params = SamplingParams(temperature=temperature, max_tokens=NEW_TOKENS, seed=0)
-        llm.chat(chats, params, use_tqdm=False)
-        totals = [metric(llm, f"spec_decode_num_{name}") for name in COUNTERS]
-        counts[temperature] = [now - old for now, old in zip(totals, before, strict=True)]
-        before = totals
-    return counts
+    chats = [[{"role": "user", "content": each}] for each in QUESTIONS]
+    llm.chat(chats, SamplingParams(temperature=0, max_tokens=NEW_TOKENS), use_tqdm=False)
+    return [metric(llm, f"spec_decode_num_{name}") for name in COUNTERS]
 
 
 def main() -> None:
@@ -51,18 +45,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scales", nargs="*", type=float, default=[1, 0.5, 0.2])
     scales = parser.parse_args().scales
-    print(
-        "| Scale | Temperature | Draft tokens | Accepted | Tokens a step |\n|---|---|---|---|---|"
-    )
+    print("| Scale | Draft tokens | Accepted | Tokens a step |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         options = {"environment": newest_environment(Path(folder)), "max_num_seqs": len(QUESTIONS)}
-        options |= {"speculative_config": {"method": "loop"}, "generation_config": "vllm"}
+        options |= {"speculative_config": DRAFT}
         for scale in scales:
             plan = {"loop_settings": REPEAT | {"scale": scale}}
             run = run_engine(SMOLLM, [], probe=acceptance.count, hf_overrides=plan, **options)
-            for temperature, (accepted, drafted, steps) in run.probed.items():
-                cells = f"{drafted:.0f} | {accepted / drafted:.0%} | {1 + accepted / steps:.2f}"
-                print(f"| {scale} | {temperature} | {cells} |", flush=True)
+            accepted, drafted, steps = run.probed
+            cells = f"{drafted:.0f} | {accepted / drafted:.0%} | {1 + accepted / steps:.2f}"
+            print(f"| {scale} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """`vllm serve` on a full-size model, with no flag about memory or batch size.
 
-    python -m benchmarks.default_start sensenova|talker
+    python -m benchmarks.default_start sensenova|ouro-draft|talker
 
 Weights are random. The server takes the whole GPU, and must answer one request.
 """
@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.configs import SENSENOVA
+from benchmarks.configs import OURO, SENSENOVA
 from benchmarks.omni import full_config
 from benchmarks.timing import describe_machine
 from tests.support import omni
@@ -30,6 +30,12 @@ def sensenova(folder: Path) -> dict[str, str]:
     (folder / "config.json").write_text(json.dumps(SENSENOVA))
     write_processor(SENSENOVA["vision_config"], folder)
     return {} if importlib.util.find_spec("flashinfer") else {"gdn_prefill_backend": "triton"}
+
+
+def ouro_with_its_draft(folder: Path) -> dict[str, str]:
+    (folder / "config.json").write_text(json.dumps(OURO))
+    write_processor(SENSENOVA["vision_config"], folder)  # for its tokenizer
+    return {"speculative_config": '{"method": "loop"}'}
 
 
 def talker(folder: Path) -> dict[str, str]:
@@ -60,7 +66,11 @@ def ask_for_speech(server: Server) -> str:
     return "100 frames of speech"
 
 
-MODELS = {"sensenova": (sensenova, ask_for_text), "talker": (talker, ask_for_speech)}
+MODELS = {
+    "sensenova": (sensenova, ask_for_text),
+    "ouro-draft": (ouro_with_its_draft, ask_for_text),
+    "talker": (talker, ask_for_speech),
+}
 
 
 def main() -> None:

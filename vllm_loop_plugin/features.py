@@ -71,6 +71,7 @@ def register_all() -> None:
     for feature in all_features():
         try:
             patches.before_model_resolution(_select)  # every feature depends on it
+            patches.before_front_end(_prepare_front_end)  # its config may be another process's
             feature.register()
             feature.fault = None
         except Exception as error:  # raising here would stop every model, also vLLM's own
@@ -122,6 +123,11 @@ def _verify(model_config: ModelConfig) -> None:
         feature.verify(model_config)
     if registry.is_ours(model_config):
         _refuse_empty_vocabulary(model_config)
+        _prepare_front_end(model_config)
+
+
+def _prepare_front_end(model_config: ModelConfig) -> None:
+    if registry.is_ours(model_config):
         check_loop_settings_in_requests()
         add_loop_metrics()
 

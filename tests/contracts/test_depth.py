@@ -35,6 +35,7 @@ def test_depth_is_on_by_default(name, flags, config_of):
         ("sensenova", {"use_replayssm": True}, "replayssm"),
         ("ouro", {"compilation_config": {"mode": 1}}, "compiler|V2"),
         ("ouro", {"compilation_config": {"use_inductor_graph_partition": True}}, "compiler"),
+        ("ouro", {"load_format": "tensorizer"}, "tensorizer"),
         ("ouro", {"runner": "pooling"}, "does not generate"),
     ],
 )
@@ -65,6 +66,7 @@ def test_the_drafts_defaults(name, config_of):
         ("ouro", {"draft_passes": "2"}, {}, "draft_passes is '2'"),
         ("ouro", {"draft_pases": 2}, {}, "draft_pases"),
         ("ouro", {"model": "other"}, {}, '"model" does not work'),
+        ("ouro", {"kv_cache_dtype": "fp8"}, {}, '"kv_cache_dtype" does not work'),
         ("ouro", {}, {"enable_lora": True}, "--enable-lora does not work"),
         ("looped-qwen3", {}, ONE_RANGE | {"pipeline_parallel_size": 2}, "(?i)pipeline"),
     ],

@@ -35,6 +35,19 @@ def _wrapped(upstream: Any, wrapper: Callable[..., Any]) -> Any:
     return patched
 
 
+def before_front_end(step: Callable[[Any], None]) -> None:
+    """Calls `step` with the `ModelConfig`, before an engine's front end is built."""
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    def build(
+        upstream: Any, processor: Any, vllm_config: VllmConfig, *args: Any, **kw: Any
+    ) -> None:
+        step(vllm_config.model_config)
+        upstream(processor, vllm_config, *args, **kw)
+
+    wrap(InputProcessor, "__init__", build)
+
+
 def before_model_resolution(step: Callable[[Any], None]) -> None:
     """Runs `step` once per `ModelConfig`, after `--hf-overrides` and before the class is chosen.
 

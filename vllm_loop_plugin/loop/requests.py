@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm_loop_plugin.base import patches
 from vllm_loop_plugin.base.registry import is_ours
+from vllm_loop_plugin.base.tuned_paths import first_reason
 from vllm_loop_plugin.base.validation import closest, short_repr
 from vllm_loop_plugin.loop.depth import LOOP_PASSES
 from vllm_loop_plugin.loop.depth.requests import check_depth, most_passes, refusal, salt_for_depth
@@ -42,11 +43,16 @@ def _verify(upstream: Any, params: Any, model_config: Any, *args: Any, **kwargs:
 async def _check_route(upstream: Any, serving: Any, request: Any) -> Any:
     """Every route calls this method first, so a stream is refused before it begins."""
     if is_ours(serving.model_config):
-        _refuse(getattr(request, "model_extra", None) or (), serving.model_config)
+        unknown = getattr(request, "model_extra", None) or {}
+        _refuse(unknown, serving.model_config)
         engine_config = getattr(getattr(serving, "engine_client", None), "vllm_config", None)
-        is_beam_search = getattr(request, "use_beam_search", False)
-        why_not = "beam search drops vllm_xargs" if is_beam_search else None
+        passes_it_on = hasattr(request, "to_chat_completion_request")  # a batch of chats
+        why_not = first_reason(
+            (getattr(request, "use_beam_search", False), "beam search drops vllm_xargs"),
+            ("vllm_xargs" in unknown and not passes_it_on, "this route has no vllm_xargs"),
+        )
         extra_args = getattr(request, "vllm_xargs", None)
+        extra_args = extra_args if isinstance(extra_args, dict) else None
         _check_extra_args(extra_args, serving.model_config, engine_config, why_not)
     return await upstream(serving, request)
 
@@ -57,6 +63,15 @@ async def _create_messages(
     """This route's request class drops the fields that it does not know."""
     if is_ours(serving.model_config) and raw_request:
         _refuse(await raw_request.json(), serving.model_config)
+    return await upstream(serving, request, raw_request)
+
+
+async def _create(upstream: Any, serving: Any, request: Any, raw_request: Any = None) -> Any:
+    """The request classes turn `true` into 1, which would be the shallowest depth."""
+    is_one = (request.vllm_xargs or {}).get(LOOP_PASSES) == 1
+    if is_one and raw_request and is_ours(serving.model_config):
+        sent = (await raw_request.json()).get("vllm_xargs") or {}
+        check_depth(sent.get(LOOP_PASSES), serving.model_config)
     return await upstream(serving, request, raw_request)
 
 
@@ -79,6 +94,9 @@ def _process_inputs(
 
 def check_loop_settings_in_requests() -> None:
     from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+    from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+    from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
     from vllm.entrypoints.pooling.base.serving import PoolingBaseServing
     from vllm.entrypoints.serve.engine.serving import BaseServing
     from vllm.sampling_params import SamplingParams
@@ -87,5 +105,8 @@ def check_loop_settings_in_requests() -> None:
     patches.wrap(SamplingParams, "verify", _verify)
     patches.wrap(InputProcessor, "process_inputs", _process_inputs)
     patches.wrap(AnthropicServingMessages, "create_messages", _create_messages)
+    patches.wrap(OpenAIServingChat, "create_chat_completion", _create)
+    patches.wrap(OpenAIServingCompletion, "create_completion", _create)
+    patches.wrap(OpenAIServingResponses, "create_responses", _create)
     for serving_class in (BaseServing, PoolingBaseServing):
         patches.wrap(serving_class, "_check_model", _check_route)

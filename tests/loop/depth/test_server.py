@@ -67,11 +67,18 @@ def test_each_route_takes_a_depth_and_counts_it(route, served):
 
 @pytest.mark.parametrize("route", [chat, complete, respond])
 def test_a_bad_depth_names_the_range_and_the_engine_lives(route, served):
-    for passes in (0, 5, -1, 10**40, 2.5, "2", "many"):
+    for passes in (0, 5, -1, 10**40, 2.5, True, "2", "many"):
         for stream in (False, True):
             with pytest.raises(openai.BadRequestError, match="an integer from 1 to 4"):
                 route(served[0], stream=stream, **at(passes))
     assert route(served[0], **at(1))
+
+
+def test_a_route_without_vllm_xargs_does_not_drop_a_depth(served):
+    client, body = served[0].client, {"query": TEXT, "items": [TEXT], "label_token_ids": [FORCED]}
+    url = str(client.base_url.join("/generative_scoring"))
+    with pytest.raises(openai.BadRequestError, match="this route has no vllm_xargs"):
+        client.post(url, body=body | {"vllm_xargs": {"loop_passes": 1}}, cast_to=object)
 
 
 def test_beam_search_does_not_drop_a_depth(served):

@@ -151,7 +151,7 @@ def and_cancelling(passes, llm):
         pytest.param(
             "llama", 2, {"model_impl": "transformers"}, 5, id="backend", marks=[smoke, full]
         ),
-        pytest.param("qwen3_moe", 1, {}, 8, id="experts", marks=full),
+        pytest.param("qwen3_moe", 1, {}, 8, id="experts", marks=[smoke, full]),
     ],
 )
 def test_verification_goes_on_from_the_draft(kind, draft_passes, args, verified, engine, tmp_path):

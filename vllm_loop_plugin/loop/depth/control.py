@@ -4,7 +4,7 @@ Boundary n follows pass n, and sees the *stream*: the tensors that one pass hand
 with a row for every token. Boundary 0 precedes the visits that a draft has already run.
 
 A boundary always runs in Python. torch.compile splits its graph there, and so does `graphs.py` with
-each CUDA graph. So a step in which no request sets a depth launches no further kernel.
+each CUDA graph. A boundary launches kernels only if a request sets a depth, or a draft has run.
 """
 
 import functools

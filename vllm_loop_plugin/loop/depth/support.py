@@ -28,6 +28,10 @@ def why_no_depth(vllm_config: VllmConfig) -> str | None:
         (shares_experts, "data-parallel ranks share its experts, and must run the same passes"),
         (splits_tokens, "it splits a step's tokens over ranks or microbatches"),
         (_may_reorder_passes(vllm_config), "its compiler may move work from one pass to another"),
+        (
+            vllm_config.load_config.load_format == "tensorizer",
+            "--load-format tensorizer skips the step that marks the passes",
+        ),
         (vllm_config.cache_config.use_replayssm, "--use-replayssm plans all passes as one"),
         (getattr(speculation, "method", None) == "dflash", "a DFlash draft reads every pass"),
         (

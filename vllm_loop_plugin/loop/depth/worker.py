@@ -31,7 +31,9 @@ class DepthState(Mixin):
         """vLLM also calls it when a preempted request resumes."""
         super().add_request(req_index, new_req_data)
         asked = (new_req_data.sampling_params.extra_args or {}).get(LOOP_PASSES)
-        self.depths[req_index] = asked or self._control.passes
+        # The front end refuses other values. Raising here would stop the engine.
+        is_valid = asked in range(1, self._control.passes)
+        self.depths[req_index] = asked if is_valid else self._control.passes
 
     @override
     def prepare_inputs(self, input_batch: Any, req_states: Any) -> dict[str, Any]:

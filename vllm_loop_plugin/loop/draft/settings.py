@@ -10,6 +10,7 @@ from vllm_loop_plugin.loop.depth.support import NO_SINGLE_RANGE
 from vllm_loop_plugin.loop.family import looped_family
 
 NAME = 'the "loop" method of --speculative-config'
+_OF_OTHER_DRAFTS = ("model", "quantization", "attention_backend", "kv_cache_dtype", "moe_backend")
 
 
 class DraftOptions(StrictModel):
@@ -67,10 +68,7 @@ def refuse_with_the_draft(vllm_config: VllmConfig) -> None:
             f"it has not been tested. {remedy}",
         ),
         (parallel.enable_eplb, "--enable-eplb", f"it has not been tested. {remedy}"),
-        (
-            speculation.model is not None,
-            '"model"',
-            "the draft is the served model's first passes. Remove the key.",
-        ),
     ]
+    is_the_target = "the draft is the served model's first passes. Remove the key."
+    flags += [(getattr(speculation, key), f'"{key}"', is_the_target) for key in _OF_OTHER_DRAFTS]
     refuse_flags(NAME, flags)

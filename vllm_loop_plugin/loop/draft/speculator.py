@@ -75,7 +75,7 @@ class LoopSpeculator(DraftModelSpeculator):
         self._saved_tokens[req_index] = 0
 
     def _find_drafted(self, batch: InputBatch) -> Drafted | None:
-        """A step that also holds a prompt must run all its passes."""
+        """None unless the draft has run every token of the step, which rules out a prompt."""
         is_saved = batch.num_scheduled_tokens <= self._saved_tokens[batch.idx_mapping_np]
         self._saved_tokens[batch.idx_mapping_np] = 0
         if batch.has_prefill or not is_saved.all():
@@ -171,8 +171,10 @@ class LoopSpeculator(DraftModelSpeculator):
         inputs.input_ids[:count] = tokens
         inputs.positions[:count] = lengths.clamp(max=self.max_model_len - 1)
         inputs.seq_lens[:count] = inputs.positions[:count] + 1
+        inputs.is_padding[:count] = False  # graph capture sets it, and experts skip such rows
         if padded > count:
             inputs.seq_lens[count:padded] = 0
+            inputs.is_padding[count:padded] = True
         torch.clamp(self._counting, max=count, out=inputs.query_start_loc)
 
     def _step(self, batch: InputBatch, shape: Any, index: int, *, has_caches: bool) -> None:
