@@ -16,7 +16,8 @@ full, smoke = pytest.mark.full, pytest.mark.smoke
 # It scales a first visit and repeats, and has an unscaled repeat of a scaled layer.
 PLAN = {"slices": [[0, 2, 0.5], [2, 4], [1, 4, 0.25], [0, 1], [4, 6, 1.5]]}
 UNSCALED = {"slices": [each[:2] for each in PLAN["slices"]]}
-QUICK = {"llama": smoke, "gemma3_text": smoke, "qwen3_moe": ()}
+MARKS = {"llama": smoke, "gemma3_text": smoke, "qwen3_moe": ()}
+MARKS |= dict.fromkeys(("qwen3_5_text", "minicpm3"), (smoke, full))  # their layers differ on a GPU
 
 
 def layer_and_call(model):
@@ -93,7 +94,7 @@ def test_sensenova_refuses_a_scale(tmp_path):
 @pytest.mark.parametrize(
     ("family", "args"),
     [
-        *(pytest.param(name, {}, marks=QUICK.get(name, full), id=name) for name in families.MODELS),
+        *(pytest.param(name, {}, marks=MARKS.get(name, full), id=name) for name in families.MODELS),
         pytest.param("qwen3", {"model_impl": "transformers"}, id="backend"),
         pytest.param("qwen3", TWO_RANKS, marks=[full, pytest.mark.cpu], id="two-ranks"),
     ],

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support import HAS_GPU, depths, family_goldens
+from tests.support import HAS_GPU, depths, family_goldens, paths
 from tests.support.depths import Transcript, at_depths
 from tests.support.engine import TWO_RANKS, run_engine
 from tests.support.requests import BF16_LIMIT, Request, assert_match, unequal_prompts
@@ -80,6 +80,7 @@ def test_a_draft_that_is_nearly_always_wrong(name, variant, engine, tmp_path):
     run = run_engine(family_goldens.write_case(name, tmp_path), requests, probe=acceptance, **args)
     assert_match(run.answers, expected, family_goldens.BF16_LIMIT)
     assert run.probed < 0.2
+    assert ("draft steps in CUDA graphs" in paths.logged(run.log).on) == HAS_GPU
 
 
 def decode_greedily(llm):

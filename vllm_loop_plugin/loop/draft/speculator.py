@@ -47,6 +47,12 @@ class LoopSpeculator(DraftModelSpeculator):
         # The stream after the draft's passes, each tensor as [request slot, token, values].
         self._streams: list[Tensor] = []
         self._saved_tokens = np.zeros(self.max_num_reqs, dtype=np.int32)  # by request slot
+        self._chooses_graphs(vllm_config.compilation_config.cudagraph_mode)  # before the log's line
+
+    def _chooses_graphs(self, mode: CUDAGraphMode) -> bool:
+        is_whole = mode.decode_mode() == CUDAGraphMode.FULL
+        why_not = None if is_whole else "decoding does not run in whole CUDA graphs"
+        return tuned_paths(self.vllm_config).choose(DRAFT_GRAPHS, why_not)
 
     @override
     def load_draft_model(self, target_model: Any, target_attn_layer_names: set[str]) -> nn.Module:
@@ -88,9 +94,7 @@ class LoopSpeculator(DraftModelSpeculator):
 
     @override
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        has_graphs = cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
-        why_not = None if has_graphs else "decoding does not run in whole CUDA graphs"
-        tuned_paths(self.vllm_config).choose(DRAFT_GRAPHS, why_not)
+        has_graphs = self._chooses_graphs(cudagraph_mode)  # the attention may have ruled them out
         self.graphs = SpeculatorCudaGraphManager(
             self.vllm_config,
             self.device,
