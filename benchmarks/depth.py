@@ -59,7 +59,7 @@ def main() -> None:
         label = f"loop_passes {', '.join(map(str, depths))}" if depths else "no depth"
         compare(label, [plain, ours], batch, args.rounds)
     for count, engine in drafting.items():
-        engine.call("step_ms", 8)
+        engine.call("step_ms", 8, DECODE_PROMPT_TOKENS, STEPS)
         tokens = tokens_per_step(engine, drafts[count])
         for batch in (1, 8):
             compare(f"{count} draft tokens", [plain, engine], batch, args.rounds, tokens)
