@@ -33,8 +33,9 @@ def write(kind, folder):
     """Returns the model unlooped in transformers, and a way from its tensors to the oracle."""
     if kind.startswith("llama"):
         model = families.write_model("llama", folder)
-        q.update_config(folder, loop_settings=PLAN)
-        return model, lambda: oracle.copy_out(model, PLAN)
+        plan = PLAN | {"scale": 0.5} if kind == "llama-scaled" else PLAN
+        q.update_config(folder, loop_settings=plan)
+        return model, lambda: oracle.copy_out(model, plan)
     if kind in published.WRITERS:
         tensors = published.WRITERS[kind](folder)
     else:
@@ -70,6 +71,7 @@ def test_a_preempted_request(kind, tmp_path):
     [
         "sensenova",
         "llama",
+        "llama-scaled",
         pytest.param("llama-backend", marks=[pytest.mark.cpu, pytest.mark.full]),
         pytest.param("awq", marks=pytest.mark.gpu),
         pytest.param("nvfp4_w4a16", marks=[pytest.mark.gpu, pytest.mark.full]),

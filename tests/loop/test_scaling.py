@@ -8,9 +8,11 @@ from vllm.config import ModelConfig
 
 import vllm_loop_plugin
 from tests.support import families, goldens, oracle
+from tests.support.configs import engine_config
 from tests.support.engine import CHUNKS_OF_64, TWO_RANKS, run_engine
 from tests.support.requests import BF16_LIMIT, assert_match, distances, unequal_prompts
 from vllm_loop_plugin.loop.scaling import CannotScaleError, LayerCall, scale_updates
+from vllm_loop_plugin.tools.inspect.report import inspect_model
 
 full, smoke = pytest.mark.full, pytest.mark.smoke
 # It scales a first visit and repeats, and has an unscaled repeat of a scaled layer.
@@ -88,6 +90,21 @@ def test_sensenova_refuses_a_scale(tmp_path):
     folder = goldens.write_case("release", tmp_path)
     with pytest.raises(ValueError, match=r"scale is 0\.5\. SenseNova-Loop's routers"):
         ModelConfig(str(folder), hf_overrides={"loop_settings": {"scale": 0.5}})
+
+
+def test_inspect_reports_the_scales_or_the_refusal(tmp_path):
+    families.write_model("opt", plain := tmp_path / "plain")
+    families.write_model("opt", post_norm := tmp_path / "post-norm", do_layer_norm_before=False)
+    report = inspect_model(str(plain), {"loop_settings": PLAN}, None, None)
+    assert (report.scales, report.problems) == ([0.5, 1, 0.25, 1, 1.5], [])
+    (problem,) = inspect_model(str(post_norm), {"loop_settings": PLAN}, None, None).problems
+    assert "visits cannot be scaled" in problem
+
+
+def test_each_scale_has_its_own_compile_cache(tmp_path):
+    families.write_model("llama", tmp_path)
+    configs = (engine_config(tmp_path, hf_overrides={"loop_settings": p}) for p in (PLAN, UNSCALED))
+    assert len({config.compute_hash() for config in configs}) == 2
 
 
 @pytest.mark.engine

@@ -108,6 +108,11 @@ def _is_sublayer(module: nn.Module) -> bool:
     return not _is_norm(module) and next(module.parameters(), None) is not None
 
 
+def _filled(like: Tensor, value: float) -> Tensor:
+    """It has values also under `inspect`, which puts `zeros` and `ones` on the meta device."""
+    return torch.full(like.shape, value, dtype=torch.float32, device="cpu")
+
+
 class _Trial:
     """Runs a layer on stand-ins. Each input, and each output of theirs, has a column of its own.
 
@@ -122,7 +127,7 @@ class _Trial:
         own = itertools.chain(
             layer.named_parameters(recurse=False), layer.named_buffers(recurse=False)
         )
-        ones = {name: torch.ones(tensor.shape, device="cpu") for name, tensor in own}
+        ones = {name: _filled(tensor, 1) for name, tensor in own}
         vars(self._layer).update(modules | ones)
 
     def run(self) -> tuple[list[tuple[str, str]], Tensor]:
@@ -134,7 +139,7 @@ class _Trial:
         return self._sources, total[: len(self._sources)] / self._size
 
     def _marked(self, name: str, entry: str = "__call__") -> Tensor:
-        tensor = torch.zeros(self._call.stream[0].shape, dtype=torch.float32, device="cpu")
+        tensor = _filled(self._call.stream[0], 0)
         tensor[..., len(self._sources)] = self._size
         self._sources.append((name, entry))
         return tensor
@@ -159,7 +164,6 @@ class _Trial:
         elif _is_sublayer(module):
             entries = {entry: functools.partial(sublayer, entry) for entry in _ENTRIES}
             stand_in.__class__ = type("StandIn", (module.__class__,), entries | {"forward": None})
-            vars(stand_in).pop(
-                "forward", None
-            )  # a direct call would not be scaled, so it must fail
+            # A direct call of `forward` would not be scaled, so it must fail the trial.
+            vars(stand_in).pop("forward", None)
         return stand_in
