@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.support import SMOLLM
-from tests.support.depths import metric
-from tests.support.engine import run_engine
+from tests.support.engine import metric, run_engine
 from tests.support.v2_runner import newest_environment
 
 REPEAT = {"start": 12, "end": 18, "eval_count": 2}

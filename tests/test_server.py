@@ -158,7 +158,15 @@ def test_reasoning_and_a_tool_call_come_back_in_their_fields(served):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("fields", [{"loop_settings": PLAN}, {"eval_count": 3}, {"loop_passes": 1}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"loop_settings": PLAN},
+        {"eval_count": 3},
+        {"loop_passes": 1},
+        {"vllm_xargs": {"eval_count": 3}},
+    ],
+)
 def test_loop_settings_in_a_request_are_refused(fields, stream, served):
     client, options = served[0].client, {"stream": stream, "extra_body": fields}
     for send in (

@@ -9,6 +9,7 @@ import torch
 
 import vllm_loop_plugin
 from tests.support import HAS_GPU, omni
+from tests.support.engine import metric
 from tests.support.requests import BF16_LIMIT, FP32_LIMIT, assert_within, distance
 from tests.support.talker_engine import on_talker
 from vllm_loop_plugin.speech.kernels.sampling.reference import gumbel_noise
@@ -115,7 +116,7 @@ def staggered(llm, requests, forced=None):
 
 
 def _preemptions(llm):
-    return next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+    return metric(llm, "num_preemptions")
 
 
 def _work(requests, oracle_codes, llm):

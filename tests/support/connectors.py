@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tests.support import HAS_GPU
-from tests.support.engine import answer
+from tests.support.engine import answer, metric
 from tests.support.requests import LogProbs, Request, unequal_prompts
 
 OFFLOADS = {} if HAS_GPU else {"worker_cls": "tests.support.host_copies.CopyingWorker"}
@@ -57,12 +57,8 @@ def _forget(llm):
 def _ask(llm, request):
     """The answers, and how many tokens the connector supplied."""
 
-    def hits():
-        name = "vllm:external_prefix_cache_hits"
-        return sum(metric.value for metric in llm.get_metrics() if metric.name == name)
-
-    before = hits()
-    return answer(llm, [request])[0], hits() - before
+    before = metric(llm, "external_prefix_cache_hits")
+    return answer(llm, [request])[0], metric(llm, "external_prefix_cache_hits") - before
 
 
 def round_trip(llm):

@@ -9,7 +9,7 @@ from unittest import mock
 
 from tests.support import HAS_GPU, families, family_goldens, goldens, looped_llama, oracle
 from tests.support import quantize as q
-from tests.support.engine import answer
+from tests.support.engine import answer, metric
 from tests.support.requests import assert_match, unequal_prompts
 
 RANGE = {"start": 1, "end": 4}
@@ -69,10 +69,6 @@ class Transcript:
 
 def at_depths(requests, depths):
     return [replace(request, passes=n) for request, n in zip(requests, depths, strict=False)]
-
-
-def metric(llm, name):
-    return sum(m.value for m in llm.get_metrics() if m.name == f"vllm:{name}")
 
 
 def ask_mixed_batches(llm, transcript, passes):

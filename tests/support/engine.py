@@ -120,6 +120,11 @@ def answer(llm, requests):
     return answers, tokens, [output.num_cached_tokens for output in outputs]
 
 
+def metric(llm, name):
+    (value,) = (m.value for m in llm.get_metrics() if m.name == f"vllm:{name}")
+    return value
+
+
 def _packed_bytes(module, config):
     """With AVX-512, vLLM hands a matrix to oneDNN and leaves an empty parameter."""
     if not hasattr(module, "cpu_linear") or module.weight.numel():
@@ -148,5 +153,4 @@ def _run(model, earlier, requests, probe, args):
     if earlier:
         answer(llm, earlier)
     answers = answer(llm, requests)
-    (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
-    return *answers, preemptions, *facts, probe and probe(llm)
+    return *answers, metric(llm, "num_preemptions"), *facts, probe and probe(llm)

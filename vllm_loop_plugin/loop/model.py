@@ -102,7 +102,7 @@ class LoopedModel(Mixin):
         )
 
     def can_resume_after(self, passes: int) -> bool:
-        """Whether the stream after so many passes is all that the rest of a step needs of them."""
+        """Whether verification can start from the hidden states after so many draft passes."""
         return True
 
     def choose_kernels(self, vllm_config: VllmConfig) -> None:

@@ -46,10 +46,9 @@ def refuse_obstacles(model: Any, place: LayerList, vllm_config: VllmConfig) -> L
         or _use_of_own_number(place.layers, model.plan, vllm_config.model_config.dtype)
         or _path_around_the_list(model)
     )
-    found = reason or _call_at_any_position(model, place, vllm_config)
-    if isinstance(found, str):
-        raise CannotLoopError(found)
-    return found
+    if reason:
+        raise CannotLoopError(reason)
+    return _call_at_any_position(model, place, vllm_config)
 
 
 def _shared_state(layers: nn.ModuleList) -> str | None:
@@ -111,11 +110,10 @@ class _LastLayerReachedError(Exception):
     """Ends a trial pass, since the final norm has no weights yet."""
 
 
-def _call_at_any_position(model: Any, place: LayerList, vllm_config: VllmConfig) -> LayerCall | str:
+def _call_at_any_position(model: Any, place: LayerList, vllm_config: VllmConfig) -> LayerCall:
     """Has the decoder run a longer list, of stand-ins for one and the same layer.
 
-    Each must get the outputs of the one before it, and otherwise the same arguments. If not, it
-    returns the reason.
+    Each must get the outputs of the one before it, and otherwise the same arguments.
     """
     length = len(place.layers) + 3
     longest: list[_Call] = []
@@ -128,10 +126,14 @@ def _call_at_any_position(model: Any, place: LayerList, vllm_config: VllmConfig)
             longest, error = calls, fault
     if not longest:
         cause = f" ({one_line(error, 200)})" if error else ""
-        return f"a trial pass did not reach its layers{cause}"
+        raise CannotLoopError(f"a trial pass did not reach its layers{cause}")
     if len(longest) < length and not isinstance(error, IndexError | KeyError):
-        return "its decoder does not run its layers once each, in the order of their list"
-    return "its layers get inputs that go by their number, such as embeddings or image features"
+        raise CannotLoopError(
+            "its decoder does not run its layers once each, in the order of their list"
+        )
+    raise CannotLoopError(
+        "its layers get inputs that go by their number, such as embeddings or image features"
+    )
 
 
 def _is_uniform(calls: list[_Call]) -> bool:

@@ -55,7 +55,7 @@ class Plan:
         return list(zip(self.slices, self.scales or (1,) * len(self.slices), strict=True))
 
     def with_slices(self, scaled: Iterable[tuple[range, float]]) -> "Plan":
-        """It leaves out the empty ones."""
+        """A copy of the plan with these (layers, scale) pairs, less any that is empty."""
         kept = [(layers, scale) for layers, scale in scaled if layers]
         slices, scales = tuple(each[0] for each in kept), tuple(each[1] for each in kept)
         return replace(self, slices=slices, scales=() if set(scales) == {1} else scales)
@@ -79,7 +79,7 @@ class Plan:
 
     @property
     def loop(self) -> Loop | None:
-        """None if the repeats are not those of one range. With none, all layers are one pass."""
+        """None if the repeats are not those of one range. A plan with no repeat is one pass."""
         visits, counts = self.visits, Counter(self.visits)
         passes = max(counts.values())
         body = tuple(layer for layer, count in counts.items() if count == passes)

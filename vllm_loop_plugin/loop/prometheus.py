@@ -5,6 +5,7 @@ from typing import Any
 from vllm_loop_plugin.base import patches
 from vllm_loop_plugin.base.compat import VllmConfig
 from vllm_loop_plugin.loop.depth import LOOP_PASSES
+from vllm_loop_plugin.loop.depth.requests import most_passes
 from vllm_loop_plugin.loop.family import looped_family, plan_of
 
 # By depth. vLLM too keeps the metrics of only the process's latest engine.
@@ -30,7 +31,7 @@ def add_loop_metrics() -> None:
 
 def _add_metrics(logger: Any, model_config: Any) -> None:
     plan, model = plan_of(model_config.hf_config), model_config.served_model_name
-    passes = plan.loop.passes if plan.loop else 0
+    passes = most_passes(model_config) or 0
     facts = {
         "model_name": model,
         "plan": plan.order,

@@ -27,10 +27,11 @@ def _refuse(keys: Iterable[object], model_config: Any) -> None:
             )
 
 
-def _check_extra_args(extra_args: Any, model_config: Any, *engine: Any) -> None:
-    """`engine` are the further arguments of `check_depth`."""
+def _check_extra_args(
+    extra_args: Any, model_config: Any, vllm_config: Any = None, why_not: str | None = None
+) -> None:
     others = dict(extra_args or {})
-    check_depth(others.pop(LOOP_PASSES, None), model_config, *engine)
+    check_depth(others.pop(LOOP_PASSES, None), model_config, vllm_config, why_not)
     _refuse(others, model_config)
 
 
@@ -67,7 +68,7 @@ async def _create_messages(
 
 
 async def _create(upstream: Any, serving: Any, request: Any, raw_request: Any = None) -> Any:
-    """The request classes turn `true` into 1, which would be the shallowest depth."""
+    """Checks the raw body, since pydantic turns `"loop_passes": true` into a depth of 1."""
     is_one = (request.vllm_xargs or {}).get(LOOP_PASSES) == 1
     if is_one and raw_request and is_ours(serving.model_config):
         sent = (await raw_request.json()).get("vllm_xargs") or {}

@@ -44,7 +44,8 @@ def scale_updates(visit: Any, call: LayerCall, factor: float, *, has_lora: bool 
         module = getattr(visit, name)
         if has_lora and hasattr(module, "quant_method"):
             raise CannotScaleError(f"with --enable-lora, an adapter would replace {name}")
-        # The same module in all but its class. It hides the registered one, which loaders find.
+        # A subclass instance that shares all of the module's state. As a plain attribute it
+        # shadows the submodule in `forward`, while `named_modules` still lists the original.
         view: Any = object.__new__(_scaled_class(module.__class__, entry, factor))
         view.__dict__ = module.__dict__
         vars(visit)[name] = view
@@ -78,6 +79,7 @@ def branch_ends(layer: nn.Module, call: LayerCall) -> dict[str, str]:
         pairs = set(itertools.compress(sublayers, is_pair))
         try:
             sources, shares = _Trial(layer, call, pairs, size=1).run()
+            # With larger inputs, a path that is not linear gives other shares.
             _, again = _Trial(layer, call, pairs, size=3).run()
         except Exception:  # a wrong guess can cause any error
             continue

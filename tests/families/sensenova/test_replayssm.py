@@ -6,7 +6,7 @@ import pytest
 
 from tests.families.sensenova.test_drafts import speculation
 from tests.support import goldens, oracle, paths
-from tests.support.engine import answer, run_engine
+from tests.support.engine import answer, metric, run_engine
 from tests.support.requests import BF16_LIMIT, assert_match, assert_within, unequal_prompts
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
@@ -23,7 +23,7 @@ def hit_and_preempt(llm):
     second = replace(FIRST, prompt=[*FIRST.prompt, *tokens, *range(10)], steps=40)
     (hit,), hit_tokens, (cached,) = answer(llm, [second])
     crowd, crowd_tokens, _ = answer(llm, CROWD)
-    (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+    preemptions = metric(llm, "num_preemptions")
     asked = [FIRST, second, *CROWD], [tokens, *hit_tokens, *crowd_tokens]
     return *asked, [first, hit, *crowd], cached, preemptions
 

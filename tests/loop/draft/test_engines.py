@@ -10,7 +10,7 @@ import torch
 
 from tests.support import HAS_GPU, depths, family_goldens, paths
 from tests.support.depths import Transcript, at_depths
-from tests.support.engine import TWO_RANKS, run_engine
+from tests.support.engine import TWO_RANKS, metric, run_engine
 from tests.support.requests import BF16_LIMIT, Request, assert_match, unequal_prompts
 from tests.support.v2_runner import newest_environment
 
@@ -33,7 +33,7 @@ def engine(tmp_path_factory):
 
 def acceptance(llm):
     names = ("spec_decode_num_accepted_tokens", "spec_decode_num_draft_tokens")
-    accepted, drafted = (depths.metric(llm, name) for name in names)
+    accepted, drafted = (metric(llm, name) for name in names)
     return accepted / drafted
 
 

@@ -1,7 +1,8 @@
 """What happens at the boundaries between a step's passes.
 
 Boundary n follows pass n, and sees the *stream*: the tensors that one pass hands to the next, each
-with a row for every token. Boundary 0 precedes the visits that a draft has already run.
+with a row for every token. Boundary 0 precedes the first pass, so that verification can skip the
+passes that a draft has already run.
 
 A boundary always runs in Python. torch.compile splits its graph there, and so does `graphs.py` with
 each CUDA graph. A boundary launches kernels only if a request sets a depth, or a draft has run.
@@ -52,6 +53,7 @@ class PassControl:
         # Each token's stream after its last pass so far, as [tokens, values].
         self.kept: list[Tensor] = []
         self._uniform_depth: int | None = passes
+        # The step's attention metadata and slot mapping, set aside while passes are skipped.
         self._attention: tuple[Any, Any] | None = None
         self._reached: list[int] = []
 
@@ -67,7 +69,7 @@ class PassControl:
         drafted: Drafted | None = None,
         needs_output: bool = True,
     ) -> None:
-        """Call it before each forward pass or replay, with each request's depth and tokens."""
+        """Call it before each forward pass or replay. `depths` and `lengths` are per request."""
         shallowest = deepest = self.passes
         if depths is not None:
             shallowest, deepest = int(depths.min()), int(depths.max())
@@ -103,6 +105,12 @@ class PassControl:
         self._cross(stream, passes_done)
 
     def _cross(self, stream: list[Tensor], done: int) -> None:
+        """The work of the boundary after `done` passes.
+
+        A draft's saved stream enters at the draft's depth. From the shallowest depth to the
+        deepest, it keeps each token's stream. After the model's last pass it restores them, for the
+        layers that follow the loop. Then it decides whether the work up to the next boundary runs.
+        """
         step = self.step
         start = step.drafted.passes if step.drafted else 0
         if step.shallowest == self.passes and not start:
@@ -129,7 +137,7 @@ class PassControl:
             torch.where(has_run, new, kept, out=kept)
 
     def _skip(self, is_skipping: bool) -> None:
-        """A compiled model still calls its attention layers, which do nothing without metadata."""
+        """A compiled model still calls a skipped pass's attention, so this hides its metadata."""
         if is_skipping != self.is_skipping and is_forward_context_available():
             context = get_forward_context()
             own = context.attn_metadata, context.slot_mapping
@@ -140,7 +148,8 @@ class PassControl:
     def _check(self, stream: list[Tensor], done: int) -> None:
         if not all(self.step.tokens in tensor.shape[:2] for tensor in stream):
             raise BrokenContractError("its layers hand on a tensor without a row for each token")
-        self._reached += [done] * (done > 0)
+        if done:
+            self._reached.append(done)
 
     def end_first_step(self) -> None:
         if self._reached != list(range(1, self.passes + 1)):

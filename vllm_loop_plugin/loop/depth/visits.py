@@ -21,7 +21,7 @@ class _Outputs:
     """What a skipped layer returns when the model runs in Python: the last layer's output."""
 
     latest: Any = None
-    _form: Any = None  # the same on the meta device, and with the first step's many tokens
+    _form: Any = None  # the first step's output on the meta device, and its number of tokens
 
     def note_form(self, output: Any, tokens: int) -> None:
         self._form = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), output), tokens
@@ -39,7 +39,7 @@ class _Outputs:
 
 
 class _Skippable(Mixin):
-    """Precedes the class of each of the decoder's steps."""
+    """A mixin for each entry of the decoder's list of layers, which lets a step skip it."""
 
     _outputs: _Outputs
     _has_boundary_before = False

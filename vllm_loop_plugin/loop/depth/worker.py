@@ -24,7 +24,7 @@ class DepthState(Mixin):
         super().__init__(vllm_config, model, *args, **kwargs)
         self._control: PassControl = model.pass_control
         self._control.allocate(self.max_num_tokens, self.device)
-        self.depths = np.full(self.max_num_reqs, self._control.passes)  # by request slot
+        self.depths = np.full(self.max_num_reqs, self._control.passes)  # by request index
 
     @override
     def add_request(self, req_index: int, new_req_data: Any) -> None:

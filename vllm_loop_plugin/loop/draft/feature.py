@@ -11,7 +11,7 @@ from vllm_loop_plugin.base.feature import Feature
 from vllm_loop_plugin.loop.draft import METHOD
 from vllm_loop_plugin.loop.draft.settings import NAME, DraftOptions
 
-# With sampled drafts, a request with a temperature keeps far more of them than with greedy ones.
+# A greedy draft token is accepted only as often as the target samples it, so drafts are sampled.
 _DEFAULTS = {"num_speculative_tokens": 4, "draft_sample_method": "probabilistic"}
 
 

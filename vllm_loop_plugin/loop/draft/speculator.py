@@ -44,10 +44,11 @@ class LoopSpeculator(DraftModelSpeculator):
         self._passes = DraftOptions.of(options, vllm_config.model_config).draft_passes
         self._index = torch.zeros((), dtype=torch.int64, device=device)  # of the token to draft
         self._counting = torch.arange(self.max_num_reqs + 1, dtype=torch.int32, device=device)
-        # The stream after the draft's passes, each tensor as [request slot, token, values].
+        # The stream after the draft's passes, each tensor as [request index, token, values].
         self._streams: list[Tensor] = []
-        self._saved_tokens = np.zeros(self.max_num_reqs, dtype=np.int32)  # by request slot
-        self._chooses_graphs(vllm_config.compilation_config.cudagraph_mode)  # before the log's line
+        self._saved_tokens = np.zeros(self.max_num_reqs, dtype=np.int32)  # by request index
+        # The `Tuned paths on:` line is logged before `init_cudagraph_manager` runs.
+        self._chooses_graphs(vllm_config.compilation_config.cudagraph_mode)
 
     def _chooses_graphs(self, mode: CUDAGraphMode) -> bool:
         is_whole = mode.decode_mode() == CUDAGraphMode.FULL
@@ -94,7 +95,7 @@ class LoopSpeculator(DraftModelSpeculator):
 
     @override
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
-        has_graphs = self._chooses_graphs(cudagraph_mode)  # the attention may have ruled them out
+        has_graphs = self._chooses_graphs(cudagraph_mode)  # the back end may have lowered the mode
         self.graphs = SpeculatorCudaGraphManager(
             self.vllm_config,
             self.device,
@@ -142,7 +143,7 @@ class LoopSpeculator(DraftModelSpeculator):
         num_speculative_tokens: int | None = None,
         **_: Any,
     ) -> Tensor:
-        count, slots = input_batch.num_reqs, input_batch.idx_mapping
+        count, indices = input_batch.num_reqs, input_batch.idx_mapping
         drafts = (
             self.num_speculative_steps if num_speculative_tokens is None else num_speculative_tokens
         )
@@ -150,10 +151,10 @@ class LoopSpeculator(DraftModelSpeculator):
             return self.draft_tokens[:count]
         shape = BatchExecutionDescriptor(CUDAGraphMode.NONE, count, count)
         shape = shape if is_profile else self.graphs.dispatch(count, count, 1, 0)
-        is_decoding = torch.where(num_sampled > 0, slots, _NO_REQUEST)
-        self._copy_request_inputs(count, is_decoding, temperature, seeds, dummy_run=dummy_run)
+        decoding = torch.where(num_sampled > 0, indices, _NO_REQUEST)  # the rest are in prefill
+        self._copy_request_inputs(count, decoding, temperature, seeds, dummy_run=dummy_run)
         lengths = input_batch.seq_lens[:count] - num_rejected
-        self._start_after(last_sampled[slots].view(-1), lengths, shape.num_tokens)
+        self._start_after(last_sampled[indices].view(-1), lengths, shape.num_tokens)
 
         depths = np.full(count, self._passes)
         if not dummy_run:
@@ -164,7 +165,7 @@ class LoopSpeculator(DraftModelSpeculator):
             self._control.begin(shape.num_tokens, depths, needs_output=index < drafts)
             self._step(input_batch, shape, index, has_caches=attn_metadata is not None)
             if self._saves_streams:
-                self._save_stream(slots, index)
+                self._save_stream(indices, index)
         if self._saves_streams and not dummy_run:
             self._saved_tokens[input_batch.idx_mapping_np] = drafts + 1
         return self.draft_tokens[:count]
@@ -244,8 +245,8 @@ class LoopSpeculator(DraftModelSpeculator):
         positions += goes_on
         lengths += goes_on
 
-    def _save_stream(self, slots: Tensor, index: int) -> None:
+    def _save_stream(self, indices: Tensor, index: int) -> None:
         kept, size = self._control.kept, (self.max_num_reqs, self.num_speculative_steps + 1)
         self._streams = self._streams or [rows.new_zeros(*size, rows.shape[1]) for rows in kept]
         for saved, rows in zip(self._streams, kept, strict=True):
-            saved[:, index].index_copy_(0, slots, rows[: len(slots)])
+            saved[:, index].index_copy_(0, indices, rows[: len(indices)])

@@ -121,7 +121,10 @@ class FusedLlama(Mixin):
         return [*outputs, self._ops.read(stream, self.model.norm)[0]]
 
     def _settled(self, stream: Addition) -> Addition:
-        """In the compiled decoder's form, since that may verify what was drafted here."""
+        """Applies any pending norm, which leaves vLLM's (hidden_states, residual) pair.
+
+        The compiled decoder may verify what was drafted here, so both must hand on that pair.
+        """
         if stream.residual is None:  # the passes so far were skipped
             return Addition(torch.empty_like(stream.branch), torch.empty_like(stream.branch))
         if stream.branch_norm is None:
