@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: chart demo dist lint lock test test-all test-contracts test-quick test-gpu
 
 chart: $(VENV)/.installed
-	$(BIN)/uv run -q --system-certs --no-project --with matplotlib python scripts/draw_speed.py
+	$(BIN)/python scripts/draw_speed.py
 
 demo: $(VENV)/.installed
 	$(BIN)/vllm-loop demo $(if $(MODEL),"$(MODEL)")

@@ -74,8 +74,8 @@ def quantize(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     import torch
 
+    from vllm_loop_plugin.tools.progress import Progress
     from vllm_loop_plugin.tools.quantize import pipeline
-    from vllm_loop_plugin.tools.quantize.progress import Progress
 
     target = pipeline.target_format(format.value, DEFAULT_RANK if rank is None else rank)
     progress = Progress()

@@ -124,6 +124,14 @@ class Plan:
             spans.append(span if passes == 1 else f"({span}) x{passes}")
         return ", ".join(spans)
 
+    @property
+    def short_form(self) -> str:
+        """As `--plan` takes it, such as `0:18,12:18@0.5,18:30`."""
+        return ",".join(
+            f"{layers.start}:{layers.stop}" + f"@{scale}" * (scale != 1)
+            for layers, scale in self.scaled_slices
+        )
+
     def __str__(self) -> str:
         note = f" ({len(self.skipped)} skipped)" if self.skipped else ""
         return f"{len(self.visits)} visits of {self.num_stored} stored layers{note}: {self.order}"

@@ -6,9 +6,9 @@ import transformers as hf
 from tests.support import families
 from tests.support.sensenova_checkpoint import write_processor
 from vllm_loop_plugin.tools.quantize.calibration import windows
-from vllm_loop_plugin.tools.quantize.calibration.chats import Chat
-from vllm_loop_plugin.tools.quantize.calibration.documents import built_in
+from vllm_loop_plugin.tools.quantize.calibration.built_in import built_in
 from vllm_loop_plugin.tools.quantize.calibration.windows import load_tokenizer, make_windows
+from vllm_loop_plugin.tools.text.chats import Chat
 
 CONFIG = hf.LlamaConfig(**families.SIZES)
 MESSAGES = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]

@@ -10,12 +10,12 @@ from tests.support import DEVICE, families, goldens, oracle
 from tests.support import quantize as q
 from tests.support import quantizer as tools
 from tests.support.requests import FP32_LIMIT, distance
+from vllm_loop_plugin.tools.folders.source import Source
 from vllm_loop_plugin.tools.quantize.architecture import ORDINARY_TYPES, Architecture
-from vllm_loop_plugin.tools.quantize.calibration.documents import built_in
+from vllm_loop_plugin.tools.quantize.calibration.built_in import built_in
 from vllm_loop_plugin.tools.quantize.calibration.windows import load_tokenizer, make_windows
 from vllm_loop_plugin.tools.quantize.decoder import Decoder
 from vllm_loop_plugin.tools.quantize.inventory import use_published_names
-from vllm_loop_plugin.tools.quantize.source import Source
 from vllm_loop_plugin.tools.quantize.statistics import calibrated_layers
 
 TOKENS = torch.randint(0, 256, (3, 70), generator=torch.Generator().manual_seed(0))

@@ -24,7 +24,7 @@ from tests.support.requests import (
 from tests.tools.quantize.test_models import TOKENS, layer_by_layer, open_decoder
 from vllm_loop_plugin.families.raven.initial_state import initial_state
 from vllm_loop_plugin.tools.quantize import statistics
-from vllm_loop_plugin.tools.quantize.calibration.documents import built_in
+from vllm_loop_plugin.tools.quantize.calibration.built_in import built_in
 from vllm_loop_plugin.tools.quantize.calibration.windows import make_windows
 
 engine, full = pytest.mark.engine, pytest.mark.full

@@ -20,8 +20,8 @@ from vllm_loop_plugin.loop.family import Family
 from vllm_loop_plugin.loop.overrides import refuse_stray_settings
 from vllm_loop_plugin.loop.plan import Plan
 from vllm_loop_plugin.loop.reference import Reference
+from vllm_loop_plugin.tools.folders.source import Source
 from vllm_loop_plugin.tools.quantize.names import NAMES_BY_MODEL_TYPE, Names
-from vllm_loop_plugin.tools.quantize.source import Source
 
 # The families that have a `model_type` of their own, and a model in transformers to calibrate on.
 _FAMILIES: dict[str, Any] = {

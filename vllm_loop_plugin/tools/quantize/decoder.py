@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_map_only
 from vllm_loop_plugin.loop.plan import Visit
 from vllm_loop_plugin.loop.reference import State
 from vllm_loop_plugin.loop.scaling import LayerCall, scale_updates
+from vllm_loop_plugin.tools.folders.source import Source
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.inventory import read_checked
-from vllm_loop_plugin.tools.quantize.source import Source
 
 States = list[State]  # one for each batch of windows, on the CPU
 Reader = Callable[[str, torch.Size], Tensor]

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vllm_loop_plugin.checkpoint.headers import PLAIN_DTYPES
+from vllm_loop_plugin.tools.folders.source import Source
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
-from vllm_loop_plugin.tools.quantize.source import Source
 
 _MISMATCH = "Check that config.json describes these weights, or download them again."
 

@@ -9,27 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from vllm_loop_plugin.quantization.svdquant.format import HIGHEST_RANK
+from vllm_loop_plugin.tools.folders.companions import PROCESSORS, companion_files, left_behind
+from vllm_loop_plugin.tools.folders.output import Output, new_output
+from vllm_loop_plugin.tools.folders.source import DESCRIPTIONS, Source
+from vllm_loop_plugin.tools.progress import Progress
 from vllm_loop_plugin.tools.quantize import inventory
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
-from vllm_loop_plugin.tools.quantize.calibration.chats import Document
-from vllm_loop_plugin.tools.quantize.calibration.columns import quoted_list
-from vllm_loop_plugin.tools.quantize.calibration.documents import built_in, read_documents
+from vllm_loop_plugin.tools.quantize.calibration.built_in import built_in
 from vllm_loop_plugin.tools.quantize.calibration.windows import (
     load_tokenizer,
     make_windows,
     tokenizer_needs_code,
 )
-from vllm_loop_plugin.tools.quantize.companions import PROCESSORS, companion_files, left_behind
 from vllm_loop_plugin.tools.quantize.decoder import Decoder
 from vllm_loop_plugin.tools.quantize.evaluation import kl_divergence
 from vllm_loop_plugin.tools.quantize.layers import quantize_layer
-from vllm_loop_plugin.tools.quantize.output import Output, new_output
-from vllm_loop_plugin.tools.quantize.progress import Progress
-from vllm_loop_plugin.tools.quantize.source import DESCRIPTIONS, Source
 from vllm_loop_plugin.tools.quantize.statistics import calibrated_layers, visits_before_last_pass
 from vllm_loop_plugin.tools.quantize.targets.base import Target
 from vllm_loop_plugin.tools.quantize.targets.compressed import CompressedNvfp4
 from vllm_loop_plugin.tools.quantize.targets.nunchaku import Awq, SvdQuant
+from vllm_loop_plugin.tools.text.chats import Document
+from vllm_loop_plugin.tools.text.columns import quoted_list
+from vllm_loop_plugin.tools.text.documents import read_documents
 
 
 @dataclass

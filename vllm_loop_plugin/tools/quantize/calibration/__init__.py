@@ -1,1 +1,1 @@
-"""Reads calibration text, and cuts it into windows of tokens."""
+"""The built-in calibration text, and the windows of tokens that any text is cut into."""

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFas
 
 from vllm_loop_plugin.base.validation import one_line, short_repr
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
-from vllm_loop_plugin.tools.quantize.calibration.chats import MESSAGE_PARTS, ROLES, Document
+from vllm_loop_plugin.tools.text.chats import MESSAGE_PARTS, ROLES, Document
 
 WINDOW, MIN_TOKENS, MAX_TOKENS = 512, 256, 65536
 _PIECE_CHARACTERS = 8192

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight
+from vllm_loop_plugin.tools.folders.source import Source
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.decoder import Reader
-from vllm_loop_plugin.tools.quantize.source import Source
 
 
 class Target(ABC):

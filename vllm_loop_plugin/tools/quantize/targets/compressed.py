@@ -14,10 +14,10 @@ from typing_extensions import override
 from vllm_loop_plugin.kernels.w4.fp4.reference import NVFP4_GROUP
 from vllm_loop_plugin.kernels.w4.svdquant.reference import Weight, decode
 from vllm_loop_plugin.quantization import LOOP_FP4
+from vllm_loop_plugin.tools.folders.source import Source
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.decoder import Reader
 from vllm_loop_plugin.tools.quantize.rounding.nvfp4 import fit_nvfp4
-from vllm_loop_plugin.tools.quantize.source import Source
 from vllm_loop_plugin.tools.quantize.targets.base import Target
 
 _SCHEME = preset_name_to_scheme("NVFP4A16", ["Linear"])

@@ -11,11 +11,11 @@ from typing_extensions import override
 from vllm_loop_plugin.kernels.w4.svdquant.reference import INT4_GROUP, Weight, dequantize
 from vllm_loop_plugin.quantization.svdquant import tensors
 from vllm_loop_plugin.quantization.svdquant.format import NunchakuFormat, Scheme
+from vllm_loop_plugin.tools.folders.source import Source
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 from vllm_loop_plugin.tools.quantize.decoder import Reader
 from vllm_loop_plugin.tools.quantize.rounding.awq import fit_awq
 from vllm_loop_plugin.tools.quantize.rounding.svdquant import fit_svdquant
-from vllm_loop_plugin.tools.quantize.source import Source
 from vllm_loop_plugin.tools.quantize.targets.base import Target
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_loop_plugin.base.validation import one_line
 from vllm_loop_plugin.checkpoint.diagnose import refuse_unfinished
-from vllm_loop_plugin.tools.quantize.calibration.columns import Row
+from vllm_loop_plugin.tools.text.columns import Row
 
 SUFFIXES = (".parquet", ".arrow")
 MAX_ROWS = 20_000  # calibration uses 65,536 tokens, so this is enough for rows of a few words
@@ -22,7 +22,7 @@ def file_rows(path: Path) -> list[Row]:
     refuse_unfinished(path)
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(
-            f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB, far more than calibration uses. "
+            f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB, far more than is used. "
             "Give a part of it, or its name on the Hub."
         )
 
@@ -60,7 +60,7 @@ def _rows(name: str, load: Callable[[Any, str], Any], remedy: str) -> list[Row]:
         import datasets
     except ImportError:
         raise ValueError(
-            f"--calibration {name} needs the package datasets, as Parquet, Arrow and the Hub's "
+            f"{name} needs the package datasets, as Parquet, Arrow and the Hub's "
             "data sets do. Run `pip install datasets`, or name a file of text, JSON Lines or CSV."
         ) from None
     datasets.disable_progress_bars()
@@ -69,7 +69,7 @@ def _rows(name: str, load: Callable[[Any, str], Any], remedy: str) -> list[Row]:
             return list(_first_rows(load(datasets, cache).decode(False)))
         except Exception as error:  # Arrow, the Hub and its HTTP client share no base class
             cause = one_line(error.__cause__ or error, 400)
-            raise ValueError(f"--calibration {name} cannot be read ({cause}). {remedy}") from None
+            raise ValueError(f"{name} cannot be read ({cause}). {remedy}") from None
 
 
 def _first_rows(table: Any) -> Iterator[Row]:

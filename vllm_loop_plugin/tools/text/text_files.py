@@ -1,4 +1,4 @@
-"""Calibration files that are text: prose, JSON, JSON Lines and CSV, compressed or not."""
+"""Files that are text: prose, JSON, JSON Lines and CSV, compressed or not."""
 
 import bz2
 import csv
@@ -17,8 +17,8 @@ from typing import Any
 import charset_normalizer
 
 from vllm_loop_plugin.checkpoint.diagnose import refuse_lfs_pointer
-from vllm_loop_plugin.tools.quantize.calibration.chats import is_chat
-from vllm_loop_plugin.tools.quantize.calibration.columns import Row
+from vllm_loop_plugin.tools.text.chats import is_chat
+from vllm_loop_plugin.tools.text.columns import Row
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +36,11 @@ def read_text(path: Path) -> str:
             content = file.read(MAX_FILE_BYTES + 1)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ValueError(f"--calibration {path} cannot be read: {cause}.") from None
+        raise ValueError(f"{path} cannot be read: {cause}.") from None
     refuse_lfs_pointer(path, content)
     if len(content) > MAX_FILE_BYTES:
         raise ValueError(
-            f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, far more than calibration uses. "
+            f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, far more than is used. "
             "Give a part of it, such as the output of `shuf -n 2000`."
         )
     # Every encoding that can decode the file, the least garbled first.

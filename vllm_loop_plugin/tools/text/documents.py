@@ -1,15 +1,14 @@
-"""The documents to calibrate on: the user's, or the texts that come with the package."""
+"""Reads the documents of a file, or of a data set on the Hub."""
 
 import os
 import re
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 
-from vllm_loop_plugin.tools.quantize.calibration import tables
-from vllm_loop_plugin.tools.quantize.calibration.chats import Chat, Document
-from vllm_loop_plugin.tools.quantize.calibration.columns import Row, to_documents
-from vllm_loop_plugin.tools.quantize.calibration.text_files import (
+from vllm_loop_plugin.tools.text import tables
+from vllm_loop_plugin.tools.text.chats import Document
+from vllm_loop_plugin.tools.text.columns import Row, to_documents
+from vllm_loop_plugin.tools.text.text_files import (
     COMPRESSIONS,
     csv_rows,
     json_rows,
@@ -22,23 +21,14 @@ _JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:/]*){0,2}")
 
 
-def built_in(name: str) -> list[Document]:
-    """In these files a line of `%%` ends a document, and one of `==` ends a turn of a chat."""
-    text = (files(__package__) / "texts" / f"{name}.txt").read_text(encoding="utf-8")
-    documents = (part.split("\n==\n") for part in text.strip().split("\n%%\n"))
-    return [turns[0] if len(turns) == 1 else _dialogue(turns) for turns in documents]
-
-
-def _dialogue(turns: list[str]) -> Chat:
-    return Chat([{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)])
-
-
-def read_documents(name: str, columns: Sequence[str] = ()) -> tuple[list[Document], list[str]]:
-    """Reads a file or a Hub data set. Returns its documents and the columns that were not used."""
+def read_documents(
+    name: str, columns: Sequence[str] = (), flag: str = "--calibration-columns"
+) -> tuple[list[Document], list[str]]:
+    """Returns the documents and the columns that were not used. `flag` gave the `columns`."""
     content = _read(name, is_table=bool(columns))
     if isinstance(content, str):
         return [content.strip()], []
-    return to_documents(name, content, columns)
+    return to_documents(name, content, columns, flag)
 
 
 def _read(name: str, is_table: bool) -> str | list[Row]:

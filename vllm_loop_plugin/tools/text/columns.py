@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm_loop_plugin.base.validation import short_repr
-from vllm_loop_plugin.tools.quantize.calibration.chats import Chat, Document, is_chat, read_message
+from vllm_loop_plugin.tools.text.chats import Chat, Document, is_chat, read_message
 
 Row = tuple[str, Any]  # where it is, such as "line 3", and its value
 Record = dict[str, Any]
@@ -26,18 +26,18 @@ _METADATA = re.compile(
 _NO_PROSE = re.compile(r"[!-~]*(?<![.?!])|[\d\s:/.,+-]*")
 # An unused column with more prose than this share of the used text makes the choice ambiguous.
 _MAX_UNUSED_SHARE = 0.1
-_ASK = "Name the columns to use with --calibration-columns, a question before its answer."
 
 
 def to_documents(
-    name: str, rows: Sequence[Row], named: Sequence[str]
+    name: str, rows: Sequence[Row], named: Sequence[str], flag: str
 ) -> tuple[list[Document], list[str]]:
-    """Returns the documents and the unused columns. `named` is --calibration-columns."""
+    """Returns the documents and the unused columns. `named` is the value of `flag`."""
+    ask = f"Name the columns to use with {flag}, a question before its answer."
     records = [(place, _record(name, place, value)) for place, value in rows]
     columns = list(dict.fromkeys(column for _, record in records for column in record))
     chosen = [_key(column) for column in named] or _only_text(columns, [r for _, r in records])
     if absent := [column for column in chosen if column not in columns]:
-        raise ValueError(f"{name} has no column {absent[0]!r}, only {quoted_list(columns)}. {_ASK}")
+        raise ValueError(f"{name} has no column {absent[0]!r}, only {quoted_list(columns)}. {ask}")
     documents, used = [], set()
     unused_size: Counter[str] = Counter()
     used_size: Counter[str] = Counter()
@@ -50,7 +50,7 @@ def to_documents(
             )
             documents.append(_document(record, keys))
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"{name}, {place}: {error}. {_ASK}") from None
+            raise ValueError(f"{name}, {place}: {error}. {ask}") from None
         used.update(keys)
         text = "\n".join(_strings([record[key] for key in keys]))
         for column in set() if chosen else record.keys() - keys:
@@ -61,7 +61,7 @@ def to_documents(
         candidates = [column for column in columns if column in used or column in unclear]
         raise ValueError(
             f"{name} has text in {quoted_list(candidates)}, and it is unclear what to do with "
-            f"{quoted_list(unclear)}. {_ASK}"
+            f"{quoted_list(unclear)}. {ask}"
         )
     return documents, [column for column in columns if column not in used]
 

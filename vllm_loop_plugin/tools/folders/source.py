@@ -13,7 +13,7 @@ from torch import Tensor
 from vllm_loop_plugin.checkpoint.diagnose import read_json
 from vllm_loop_plugin.checkpoint.headers import read_header, read_pickle
 from vllm_loop_plugin.checkpoint.reader import CONFIG, INDEX, PICKLE_INDEX, SINGLE_FILE, Checkpoint
-from vllm_loop_plugin.tools.quantize.companions import MTP_FILES, SMALL_FILES
+from vllm_loop_plugin.tools.folders.companions import MTP_FILES, SMALL_FILES
 
 DESCRIPTIONS = (CONFIG, INDEX, PICKLE_INDEX)  # These describe the old weights, so none is copied.
 _LAYOUTS = ((INDEX, SINGLE_FILE), (PICKLE_INDEX, "pytorch_model.bin"))

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_loop_plugin.tools.quantize.calibration import tables, text_files
-from vllm_loop_plugin.tools.quantize.calibration.chats import Chat
-from vllm_loop_plugin.tools.quantize.calibration.documents import read_documents
+from vllm_loop_plugin.tools.text import tables, text_files
+from vllm_loop_plugin.tools.text.chats import Chat
+from vllm_loop_plugin.tools.text.documents import read_documents
 
 FRENCH = "Le café était fermé, et nous sommes rentrés à la maison.\nMa mère dormait déjà."
 PROSE = f"{FRENCH} 很晚了 👨‍🎨"

@@ -1,0 +1,1 @@
+"""Reads and writes checkpoint folders, for the commands that make one from another."""
