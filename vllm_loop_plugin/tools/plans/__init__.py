@@ -1,0 +1,1 @@
+"""Reads what `--plan` is given: the short form, JSON, or a mergekit YAML."""

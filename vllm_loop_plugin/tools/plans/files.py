@@ -1,0 +1,74 @@
+"""Loads a plan's JSON or YAML, within limits that keep a wrong file from taking long."""
+
+import json
+from pathlib import Path
+
+import yaml
+
+from vllm_loop_plugin.base.validation import one_line
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # of a YAML, with each alias written out
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def load_file(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        remedy = "Name a YAML or JSON file."
+        raise ValueError(f"it cannot be read ({error.strerror}). {remedy}") from None
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"it is over {MAX_BYTES >> 20} MiB. Name a file that holds only the plan.")
+    try:
+        return load_json(content)
+    except ValueError:
+        if path.suffix.lower() == ".json":
+            raise
+    return _load_yaml(content)
+
+
+def load_json(content: bytes | str) -> object:
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON ({one_line(error, 200)}). Correct it.") from None
+
+
+def _load_yaml(content: bytes) -> object:
+    try:
+        _check_size(content)
+        documents = [each for each in yaml.load_all(content, _LOADER) if each is not None]
+    except yaml.reader.ReaderError as error:
+        cause = f"{error.reason} at position {error.position}"
+        raise ValueError(f"it is not UTF-8 text ({cause}). Save it as UTF-8.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = one_line(error, 300).replace(' in "<byte string>",', " at")
+        raise ValueError(f"it is not YAML ({cause}). Correct it.") from None
+    if len(documents) != 1:
+        raise ValueError(f"it holds {len(documents)} YAML documents. Name a file with one plan.")
+    return documents[0]
+
+
+def _check_size(content: bytes) -> None:
+    """Counts before anything is built, since a few aliases can stand for billions of values."""
+    count = 0
+    sizes: dict[str | None, int] = {}  # by anchor
+    opened: list[tuple[str | None, int]] = []  # each open list or mapping, and the count before it
+    for event in yaml.parse(content, _LOADER):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+        else:
+            count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_DEPTH:
+            raise ValueError(f"it is nested over {MAX_DEPTH} deep. Keep only the plan in it.")
+        if count > MAX_VALUES:
+            raise ValueError(
+                f"it has over {MAX_VALUES:,} values, counting those that aliases repeat. Keep "
+                "only the plan in it."
+            )

@@ -1,0 +1,37 @@
+"""What a plan needs to know from the content of a model's config.json."""
+
+import contextlib
+import copy
+from types import SimpleNamespace
+from typing import Any
+
+from transformers import CONFIG_MAPPING
+
+from vllm_loop_plugin.base.validation import is_integer
+from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
+from vllm_loop_plugin.features import family_of
+
+_DECODER_KEYS = ("text_config", "llm_config", "language_config")
+_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+
+
+def refuse_own_loop(config: dict[str, Any], loop_settings: object) -> None:
+    given = {"model_type": None, "architectures": None, **config, "loop_settings": loop_settings}
+    family = family_of(SimpleNamespace(**given))
+    if family and not isinstance(family, OrdinaryDecoders):
+        family.refuse_a_second_loop(SimpleNamespace(**given))
+        raise ValueError(
+            f"{family.title} has a loop of its own. Set loop_settings.eval_count instead."
+        )
+
+
+def count_layers(config: dict[str, Any]) -> int:
+    decoder = next((config[k] for k in _DECODER_KEYS if isinstance(config.get(k), dict)), config)
+    count = next(filter(is_integer, map(decoder.get, _COUNT_KEYS)), None)
+    if count is None:  # a config may leave it to the class's default, or to a list of layers
+        with contextlib.suppress(Exception):  # transformers has no one class for a wrong config
+            built = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+            count = built.get_text_config().num_hidden_layers
+    if not count:
+        raise ValueError("the model's config.json gives no num_hidden_layers. Name a decoder.")
+    return count
