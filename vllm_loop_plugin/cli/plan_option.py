@@ -4,8 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vllm_loop_plugin.cli.errors import fail
-
 if TYPE_CHECKING:
     from vllm_loop_plugin.tools.plans.given import GivenPlan
 
@@ -16,8 +14,10 @@ PLAN_HELP = (
 PlanOption = Annotated[str | None, typer.Option("--plan", metavar="PLAN", help=PLAN_HELP)]
 
 
-def given_plan(plan: str | None, model: str, revision: str | None = None) -> "GivenPlan | None":
-    """Ends the command for a bad plan, and warns if the plan was written for another model."""
+def given_plan(
+    plan: str | None, model: str, revision: str | None = None, *, status: int = 1
+) -> "GivenPlan | None":
+    """Exits with `status` for a bad plan, and warns of one that was written for another model."""
     if plan is None:
         return None
     from vllm_loop_plugin.tools.plans.given import read_plan
@@ -25,7 +25,8 @@ def given_plan(plan: str | None, model: str, revision: str | None = None) -> "Gi
     try:
         given = read_plan(plan)
     except ValueError as error:
-        fail(error)
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(status) from None
     used = f"{model}@{revision}" if revision else model
     if given.model not in (None, model, used):
         note = f"{plan} was written for {given.model}. Its plan is applied to {used}."

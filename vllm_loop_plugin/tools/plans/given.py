@@ -12,6 +12,8 @@ from vllm_loop_plugin.base.validation import is_integer, json_object, short_repr
 from vllm_loop_plugin.loop.plan import MAX_SCALE, MAX_VISITS, PLAN_KEYS, Plan
 from vllm_loop_plugin.tools.plans import short_form
 from vllm_loop_plugin.tools.plans.files import load_file, load_json
+from vllm_loop_plugin.tools.plans.mergekit.recipe import SelfMerge, is_recipe, read_self_merge
+from vllm_loop_plugin.tools.plans.mergekit.scales import scaled_plan
 
 # Text that starts like this is a short form, right or wrong, unless a file has that name.
 _SHORT_FORM = re.compile(r"[\s\[(-]*(\d+\s*([-:,@]|$)|:|$)")
@@ -21,20 +23,28 @@ _SHORT_FORM = re.compile(r"[\s\[(-]*(\d+\s*([-:,@]|$)|:|$)")
 class GivenPlan:
     given: str  # as the user typed it
     settings: dict[str, Any]
+    merge: SelfMerge | None = None  # it holds the scales, whose meaning depends on the model
 
     @property
     def model(self) -> str | None:
         """The model that a mergekit YAML names."""
-        return None
+        return self.merge.model if self.merge else None
 
     def loop_settings(self, config: dict[str, Any]) -> dict[str, Any]:
         """The plan for the model with this config.json. It takes no key from a stored plan."""
-        from vllm_loop_plugin.tools.plans.model_config import count_layers, refuse_own_loop
+        from vllm_loop_plugin.tools.plans import model_config
 
         with _naming(self.given):
             settings = dict(self.settings)
-            refuse_own_loop(config, settings)
-            Plan.parse(settings, count_layers(config))
+            model_config.refuse_own_loop(config, settings)
+            plan = Plan.parse(settings, model_config.count_layers(config))
+            if self.merge:
+                decoder = model_config.decoder_of(config)
+                plan = scaled_plan(self.merge, plan, decoder, has_tower=decoder is not config)
+                settings["slices"] = [
+                    [layers.start, layers.stop, *[scale] * (scale != 1)]
+                    for layers, scale in plan.scaled_slices
+                ]
         stored = config.get("loop_settings")
         if "slices" not in settings and isinstance(stored, dict) and "scale" in stored:
             settings.setdefault("scale", 1)  # or else an override would inherit the stored one
@@ -43,9 +53,12 @@ class GivenPlan:
 
 def read_plan(given: str) -> GivenPlan:
     with _naming(given):
-        settings = _settings_in(_load(given))
+        content = _load(given)
+        is_merge = isinstance(content, dict) and is_recipe(content)
+        merge = read_self_merge(content) if is_merge else None
+        settings = {"slices": merge.unscaled_slices} if merge else _settings_in(content)
         _check_for_any_model(settings)
-        return GivenPlan(given, settings)
+        return GivenPlan(given, settings, merge)
 
 
 @contextlib.contextmanager
@@ -57,7 +70,7 @@ def _naming(given: str) -> Iterator[None]:
         raise ValueError(f"--plan {shown}: {error}") from None
 
 
-def _load(given: str) -> object:
+def _load(given: str) -> Any:
     path = os.path.expanduser(given)
     if os.path.exists(path):
         return load_file(Path(path))

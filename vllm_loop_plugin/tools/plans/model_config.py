@@ -25,9 +25,13 @@ def refuse_own_loop(config: dict[str, Any], loop_settings: object) -> None:
         )
 
 
+def decoder_of(config: dict[str, Any]) -> dict[str, Any]:
+    """The language model's part of a multimodal config, and all of any other."""
+    return next((config[key] for key in _DECODER_KEYS if isinstance(config.get(key), dict)), config)
+
+
 def count_layers(config: dict[str, Any]) -> int:
-    decoder = next((config[k] for k in _DECODER_KEYS if isinstance(config.get(k), dict)), config)
-    count = next(filter(is_integer, map(decoder.get, _COUNT_KEYS)), None)
+    count = next(filter(is_integer, map(decoder_of(config).get, _COUNT_KEYS)), None)
     if count is None:  # a config may leave it to the class's default, or to a list of layers
         with contextlib.suppress(Exception):  # transformers has no one class for a wrong config
             built = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
