@@ -29,6 +29,7 @@ FAMILIES = (
 )
 # They select in this order: the quantization methods need to know which class was chosen.
 FEATURES = (
+    "loop.export_format:Exports",
     "loop.draft.feature:LoopDraft",
     "minicpm3.feature:LatentMiniCPM3",
     "speech.feature:Speech",

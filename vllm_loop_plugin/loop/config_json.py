@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from vllm_loop_plugin.base.compat import ModelConfig
+from vllm_loop_plugin.loop.export_format import opened
 from vllm_loop_plugin.loop.overrides import refuse_stray_settings
 
 # vLLM prefers a Mistral checkpoint's params.json to its config.json, and gives it this model type.
@@ -13,7 +14,7 @@ MISTRAL_PARAMS_TYPE = "transformer"
 def read_config_json(model_config: ModelConfig) -> dict[str, Any]:
     from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-    return get_hf_file_to_dict("config.json", *_source_of(model_config)) or {}
+    return opened(get_hf_file_to_dict("config.json", *_source_of(model_config)) or {})
 
 
 def read_mistral_params(model_config: ModelConfig) -> Any:

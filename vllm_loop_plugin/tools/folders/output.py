@@ -8,17 +8,27 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from vllm_loop_plugin.checkpoint.headers import PLAIN_DTYPES
 from vllm_loop_plugin.checkpoint.reader import CONFIG, INDEX, SINGLE_FILE
-from vllm_loop_plugin.tools.quantize.inventory import is_finite
 
 SHARD_BYTES = 1 << 30
 # It lies inside the output folder, which may be a mount point.
 STAGING = ".vllm-loop-unfinished"
+
+
+def is_finite(tensor: Tensor, dtype: torch.dtype = torch.float32) -> bool:
+    """Whether every value is finite, and stays so in `dtype`."""
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return True
+    if tensor.dtype not in PLAIN_DTYPES:  # PyTorch finds no extremes of 8-bit floats
+        tensor = tensor.float()
+    return bool(torch.stack(tensor.aminmax()).to(dtype).isfinite().all())
 
 
 class Output:
@@ -47,9 +57,13 @@ class Output:
                     f"Quantizing gave NaN or infinity in {name}, so nothing was written. The "
                     'model\'s values are too large: if config.json has "float16", set "bfloat16".'
                 )
+        self.add_unchecked(tensors, SHARD_BYTES)
+
+    def add_unchecked(self, tensors: Mapping[str, Tensor], shard_bytes: int) -> None:
+        """Holds the tensors until they fill a shard."""
         self._waiting |= tensors
         self.tensor_bytes += sum(tensor.nbytes for tensor in tensors.values())
-        if sum(tensor.nbytes for tensor in self._waiting.values()) >= SHARD_BYTES:
+        if sum(tensor.nbytes for tensor in self._waiting.values()) >= shard_bytes:
             self._write_shard()
 
     def _write_shard(self) -> None:
@@ -74,8 +88,12 @@ class Output:
             files |= dict.fromkeys(tensors, name)
         # One file gets an index too. Without it, vLLM would take an MTP head's file for a shard.
         index = {"metadata": {"total_size": self.tensor_bytes}, "weight_map": files}
-        for name, content in {INDEX: index, CONFIG: config}.items():
-            (self.staging / name).write_text(json.dumps(content, indent=2) + "\n")
+        if count:  # or else the weight files were copied, with their own index
+            self.write_json(INDEX, index)
+        self.write_json(CONFIG, config)
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        (self.staging / name).write_text(json.dumps(content, indent=2) + "\n")
 
     def publish(self) -> None:
         """Moves all files into the folder, or none."""

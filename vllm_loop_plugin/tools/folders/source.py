@@ -1,4 +1,4 @@
-"""The checkpoint to be quantized, whose tensors are read one at a time."""
+"""The checkpoint that another is made from, whose tensors are read one at a time."""
 
 import codecs
 import fnmatch
@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from vllm_loop_plugin.checkpoint.diagnose import read_json
 from vllm_loop_plugin.checkpoint.headers import read_header, read_pickle
 from vllm_loop_plugin.checkpoint.reader import CONFIG, INDEX, PICKLE_INDEX, SINGLE_FILE, Checkpoint
+from vllm_loop_plugin.loop.export_format import MODEL_TYPE, opened
 from vllm_loop_plugin.tools.folders.companions import MTP_FILES, SMALL_FILES
 
 DESCRIPTIONS = (CONFIG, INDEX, PICKLE_INDEX)  # These describe the old weights, so none is copied.
@@ -27,7 +29,9 @@ class Source:
         if CONFIG not in self.checkpoint.files:
             raise ValueError(f"{model} has no {CONFIG}. Name a model in transformers' format.")
         path = self.checkpoint.path(CONFIG)
-        self.config = read_json(path, path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        stored = read_json(path, path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        self.is_export = stored.get("model_type") == MODEL_TYPE
+        self.config: dict[str, Any] = opened(stored)
         self.folder = path.parent
         self._download(SMALL_FILES)
 
@@ -36,13 +40,18 @@ class Source:
             if any(fnmatch.fnmatch(file, pattern) for pattern in patterns):
                 self.checkpoint.path(file)
 
+    @property
+    def quantization_files(self) -> list[str]:
+        """Some quantizers describe their format beside config.json."""
+        files = fnmatch.filter(self.checkpoint.files, "*quant*_config.json")
+        return [file for file in files if "/" not in file]
+
     def refuse_quantized(self) -> None:
         text = self.config.get("text_config")
         configs = [self.config, text] if isinstance(text, dict) else [self.config]
         keys = ("quantization_config", "compression_config", "quantization")
         signs = [f"{key} in {CONFIG}" for key in keys if any(each.get(key) for each in configs)]
-        files = fnmatch.filter(self.checkpoint.files, "*quant*_config.json")
-        signs += [file for file in files if "/" not in file]
+        signs += self.quantization_files
         if signs:
             raise ValueError(
                 f"{self.name} is already quantized: it has {signs[0]}. "

@@ -24,6 +24,7 @@ from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
 from vllm_loop_plugin.features import family_of
 from vllm_loop_plugin.loop import LOOPED
+from vllm_loop_plugin.loop.export_format import is_export
 from vllm_loop_plugin.loop.plan import MAX_VISITS, Plan
 from vllm_loop_plugin.quantization import LOOP_FP4
 from vllm_loop_plugin.quantization.exclusions import quant_method
@@ -99,7 +100,7 @@ def _configure(stored: Checkpoint, flags: dict[str, Any]) -> VllmConfig:
     options |= copy.deepcopy(flags) | {"revision": stored.revision, "skip_tokenizer_init": True}
     vllm_config = EngineArgs(stored.name, **options).create_engine_config()
     config = vllm_config.model_config.hf_config
-    if isinstance(family_of(config), OrdinaryDecoders):
+    if isinstance(family_of(config), OrdinaryDecoders) and not is_export(config):
         # Without these, a vLLM that has not loaded the plugin would run the model unlooped.
         # A model that vLLM does not list needs the fallback that `--model-impl vllm` forbids.
         is_listed = vllm_config.model_config.architecture in config.architectures
@@ -211,7 +212,7 @@ def _fill(report: Report, stored: Checkpoint, flags: dict[str, Any], length: int
     with _noting(report.problems):
         if absent := files.check_tokenizer(stored, flags["trust_remote_code"]):
             (report.problems if is_ours else report.warnings).append(absent)
-        elif model_config.is_multimodal_model:
+        elif model_config.is_multimodal_model and not flags["language_model_only"]:
             files.check_processor(stored, model_config.hf_config)
     report.command = _command(report.model, flags)
 
@@ -223,11 +224,13 @@ def inspect_model(
     max_model_len: int | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    language_model_only: bool = False,
 ) -> Report:
     report = Report(name, gpu_memory_bytes=int(gpu_memory_gib * GIB) if gpu_memory_gib else None)
     flags = {
         "revision": revision,
         "trust_remote_code": trust_remote_code,
+        "language_model_only": language_model_only,
         "hf_overrides": {**overrides},
     }
     register()
