@@ -103,3 +103,16 @@ def test_demo_refuses_a_missing_vocabulary(tmp_path):
         result = CliRunner().invoke(app, ["demo", str(tmp_path)], catch_exceptions=False)
     assert result.exit_code == 1
     assert "has no tokenizer.json" in result.output
+
+
+def test_demo_starts_with_the_given_plan_in_place_of_a_stored_one(tmp_path):
+    families.write_model("llama", tmp_path)
+    update_config(tmp_path, loop_settings={"start": 1, "end": 2, "eval_count": 3})
+    arguments = ["demo", str(tmp_path), "--plan"]
+    with mock.patch.dict(os.environ), mock.patch("vllm.LLM", side_effect=OSError) as start:
+        refused = CliRunner().invoke(app, [*arguments, "0:7"], catch_exceptions=False)
+        assert (refused.exit_code, "end <= 6" in refused.stderr, start.called) == (1, True, False)
+        result = CliRunner().invoke(app, [*arguments, "0:4,2:6@0.5"], catch_exceptions=False)
+    plan = {"slices": [[0, 4], [2, 6, 0.5]]}
+    assert start.call_args.kwargs["hf_overrides"]["loop_settings"] == plan
+    assert "[2, 6, 0.5]" in result.stdout

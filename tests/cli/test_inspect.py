@@ -10,7 +10,8 @@ import pytest
 from huggingface_hub import constants
 from typer.testing import CliRunner
 
-from tests.support import families, goldens, hub, published
+from tests.support import ROOT, SMOLLM, families, goldens, hub, published
+from tests.support.quantize import update_config
 from vllm_loop_plugin import __version__
 from vllm_loop_plugin.cli import app
 from vllm_loop_plugin.tools.inspect import report as _imported_with_the_tests_settings  # noqa: F401
@@ -183,3 +184,36 @@ def test_version_names_what_a_bug_report_needs():
     assert found["vllm-loop-plugin"] == __version__
     assert found["vllm"][0].isdigit()
     assert "gpu" in found
+
+
+def test_a_published_merge_is_shown_and_is_in_the_command(folder):
+    page = (ROOT / "docs/plans.md").read_text()
+    (folder / "merge.yml").write_text(page.partition("```yaml")[2].partition("```")[0])
+    deeper = ("--hf-overrides", '{"num_hidden_layers": 30}')
+    arguments = ["inspect", str(folder), "--plan", str(folder / "merge.yml"), "--json", *deeper]
+    with mock.patch.dict(os.environ):
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    found = json.loads(result.stdout)
+    assert (found["visits"], found["scales"]) == (36, [1, 0.5, 1])
+    assert '"loop_settings": {"slices": [[0, 18], [12, 18, 0.5], [18, 30]]}' in found["command"]
+    assert f"was written for {SMOLLM}" in result.stderr
+
+
+def test_a_plan_replaces_the_stored_one_whole(folder):
+    update_config(folder, loop_settings={"start": 1, "end": 2, "eval_count": 3, "scale": 0.5})
+    status, output = inspect(folder, "--json", "--plan", '{"start": 2, "end": 4, "eval_count": 2}')
+    found = json.loads(output)
+    assert (status, found["visits"], set(found["scales"])) == (0, 8, {1})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected", "cause"),
+    [
+        (["0:6", "--hf-overrides", '{"loop_settings": {}}'], 2, "--plan"),
+        (["0-5"], 2, "is not START:END"),
+        (["0:7", "--json"], 1, '"problems": [\n    "--plan 0:7: '),
+    ],
+)
+def test_a_wrong_plan(arguments, expected, cause, folder):
+    status, output = inspect(folder, "--plan", *arguments)
+    assert (status, cause in output) == (expected, True)

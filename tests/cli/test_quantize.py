@@ -20,7 +20,8 @@ from tests.support import families, oracle
 from tests.support import quantize as q
 from tests.support import quantizer as tools
 from tests.support.hub import NAME, TAG, mock_hub
-from vllm_loop_plugin.tools.quantize import output, pipeline
+from vllm_loop_plugin.tools.folders import output
+from vllm_loop_plugin.tools.quantize import pipeline
 
 PROGRAM = [sys.executable, "-c", "from vllm_loop_plugin.cli import app; app()", "quantize"]
 SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
@@ -398,3 +399,26 @@ def test_the_16_bit_tensors_have_the_dtype_that_will_be_served(stored, written, 
     tools.quantize(model, out, "--rank", 5)
     assert oracle.read_tensors(out)[f"{UP}.proj_up"].dtype == getattr(torch, written)
     assert q.read_config(out)["quantization_config"]["rank"] == 5
+
+
+def test_a_plan_is_calibrated_on_and_stored(model, out, tmp_path):
+    plan = {"slices": [[0, 2], [0, 2, 0.5]]}
+    tools.quantize(model, tmp_path / "unlooped", "--format", "nvfp4")
+    summary = tools.quantize(model, out, "--format", "nvfp4", "--plan", "0:2,0:2@0.5")
+    assert summary.strip().endswith(f"vllm serve {out}")
+    assert q.read_config(out)["loop_settings"] == plan
+    assert "loop_settings" not in q.read_config(model)
+    q.update_config(model, loop_settings=plan)
+    tools.quantize(model, tmp_path / "looped", "--format", "nvfp4")
+    given, looped, unlooped = (
+        oracle.read_tensors(folder)[f"{UP}.weight_packed"]
+        for folder in (out, tmp_path / "looped", tmp_path / "unlooped")
+    )
+    assert (given.equal(looped), given.equal(unlooped)) == (True, False)
+
+
+def test_a_wrong_plan(refused, tmp_path):
+    refused("is not START:END", "--plan", "0-1")
+    refused("end <= 2", "--plan", "0:3")
+    families.write_model("qwen3_5_text", tmp_path / "hybrid")
+    refused("visits no full_attention layer", "--plan", "0:2", source=tmp_path / "hybrid")

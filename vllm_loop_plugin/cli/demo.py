@@ -12,12 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_loop_plugin.cli.errors import fail
+from vllm_loop_plugin.cli.plan_option import PlanOption, given_plan
 from vllm_loop_plugin.cli.plan_picture import LEGEND, plan_rows
 
 if TYPE_CHECKING:
     from vllm import LLM, CompletionOutput
 
     from vllm_loop_plugin.loop.plan import Plan
+    from vllm_loop_plugin.tools.plans.given import GivenPlan
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NARROWEST_COLUMN = 30
@@ -27,6 +29,7 @@ def demo(
     model: Annotated[
         str, typer.Argument(help="A folder or Hub name: a looped model, or an ordinary one.")
     ] = DEFAULT_MODEL,
+    plan: PlanOption = None,
     prompt: Annotated[str, typer.Option(help="The question.")] = "Why is the sky blue?",
     max_tokens: Annotated[int, typer.Option(min=1, help="The answer's token limit.")] = 96,
     depths: Annotated[
@@ -35,14 +38,15 @@ def demo(
 ) -> None:
     """Loop a model, show its plan of visits and stream an answer.
 
-    A model that has no loop of its own runs a tenth of its layers twice, starting at the middle.
+    Without --plan, a model that has no loop runs a tenth of its layers twice, from the middle on.
     """
+    given = given_plan(plan, model)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     console = Console(highlight=False, markup=False)
     console.print(f"Starting vLLM on {model} (about a minute)...")
     try:
-        llm = _start_engine(model)
+        llm = _start_engine(model, given)
         from vllm_loop_plugin.loop.family import plan_of
 
         _show_plan(console, plan_of(llm.model_config.hf_config))
@@ -57,7 +61,7 @@ def demo(
         fail(error)
 
 
-def _start_engine(model: str) -> "LLM":
+def _start_engine(model: str, given: "GivenPlan | None") -> "LLM":
     from vllm import LLM, ModelRegistry
     from vllm.platforms import current_platform
 
@@ -80,12 +84,15 @@ def _start_engine(model: str) -> "LLM":
     overrides: dict[str, Any] = {} if family else {"architectures": [LOOPED]}
     impl = "vllm" if names & set(ModelRegistry.get_supported_archs()) else "auto"
     options: dict[str, Any] = {"model_impl": impl, "hf_overrides": overrides}
-    if "loop_settings" not in config and (family is None or "loop_settings" in family.settings):
+    if given:
+        overrides["loop_settings"] = given.loop_settings(config)
+    elif "loop_settings" not in config and (family is None or "loop_settings" in family.settings):
         layers = config.get("text_config", config).get("num_hidden_layers")
         if layers is None:
             raise ValueError(f"{model}'s config.json gives no num_hidden_layers. Check the name.")
         plan = {"start": layers // 2, "end": layers // 2 + max(layers // 10, 1), "eval_count": 2}
         overrides["loop_settings"] = plan
+    if "loop_settings" in overrides:
         print(f"with --model-impl {impl} --hf-overrides '{json.dumps(overrides)}'")
     if current_platform.is_cpu():
         options |= {"distributed_executor_backend": "uni", "gpu_memory_utilization": 0.1}

@@ -13,10 +13,12 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from vllm_loop_plugin.cli.plan_option import PlanOption, given_plan
 from vllm_loop_plugin.cli.plan_picture import LEGEND, plan_rows
 
 if TYPE_CHECKING:
     from vllm_loop_plugin.tools.inspect.report import Report
+    from vllm_loop_plugin.tools.plans.given import GivenPlan
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -31,6 +33,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def inspect(
     model: Annotated[str, typer.Argument(help="A folder or a Hub name.")],
+    plan: PlanOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     gpu_memory: Annotated[
         float | None,
@@ -53,23 +56,46 @@ def inspect(
     It builds the model with vLLM's own code, but reads no weights and uses no GPU.
     """
     overrides = _json_object(hf_overrides)
+    if plan is not None and "loop_settings" in overrides:
+        cause = "it has loop_settings, and --plan is given too. Remove one of them."
+        raise typer.BadParameter(cause, param_hint="--hf-overrides")
+    given = given_plan(plan, model, revision, status=2)
     # The CPU platform works in every build of vLLM, and leaves a GPU to those who use it.
     os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         logging.disable()  # The libraries' logs describe an engine that never starts.
         stack.callback(logging.disable, logging.NOTSET)
-        from vllm_loop_plugin.tools.inspect.report import inspect_model
+        from vllm_loop_plugin.tools.inspect.report import Report, inspect_model
 
-        report = inspect_model(
-            model, overrides, gpu_memory, max_model_len, revision, trust_remote_code
-        )
+        try:
+            if given:
+                overrides["loop_settings"] = _loop_settings(given, model, revision, overrides)
+        except (OSError, ValueError) as error:
+            report = Report(model, problems=[str(error)])
+        else:
+            report = inspect_model(
+                model, overrides, gpu_memory, max_model_len, revision, trust_remote_code
+            )
     if as_json:
         print(json.dumps(asdict(report), indent=2))
     else:
         _show(Console(highlight=False, markup=False, emoji=False, soft_wrap=True), report)
     if report.problems:
         raise typer.Exit(1)
+
+
+def _loop_settings(
+    plan: "GivenPlan", model: str, revision: str | None, overrides: dict[str, Any]
+) -> dict[str, Any]:
+    from vllm_loop_plugin.checkpoint.reader import Checkpoint
+    from vllm_loop_plugin.tools.inspect.files import read_config
+
+    config = read_config(Checkpoint(model, revision))
+    for key, value in overrides.items():  # vLLM merges an override into a nested config
+        is_nested = key.endswith("_config") and isinstance(config.get(key), dict)
+        config[key] = config[key] | value if is_nested and isinstance(value, dict) else value
+    return plan.loop_settings(config)
 
 
 def _size(count: int) -> str:

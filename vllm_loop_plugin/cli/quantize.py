@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vllm_loop_plugin.cli.errors import fail
+from vllm_loop_plugin.cli.plan_option import PlanOption, given_plan
 
 if TYPE_CHECKING:
     from vllm_loop_plugin.tools.quantize.pipeline import Report
@@ -29,6 +30,7 @@ def quantize(
     model: Annotated[str, typer.Argument(help="A folder or Hub name, not yet quantized.")],
     out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     format: Annotated[Format, typer.Option(help="How weights are stored.")] = Format.SVDQUANT_INT4,
+    plan: PlanOption = None,
     rank: Annotated[
         int | None,
         typer.Option(
@@ -68,6 +70,7 @@ def quantize(
     columns = [name for name in (calibration_columns or "").split(",") if name.strip()]
     if calibration_columns is not None and not (columns and calibration):
         fail("--calibration-columns names columns of --calibration. Give both, or remove it.")
+    given = given_plan(plan, model, revision)
     # Hide these from transformers: its Qwen3.5 would use them, but they need a GPU and 16 bits.
     for package in ("fla", "causal_conv1d"):
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
@@ -85,7 +88,7 @@ def quantize(
     try:
         try:
             documents = pipeline.calibration_documents(calibration, columns, progress)
-            report = pipeline.quantize(model, out_dir, target, documents, progress, revision)
+            report = pipeline.quantize(model, out_dir, target, documents, progress, revision, given)
         finally:
             signal.signal(signal.SIGTERM, handler)
             progress.stop()

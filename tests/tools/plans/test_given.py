@@ -56,6 +56,12 @@ def test_a_file(name, text, encoding, tmp_path):
     assert settings(tmp_path / name) == SLICES
 
 
+def test_a_model_card(tmp_path):
+    card = f"---\ntags: [merge]\n---\n```bash\nls\n```\nMade with:\n```yaml\n{YAML}```\n"
+    (tmp_path / "README.md").write_text(card, newline="\r\n")
+    assert settings(tmp_path / "README.md") == SLICES
+
+
 def test_a_range_takes_nothing_from_a_stored_plan():
     stored = LLAMA | {"loop_settings": {"start": 1, "end": 3, "eval_count": 4, "scale": 0.5}}
     assert settings(json.dumps(RANGE), stored) == RANGE | {"scale": 1}
@@ -95,7 +101,8 @@ def test_a_bad_plan_needs_no_model_to_be_refused(text, cause):
         ("a.json", json.dumps(LLAMA), "holds no plan"),
         ("a.json", '{"start": 1,}', "is not JSON"),
         ("a.json", "[" * 500_000, "is not JSON"),
-        ("a.yml", "", "0 YAML documents"),
+        ("a.yml", "", "it is empty"),
+        ("a.md", f"```\n{YAML}```\n" * 2, "2 of its code blocks"),
         ("a.yml", f"{YAML}---\n{YAML}", "2 YAML documents"),
         ("a.yml", "a: 1\n\tb: 2", "line 2"),
         ("a.yml", "a: !!python/name:os.getcwd", "is not YAML"),

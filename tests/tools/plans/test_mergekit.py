@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from tests.support import families, oracle
 from tests.support.quantize import read_config
+from vllm_loop_plugin.loop.export_format import export_config
 from vllm_loop_plugin.tools.plans.given import read_plan
 from vllm_loop_plugin.tools.plans.mergekit.tensors import LAYOUTS, layout_of, tensors_of
 
@@ -155,6 +156,8 @@ def test_another_scale_is_refused_with_the_nearest_plan(recipe, changes, cause, 
 
 
 def test_what_depends_on_the_model(read):
+    export = export_config(LLAMA, {"slices": [[0, 2]]})
+    assert read(BY_HAND).loop_settings(export) == {"slices": _HALF}
     attention_only = read({"slices": [piece(0, 4), piece(3, 4, **scale(0.5))]})
     assert attention_only.loop_settings(LLAMA | _HYBRID)["slices"][1] == [3, 4, 0.5]
     assert read(repeat()).loop_settings(LLAMA | {"model_type": "falcon"})["slices"][1] == [2, 4]

@@ -1,6 +1,7 @@
 """Loads a plan's JSON or YAML, within limits that keep a wrong file from taking long."""
 
 import json
+import re
 from pathlib import Path
 
 import yaml
@@ -11,6 +12,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # of a YAML, with each alias written out
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_FENCED = re.compile(rb"^```[^`\n]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def load_file(path: Path) -> object:
@@ -22,12 +24,22 @@ def load_file(path: Path) -> object:
         raise ValueError(f"it cannot be read ({error.strerror}). {remedy}") from None
     if len(content) > MAX_BYTES:
         raise ValueError(f"it is over {MAX_BYTES >> 20} MiB. Name a file that holds only the plan.")
+    content = _without_markdown(content)
     try:
         return load_json(content)
     except ValueError:
         if path.suffix.lower() == ".json":
             raise
     return _load_yaml(content)
+
+
+def _without_markdown(content: bytes) -> bytes:
+    """Merges are published in a model card, and copied from it with their code fence."""
+    blocks = _FENCED.findall(content)
+    plans = [block for block in blocks if re.search(rb"merge_method|slices|eval_count", block)]
+    if blocks and len(plans) != 1:
+        raise ValueError(f"{len(plans)} of its code blocks hold a plan. Name a file with one plan.")
+    return plans[0] if plans else content
 
 
 def load_json(content: bytes | str) -> object:
@@ -46,9 +58,11 @@ def _load_yaml(content: bytes) -> object:
         raise ValueError(f"it is not UTF-8 text ({cause}). Save it as UTF-8.") from None
     except (yaml.YAMLError, RecursionError) as error:
         cause = one_line(error, 300).replace(' in "<byte string>",', " at")
-        raise ValueError(f"it is not YAML ({cause}). Correct it.") from None
+        remedy = "Correct it. YAML takes no tabs or non-breaking spaces in place of spaces."
+        raise ValueError(f"it is not YAML ({cause}). {remedy}") from None
     if len(documents) != 1:
-        raise ValueError(f"it holds {len(documents)} YAML documents. Name a file with one plan.")
+        cause = f"it holds {len(documents)} YAML documents" if documents else "it is empty"
+        raise ValueError(f"{cause}. Name a file with one plan.")
     return documents[0]
 
 

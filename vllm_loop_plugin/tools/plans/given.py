@@ -32,8 +32,10 @@ class GivenPlan:
 
     def loop_settings(self, config: dict[str, Any]) -> dict[str, Any]:
         """The plan for the model with this config.json. It takes no key from a stored plan."""
+        from vllm_loop_plugin.loop.export_format import opened
         from vllm_loop_plugin.tools.plans import model_config
 
+        config = opened(config)  # an export hides its model's type
         with _naming(self.given):
             settings = dict(self.settings)
             model_config.refuse_own_loop(config, settings)

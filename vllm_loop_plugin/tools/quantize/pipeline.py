@@ -12,6 +12,7 @@ from vllm_loop_plugin.quantization.svdquant.format import HIGHEST_RANK
 from vllm_loop_plugin.tools.folders.companions import PROCESSORS, companion_files, left_behind
 from vllm_loop_plugin.tools.folders.output import Output, new_output
 from vllm_loop_plugin.tools.folders.source import DESCRIPTIONS, Source
+from vllm_loop_plugin.tools.plans.given import GivenPlan
 from vllm_loop_plugin.tools.progress import Progress
 from vllm_loop_plugin.tools.quantize import inventory
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
@@ -70,12 +71,16 @@ def quantize(
     documents: Sequence[Document],
     progress: Progress,
     revision: str | None = None,
+    plan: GivenPlan | None = None,
 ) -> Report:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with new_output(folder) as output:
         source = Source(model, revision)
         source.refuse_quantized()
+        if plan:  # from here on, the source is a looped model like any other
+            source.config["loop_settings"] = plan.loop_settings(source.config)
         architecture = Architecture.of(source)
+        _check_kinds_of_layer(architecture)
         _check_rank(target.rank, architecture.text.hidden_size)
         companion_files(source.folder, source.config)  # fails early on a broken file
         tokenizer = load_tokenizer(source.folder, architecture.config)
@@ -126,6 +131,17 @@ def _serving_flags(source: Source, architecture: Architecture) -> dict[str, str]
     if tokenizer_needs_code(source.folder, architecture.config):
         flags["--trust-remote-code"] = "the tokenizer is the checkpoint's own code"
     return flags
+
+
+def _check_kinds_of_layer(architecture: Architecture) -> None:
+    """vLLM would not start the result of a hybrid model's plan that leaves out one kind."""
+    kinds = getattr(architecture.text, "layer_types", None) or ()
+    if "linear_attention" in kinds:
+        for kind in set(kinds) - {kinds[layer] for layer in architecture.plan.visits}:
+            raise ValueError(
+                f"The plan visits no {kind} layer, and vLLM needs one of each kind in a hybrid "
+                f"model. Add one, such as layer {kinds.index(kind)}."
+            )
 
 
 def _check_rank(rank: int, hidden_size: int) -> None:

@@ -36,9 +36,9 @@ def is_recipe(content: dict[str, Any]) -> bool:
 def read_self_merge(content: dict[str, Any]) -> SelfMerge:
     if (method := content.get("merge_method")) != "passthrough":
         raise ValueError(
-            f"merge_method is {'missing' if method is None else short_repr(method)}. Only a "
-            "passthrough merge is a plan, since the others compute new weights. Run mergekit on "
-            "it, and name the result as the model."
+            f"merge_method is {'missing' if method is None else short_repr(method)}. Only "
+            "'passthrough' makes a plan, since the other methods compute new weights. Set it to "
+            "that, or run mergekit and name its result as the model."
         )
     recipe: Recipe = validate(Recipe, "YAML", content)
     model, decoder = _only_model(recipe), _decoder(recipe)
