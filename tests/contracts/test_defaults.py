@@ -106,7 +106,7 @@ def test_sensenova_gets_the_steady_decode_state(config_of):
 def test_vllms_decoder_runs_each_visit_once_in_order_with_its_own_cache(family, config_of):
     config = config_of(f"looped-{family}")
     with loaded(config) as model:
-        layers, ran = model._place.layers, []
+        layers, ran = model.layer_list.layers, []
         x = torch.zeros(3, config.model_config.get_hidden_size(), dtype=torch.bfloat16)
 
         def run(visit, *args, **kwargs):

@@ -102,7 +102,7 @@ def test_a_tied_checkpoint_reloads(kind, has_names, stored, tmp_path, monkeypatc
 def test_a_scale_finds_what_each_family_adds_to_its_residual(family, config_of):
     plan = {"slices": [[0, 6], [1, 2, 0.5]]}
     model = build(config_of(f"looped-{family}", hf_overrides={"loop_settings": plan}))
-    stored, visit = (model._place.layers[index] for index in (1, 6))
+    stored, visit = (model.layer_list.layers[index] for index in (1, 6))
     scaled = [name for name in visit._modules if name in vars(visit)]
     if family == "minicpm3":
         assert visit.update_scale == stored.update_scale / 2

@@ -42,7 +42,7 @@ class LoopedModel(Mixin):
         config = vllm_config.model_config.hf_config
         self.family = selected_family(config)
         plan = self.plan = self.family.plan(config)
-        place = self._place = self._find_layers()
+        place = self.layer_list = self._find_layers()
         decoder = place.decoder
         if any(inspect.isfunction(vars(layer).get("forward")) for layer in place.layers):
             raise ValueError(
@@ -98,7 +98,9 @@ class LoopedModel(Mixin):
         """Override this if the model calls `pass_control.boundary` itself."""
         plan = self.plan.within(self._stage)
         add_boundaries(
-            list(self._place.layers)[: len(plan.steps)], plan, has_draft=self.pass_control.has_draft
+            list(self.layer_list.layers)[: len(plan.steps)],
+            plan,
+            has_draft=self.pass_control.has_draft,
         )
 
     def can_resume_after(self, passes: int) -> bool:
@@ -110,11 +112,11 @@ class LoopedModel(Mixin):
 
     @override
     def load_weights(self, weights: Weights) -> set[str]:
-        self._place.layers.is_loading = True
+        self.layer_list.layers.is_loading = True
         try:
             return self._audit.load(super().load_weights, weights)
         finally:
-            self._place.layers.is_loading = False
+            self.layer_list.layers.is_loading = False
 
     def process_weights_after_loading(self) -> None:
         if not self._is_loaded:
@@ -126,7 +128,7 @@ class LoopedModel(Mixin):
         self._is_loaded = True
         if upstream_hook := getattr(super(), "process_weights_after_loading", None):
             upstream_hook()
-        share_cache_scales(self._place.layers, self.plan.within(self._stage))
+        share_cache_scales(self.layer_list.layers, self.plan.within(self._stage))
         self._paths.log()
 
 
@@ -136,15 +138,15 @@ class LoopedOrdinaryModel(LoopedModel):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         has_lora = vllm_config.lora_config is not None
-        for visit, module in visits_in(self._place.layers, self.plan.within(self._stage)):
+        for visit, module in visits_in(self.layer_list.layers, self.plan.within(self._stage)):
             if visit.scale != 1:
-                scale_updates(module, self._layer_call, visit.scale, has_lora=has_lora)
+                scale_updates(module, self.layer_call, visit.scale, has_lora=has_lora)
 
     def _find_layers(self) -> LayerList:
         return LayerList.find(self, self.plan.num_stored)
 
     def _decoder(self) -> Any:
-        return self._place.decoder
+        return self.layer_list.decoder
 
     def adapt_stored_layers(self, decoder: Any, vllm_config: VllmConfig) -> None:
-        self._layer_call = refuse_obstacles(self, self._place, vllm_config)
+        self.layer_call = refuse_obstacles(self, self.layer_list, vllm_config)

@@ -43,7 +43,7 @@ def refuse_obstacles(model: Any, place: LayerList, vllm_config: VllmConfig) -> L
     """
     reason = (
         _shared_state(place.layers)
-        or _use_of_own_number(place.layers, model.plan, vllm_config.model_config.dtype)
+        or use_of_own_number(place.layers, model.plan, vllm_config.model_config.dtype)
         or _path_around_the_list(model)
     )
     if reason:
@@ -76,7 +76,7 @@ def _parameters_in_reach(layer: nn.Module) -> Iterator[nn.Parameter]:
                 yield from item.parameters() if isinstance(item, nn.Module) else (item,)
 
 
-def _use_of_own_number(layers: nn.ModuleList, plan: Plan, dtype: torch.dtype) -> str | None:
+def use_of_own_number(layers: nn.ModuleList, plan: Plan, dtype: torch.dtype) -> str | None:
     """Looks for an integer that counts up through the layers, and that their `forward` reads."""
     numbers = defaultdict(list)
     for layer in layers:

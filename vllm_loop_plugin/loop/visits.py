@@ -124,7 +124,7 @@ def _revisit(
     loading, once per module.
     """
     on_path = (module for module in layer.modules() if module is layer or cache_holders(module))
-    copies = {module: _shallow_copy(module) for module in on_path}
+    copies = {module: shallow_copy(module) for module in on_path}
     # The cache's number replaces the layer's. "repeats" keeps the name apart from a draft model's
     # layers, which are also numbered after the stored ones.
     renamed = {
@@ -150,7 +150,7 @@ def _revisit(
     return copies[layer]
 
 
-def _shallow_copy(module: nn.Module) -> nn.Module:
+def shallow_copy(module: nn.Module) -> nn.Module:
     visit = copy.copy(module)
     # A reload renews the stored layer's parameters in place, and these are the same objects.
     vars(visit)["_skip_layerwise_reload"] = True

@@ -1,4 +1,4 @@
-"""Reports progress: bars on a terminal, or one line per step when stderr is redirected."""
+"""Reports progress: bars on a terminal, or up to 100 lines a task when stderr is redirected."""
 
 import time
 from collections.abc import Callable
@@ -29,8 +29,9 @@ class Progress:
         done = iter(range(1, steps + 1))
 
         def log_step() -> None:
-            elapsed = timedelta(seconds=round(time.monotonic() - self._start))
-            self.say(f"{description}: {next(done)}/{steps} ({elapsed})")
+            step, elapsed = next(done), timedelta(seconds=round(time.monotonic() - self._start))
+            if 100 * step // steps > 100 * (step - 1) // steps:
+                self.say(f"{description}: {step}/{steps} ({elapsed})")
 
         return log_step
 

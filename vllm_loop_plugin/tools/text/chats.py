@@ -1,4 +1,4 @@
-"""Converts OpenAI and ShareGPT messages to the form that chat templates take."""
+"""Converts OpenAI and ShareGPT messages to the form that chat templates take, and renders them."""
 
 import contextlib
 import json
@@ -52,3 +52,28 @@ def _with_parsed_arguments(call: Any) -> Any:
         function = call["function"]
         return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
     return call
+
+
+def render(document: Document, tokenizer: Any) -> str:
+    """The text that the model reads: a chat goes through its template, if it has one."""
+    if isinstance(document, str):
+        return f"{document}\n\n"
+    messages, tools = document
+    if not tokenizer.chat_template:
+        parts = [tools, *(message.get(key) for message in messages for key in MESSAGE_PARTS)]
+        texts = (p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts if p)
+        return "".join(f"{text}\n\n" for text in texts)
+    remedy = "Correct that chat, or give it as text."
+    try:
+        text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    except Exception as error:  # a Jinja template can raise anything
+        raise ValueError(
+            f"The model's chat template refuses {short_repr(messages)}: {error}. {remedy}"
+        ) from None
+    for message in messages:  # many templates silently drop roles that they do not know
+        if message["role"] not in ROLES and message["content"].strip() not in text:
+            raise ValueError(
+                f"The model's chat template drops the message {short_repr(message)}. "
+                f"Give it one of the roles {', '.join(ROLES)}."
+            )
+    return text

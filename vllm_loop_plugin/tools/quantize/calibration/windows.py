@@ -1,6 +1,5 @@
 """Tokenizes the documents, and cuts them into windows of equal length."""
 
-import json
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
-from vllm_loop_plugin.base.validation import one_line, short_repr
+from vllm_loop_plugin.base.validation import one_line
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
-from vllm_loop_plugin.tools.text.chats import MESSAGE_PARTS, ROLES, Document
+from vllm_loop_plugin.tools.text.chats import Document, render
 
 WINDOW, MIN_TOKENS, MAX_TOKENS = 512, 256, 65536
 _PIECE_CHARACTERS = 8192
@@ -55,37 +54,13 @@ def _pieces(documents: Sequence[Document]) -> Iterator[Document]:
             yield document
 
 
-def _render(document: Document, tokenizer: Any) -> str:
-    if isinstance(document, str):
-        return f"{document}\n\n"
-    messages, tools = document
-    if not tokenizer.chat_template:
-        parts = [tools, *(message.get(key) for message in messages for key in MESSAGE_PARTS)]
-        texts = (p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts if p)
-        return "".join(f"{text}\n\n" for text in texts)
-    remedy = "Correct that chat, or give it as text."
-    try:
-        text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
-    except Exception as error:  # a Jinja template can raise anything
-        raise ValueError(
-            f"The model's chat template refuses {short_repr(messages)}: {error}. {remedy}"
-        ) from None
-    for message in messages:  # many templates silently drop roles that they do not know
-        if message["role"] not in ROLES and message["content"].strip() not in text:
-            raise ValueError(
-                f"The model's chat template drops the message {short_repr(message)}. "
-                f"Give it one of the roles {', '.join(ROLES)}."
-            )
-    return text
-
-
 def make_windows(documents: Sequence[Document], tokenizer: Any, config: PreTrainedConfig) -> Tensor:
     """Returns token ids [windows, tokens]. A long text is sampled down to MAX_TOKENS."""
     pieces = list(_pieces(documents))
     random.Random(0).shuffle(pieces)
     tokens: list[int] = []
     for piece in pieces:
-        text = _render(piece, tokenizer)[: 4 * _PIECE_CHARACTERS]
+        text = render(piece, tokenizer)[: 4 * _PIECE_CHARACTERS]
         # JSON can encode a lone surrogate, which tokenizers reject.
         text = text.encode(errors="replace").decode()
         tokens += tokenizer.encode(text, add_special_tokens=False, verbose=False)
