@@ -53,14 +53,16 @@ class EngineSettings:
         parser = EngineArgs.add_cli_args(_Parser(allow_abbrev=False))
         if current_platform.is_cpu():  # there vLLM would claim nearly all of the memory
             parser.set_defaults(gpu_memory_utilization=0.05)
-        args = self.args = EngineArgs.from_cli_args(parser.parse_args(self.flags))
+        given = parser.parse_args(self.flags)
+        given.model = model
+        args = self.args = EngineArgs.from_cli_args(given)
         _refuse_unsupported(args)
         self._own_overrides = dict(args.hf_overrides)
         self.checkpoint = Checkpoint(model, args.revision, args.download_dir)
         self.num_layers, self.has_plan = self._read_config()
         # A plan that repeats nothing: the start then checks that the model can be looped.
         args.hf_overrides = self._overrides({"slices": [[0, self.num_layers]]})
-        vars(args).update(_NEEDED, model=model)
+        vars(args).update(_NEEDED)
         self.model_config = args.create_model_config()
         longest = self.model_config.max_model_len
         self.window = longest if args.max_model_len else min(longest, WINDOW)
