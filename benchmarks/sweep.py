@@ -46,7 +46,7 @@ def write_random_model(folder: Path) -> None:
 @torch.inference_mode()
 def score_whole(name: str, dtype: str, tokens: list[int], repeats: list) -> tuple[list, float]:
     """Each plan's perplexity in transformers, and the seconds that they took after loading."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_kernels=False).to(DEVICE)
     stored, ids = list(model.model.layers), torch.tensor([tokens], device=DEVICE)
     model(ids, labels=ids, use_cache=False).loss.item()  # warms up
     began, perplexities = time.perf_counter(), []

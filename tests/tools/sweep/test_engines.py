@@ -26,6 +26,12 @@ RECORDS = [(TEXT[:70], TEXT[70:150]), ("a", "b"), (TEXT[:9], TEXT[9:60]), ("a", 
 SHARED = ("kv_cache_memory_bytes", "gpu_memory_utilization", "gdn_prefill_backend")
 MARKS = dict.fromkeys(("qwen3_5_text", "qwen3_moe"), smoke)
 MARKS |= dict.fromkeys(("llama", "gemma3", "minicpm3"), (smoke, full))
+CHANGES = {
+    "qwen2": {"layer_types": None, "use_sliding_window": False},  # 0.32's has one window for all
+    # Or their layers would hardly move a perplexity.
+    "cohere2": {"logit_scale": 1.0},
+    "minicpm3": {"tie_word_embeddings": False, "dim_model_base": 320, "scale_emb": 1},
+}
 
 
 def _invoke(words, stop_after):
@@ -69,7 +75,7 @@ def perplexity(model, sequences):
     """Each sequence is its tokens, and the first position that is scored."""
     losses = []
     for tokens, first in sequences:
-        log_probs = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        log_probs = model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
         losses += [-log_probs[place - 1, tokens[place]] for place in range(first, len(tokens))]
     return math.exp(sum(losses) / len(losses))
 
@@ -139,9 +145,7 @@ def test_an_interrupted_sweep_in_fp32_and_its_serve_command(folder, text):
     ],
 )
 def test_completions_in_several_batches(family, args, folder, tmp_path):
-    # 0.32's own Qwen2 gives all layers the same window.
-    changes = {"layer_types": None, "use_sliding_window": False} if family == "qwen2" else {}
-    model = families.write_model(family, folder, **changes)
+    model = families.write_model(family, folder, **CHANGES.get(family, {}))
     (folder / "chat_template.jinja").write_text(
         "{% for m in messages %}[{{m.content}}]{% endfor %}"
     )
@@ -166,7 +170,13 @@ def test_a_4_bit_checkpoint(folder, text):
     ("family", "changes", "flags", "cause"),
     [
         ("opt", {"do_layer_norm_before": False}, ["--scales", "0.5"], "cannot be scaled"),
-        pytest.param("deepseek_v3", {}, ["--dtype", "float16"], "layer 0 must run", marks=full),
+        pytest.param(
+            "deepseek_v3",
+            {},
+            ["--dtype", "float16"],
+            "layer 0 must run",
+            marks=[full, pytest.mark.cpu],
+        ),
     ],
 )
 def test_plans_that_could_not_be_served_are_refused(family, changes, flags, cause, folder, text):
