@@ -68,7 +68,8 @@ def opened(config: Any) -> Any:
 
 
 def is_export(config: PreTrainedConfig) -> bool:
-    return getattr(config, _WEIGHT_FILE, None) is not None and LOOPED in config.architectures
+    """For a config that was built from an `opened` one."""
+    return MODEL_TYPE in str(getattr(config, _WEIGHT_FILE, None))
 
 
 def without_loop(config: dict[str, Any]) -> dict[str, Any]:

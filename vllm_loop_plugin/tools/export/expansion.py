@@ -118,7 +118,8 @@ class Expansion:
             read = _reader(file)
             for name in header:
                 for new, scale in self._new_names(name).items():
-                    output.add_unchecked({new: self._scaled(name, read(name), scale)}, shard_bytes)
+                    output.end_shard_at(shard_bytes - header[name].nbytes)
+                    output.add_unchecked({new: self._scaled(name, read(name), scale)})
             advance()
 
     def _scaled(self, name: str, tensor: Tensor, scale: float) -> Tensor:

@@ -60,9 +60,11 @@ class _Uses(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        for value in tree_leaves((args, kwargs)) if func.__name__ != "__get__" else ():
-            self.ids[id(value)] = self.ids.pop(id(value), None)
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor):  # Asking for a weight's dtype is no use of it.
+            for value in tree_leaves((args, kwargs)):
+                self.ids[id(value)] = self.ids.pop(id(value), None)
+        return result
 
 
 class _End:

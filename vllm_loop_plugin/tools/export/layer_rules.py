@@ -29,7 +29,7 @@ def expanded_config(stored: dict[str, Any], visits: Sequence[int]) -> dict[str, 
     text, count = _text_section(result), built.num_hidden_layers
     # A list that transformers derives is written out, since its rule may not fit the new order.
     derived = {key: v for key, v in built.to_dict().items() if isinstance(v, list) and v}
-    for key, value in (derived | {k: v for k, v in text.items() if v is not None}).items():
+    for key, value in (derived | {k: v for k, v in text.items() if v not in (None, [])}).items():
         if (new := _rewritten(key, value, visits, count)) is not None:
             text[key] = new
     for key in filter(text.get, _PERIODS):
@@ -67,6 +67,8 @@ def _rewritten(key: str, value: Any, visits: Sequence[int], count: int) -> Any:
     """Returns None for a key that does not go by layer."""
     if key in _THRESHOLDS and is_integer(value):
         return next((i for i, layer in enumerate(visits) if layer >= value), len(visits))
+    if key == "moe_layer_end_index" and is_integer(value) and value >= 0:  # ERNIE's last experts
+        return max((i for i, layer in enumerate(visits) if layer <= value), default=None)
     if isinstance(value, str) and "pattern" in key and len(value) == count:
         return "".join(value[layer] for layer in visits)
     if not isinstance(value, list) or _NOT_BY_LAYER.search(key):

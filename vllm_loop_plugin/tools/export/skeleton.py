@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from vllm_loop_plugin.loop.scaling import LayerCall
 
@@ -33,7 +34,8 @@ def _with_infinity(value: dict[str, Any]) -> Any:
 def build_config(stored: dict[str, Any]) -> Any:
     values = {key: value for key, value in stored.items() if key != "quantization_config"}
     values = json.loads(json.dumps(values), object_hook=_with_infinity)
-    config = transformers.CONFIG_MAPPING[stored["model_type"]].from_dict(values)
+    # vLLM replaces some of the classes in CONFIG_MAPPING by its own.
+    config = getattr(transformers, CONFIG_MAPPING_NAMES[stored["model_type"]]).from_dict(values)
     if config.model_type == "minicpm3":  # transformers wants a factor, which its publisher omits
         config.rope_parameters.setdefault("factor", 1.0)
     return config
@@ -41,7 +43,7 @@ def build_config(stored: dict[str, Any]) -> Any:
 
 class Skeleton:
     def __init__(self, stored: dict[str, Any]) -> None:
-        if stored.get("model_type") not in transformers.CONFIG_MAPPING:
+        if stored.get("model_type") not in CONFIG_MAPPING_NAMES:
             raise CannotExpandError(f"transformers has no {stored.get('model_type')} to try it on")
         config = build_config(stored)
         is_multimodal = config.get_text_config() is not config

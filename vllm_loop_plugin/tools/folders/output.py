@@ -57,13 +57,17 @@ class Output:
                     f"Quantizing gave NaN or infinity in {name}, so nothing was written. The "
                     'model\'s values are too large: if config.json has "float16", set "bfloat16".'
                 )
-        self.add_unchecked(tensors, SHARD_BYTES)
+        self.add_unchecked(tensors)
+        self.end_shard_at(SHARD_BYTES)
 
-    def add_unchecked(self, tensors: Mapping[str, Tensor], shard_bytes: int) -> None:
-        """Holds the tensors until they fill a shard."""
+    def add_unchecked(self, tensors: Mapping[str, Tensor]) -> None:
+        """Holds the tensors until their shard ends."""
         self._waiting |= tensors
         self.tensor_bytes += sum(tensor.nbytes for tensor in tensors.values())
-        if sum(tensor.nbytes for tensor in self._waiting.values()) >= shard_bytes:
+
+    def end_shard_at(self, size: int) -> None:
+        """Writes the tensors that are held, if they have so many bytes."""
+        if self._waiting and sum(tensor.nbytes for tensor in self._waiting.values()) >= size:
             self._write_shard()
 
     def _write_shard(self) -> None:

@@ -25,6 +25,7 @@ from vllm_loop_plugin.checkpoint.audit import TensorAudit
 from vllm_loop_plugin.checkpoint.headers import Headers
 from vllm_loop_plugin.tools.single_rank import single_rank
 
+_BACKEND = "vllm.model_executor.models.transformers.base.Base"
 _SUPPORT_CHECKS = ("is_supported", "can_implement")
 
 
@@ -76,6 +77,9 @@ def meta_model(config: VllmConfig) -> Iterator[Any]:
         stack.enter_context(dry_run.DryRun())
         stack.enter_context(mock.patch.object(dry_run.DryRun, "is_active", True))
         stack.callback(dry_run.writes.clear)
+        if config.model_config.using_transformers_backend():
+            # It would change transformers' own class for good, and `export` builds that class next.
+            stack.enter_context(mock.patch(f"{_BACKEND}._decorate_cls_for_torch_compile"))
         with torch.device("meta"):
             model = initialize_model(config)
         yield model
