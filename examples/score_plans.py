@@ -1,4 +1,4 @@
-"""Score a model with a range of its layers run once, twice and so on, against upstream vLLM.
+"""Check a range that `vllm-loop sweep` has found on a task of lm-eval, against upstream vLLM.
 
     pip install lm-eval
     python score_plans.py HuggingFaceTB/SmolLM2-135M-Instruct 12 18 --task arc_easy
@@ -34,6 +34,7 @@ if __name__ == "__main__":
     parser.add_argument("start", type=int, help="the first repeated layer, counted from 0")
     parser.add_argument("end", type=int, help="the layer after the last repeated one")
     parser.add_argument("--passes", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--scale", type=float, default=1, help="of the passes after the first")
     parser.add_argument("--task", default="arc_easy")
     parser.add_argument("--include-path", help="a folder with tasks of your own")
     parser.add_argument("--limit", type=int, help="the maximum number of examples")
@@ -42,7 +43,7 @@ if __name__ == "__main__":
 
     runs: dict[str, dict] = {"stock": {}}
     for passes in args.passes:
-        plan = {"start": args.start, "end": args.end, "eval_count": passes}
+        plan = {"start": args.start, "end": args.end, "eval_count": passes, "scale": args.scale}
         overrides = {"architectures": ["LoopedForCausalLM"], "loop_settings": plan}
         # Without the plugin, `model_impl` makes vLLM stop instead of running unlooped.
         runs[f"x{passes}"] = {"model_impl": "vllm", "hf_overrides": overrides}

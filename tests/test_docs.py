@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from vllm import EngineArgs
 from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -78,8 +79,10 @@ def test_vllm_parses_every_serve_command():
 def test_our_commands_take_the_flags_that_are_shown():
     group, found = typer.main.get_command(app), commands("vllm-loop")
     assert found
+    of_vllm = EngineArgs.add_cli_args(FlexibleArgumentParser())._option_string_actions
     for name, *words in found:
         known = {flag for parameter in group.commands[name].params for flag in parameter.opts}
+        known |= set(of_vllm if group.commands[name].ignore_unknown_options else ())
         assert {word for word in words if re.fullmatch(r"--?[a-z][\w-]*", word)} <= known
 
 

@@ -20,7 +20,9 @@ from tests.support import families, oracle
 from tests.support import quantize as q
 from tests.support import quantizer as tools
 from tests.support.hub import NAME, TAG, mock_hub
+from tests.tools.export.support import export
 from vllm_loop_plugin.tools.folders import output
+from vllm_loop_plugin.tools.inspect.report import inspect_model
 from vllm_loop_plugin.tools.quantize import pipeline
 
 PROGRAM = [sys.executable, "-c", "from vllm_loop_plugin.cli import app; app()", "quantize"]
@@ -415,6 +417,17 @@ def test_a_plan_is_calibrated_on_and_stored(model, out, tmp_path):
         for folder in (out, tmp_path / "looped", tmp_path / "unlooped")
     )
     assert (given.equal(looped), given.equal(unlooped)) == (True, False)
+
+
+def test_a_plan_stays_guarded_as_in_an_export(model, out, tmp_path):
+    export(model, tmp_path / "export", {"slices": [[0, 2], [0, 2]]})
+    tools.quantize(tmp_path / "export", out, "--format", "nvfp4")
+    tools.quantize(model, tmp_path / "given", "--format", "nvfp4", "--plan", "0:2,0:2")
+    for folder in (out, tmp_path / "given"):
+        config = q.read_config(folder)
+        assert (config["model_type"], "quantization_config" in config) == ("vllm-loop-plugin", True)
+        report = inspect_model(str(folder), {})
+        assert (report.visits, report.problems) == (4, [])
 
 
 def test_a_wrong_plan(refused, tmp_path):

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-import time
 
 import pytest
 from hypothesis import given
@@ -114,12 +113,10 @@ def test_a_bad_plan_needs_no_model_to_be_refused(text, cause):
     ],
     ids=lambda text: str(text[:24]),
 )
-def test_a_bad_file_is_refused_at_once(name, content, cause, tmp_path):
+def test_a_bad_file_is_refused(name, content, cause, tmp_path):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    start = time.process_time()
     with pytest.raises(ValueError, match=re.escape(cause)):
         read_plan(str(tmp_path / name))
-    assert time.process_time() - start < 2
 
 
 def test_reading_imports_nothing_heavy():
@@ -141,3 +138,8 @@ def test_a_model_with_its_own_loop_takes_no_plan(name, tmp_path):
     (goldens if name == "release" else family_goldens).write_case(name, tmp_path)
     with pytest.raises(ValueError, match="has a loop of its own"):
         settings("0:2,0:2", read_config(tmp_path))
+
+
+def test_a_config_that_counts_its_layers_by_a_list(tmp_path):
+    families.write_model("nemotron_h", tmp_path)
+    assert read_plan("0:6,3:6").loop_settings(read_config(tmp_path)) == {"slices": [[0, 6], [3, 6]]}

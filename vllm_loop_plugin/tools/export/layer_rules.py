@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm_loop_plugin.base.validation import is_integer
-from vllm_loop_plugin.tools.export.skeleton import build_config
+from vllm_loop_plugin.tools.folders.config import build_config
 
 # The layers below this number are of one kind, and the others of another.
 _THRESHOLDS = (

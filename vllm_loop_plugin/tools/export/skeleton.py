@@ -1,7 +1,6 @@
 """A model in transformers that has no weights, and whose layers can still be tried."""
 
 import contextlib
-import json
 import math
 import re
 import zlib
@@ -17,6 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from vllm_loop_plugin.loop.scaling import LayerCall
+from vllm_loop_plugin.tools.folders.config import build_config
 
 _TOKENS = 5
 
@@ -24,21 +24,6 @@ _TOKENS = 5
 class CannotExpandError(ValueError):
     def __init__(self, reason: str) -> None:
         super().__init__(f"--expand cannot write this plan exactly: {reason}. Remove --expand.")
-
-
-def _with_infinity(value: dict[str, Any]) -> Any:
-    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
-    return float(value["__float__"]) if "__float__" in value else value
-
-
-def build_config(stored: dict[str, Any]) -> Any:
-    values = {key: value for key, value in stored.items() if key != "quantization_config"}
-    values = json.loads(json.dumps(values), object_hook=_with_infinity)
-    # vLLM replaces some of the classes in CONFIG_MAPPING by its own.
-    config = getattr(transformers, CONFIG_MAPPING_NAMES[stored["model_type"]]).from_dict(values)
-    if config.model_type == "minicpm3":  # transformers wants a factor, which its publisher omits
-        config.rope_parameters.setdefault("factor", 1.0)
-    return config
 
 
 class Skeleton:

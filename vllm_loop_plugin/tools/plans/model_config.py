@@ -1,15 +1,13 @@
 """What a plan needs to know from the content of a model's config.json."""
 
 import contextlib
-import copy
 from types import SimpleNamespace
 from typing import Any
-
-from transformers import CONFIG_MAPPING
 
 from vllm_loop_plugin.base.validation import is_integer
 from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
 from vllm_loop_plugin.features import family_of
+from vllm_loop_plugin.tools.folders.config import build_config
 
 _DECODER_KEYS = ("text_config", "llm_config", "language_config")
 _COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -34,8 +32,7 @@ def count_layers(config: dict[str, Any]) -> int:
     count = next(filter(is_integer, map(decoder_of(config).get, _COUNT_KEYS)), None)
     if count is None:  # a config may leave it to the class's default, or to a list of layers
         with contextlib.suppress(Exception):  # transformers has no one class for a wrong config
-            built = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
-            count = built.get_text_config().num_hidden_layers
+            count = build_config(config).get_text_config().num_hidden_layers
     if not count:
         raise ValueError("the model's config.json gives no num_hidden_layers. Name a decoder.")
     return count

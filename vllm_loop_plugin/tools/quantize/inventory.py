@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vllm_loop_plugin.checkpoint.headers import PLAIN_DTYPES
+from vllm_loop_plugin.tools.folders.output import is_finite
 from vllm_loop_plugin.tools.folders.source import Source
 from vllm_loop_plugin.tools.quantize.architecture import Architecture
 
@@ -59,15 +60,6 @@ def check_beside_decoder(
     for name in source.names:
         if name not in in_decoder and name not in tower and not name.startswith(unused):
             raise ValueError(f"Tensor {name} is unexpected. {_MISMATCH}")
-
-
-def is_finite(tensor: Tensor, dtype: torch.dtype = torch.float32) -> bool:
-    """Whether every value is finite, and stays so in `dtype`."""
-    if not (tensor.is_floating_point() and tensor.numel()):
-        return True
-    if tensor.dtype not in PLAIN_DTYPES:  # PyTorch finds no extremes of 8-bit floats
-        tensor = tensor.float()
-    return bool(torch.stack(tensor.aminmax()).to(dtype).isfinite().all())
 
 
 def check_values(source: Source, copied: Collection[Path], dtype: torch.dtype) -> None:

@@ -103,5 +103,5 @@ def _export_command(settings: EngineSettings, repeat: Repeat) -> str:
     plan = repeat.short_form(settings.num_layers)
     folder = f"{PurePath(settings.model).name or 'model'}-looped"
     revision = ["--revision", settings.args.revision] if settings.args.revision else []
-    words = ["vllm-loop", "export", settings.model, folder, "--plan", plan, *revision]
-    return shlex.join(words)
+    flags = ["--plan", plan, *revision, *["--trust-remote-code"] * settings.args.trust_remote_code]
+    return shlex.join(["vllm-loop", "export", settings.model, folder, *flags])

@@ -82,8 +82,15 @@ class Scorer:
         losses = []
         for states, targets in zip(hidden.split(size), self._targets.split(size), strict=True):
             if (logits := self._model.compute_logits(states)) is not None:
-                losses.append(cross_entropy(logits.float(), targets, reduction="none"))
+                losses += _cross_entropies(logits, targets)
         return torch.cat(losses).tolist() if losses else None
+
+
+def _cross_entropies(logits: Tensor, targets: Tensor) -> list[Tensor]:
+    """A CPU takes a few rows at a time, so that their copies in FP32 stay in its cache."""
+    rows = 4 if logits.is_cpu else len(logits)
+    parts = zip(logits.split(rows), targets.split(rows), strict=True)
+    return [cross_entropy(part.float(), right, reduction="none") for part, right in parts]
 
 
 def _first_rows(step: Step, windows: list[Window]) -> list[int]:
