@@ -112,8 +112,9 @@ def test_the_readmes_command_that_loops():
 @pytest.mark.engine
 @pytest.mark.hub
 @pytest.mark.full
-def test_the_readmes_commands_that_quantize(tmp_path, monkeypatch):
+@pytest.mark.parametrize("command", ["quantize", "export"])
+def test_the_readmes_commands_that_write_a_model(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    words = readme_command("vllm-loop", "quantize")
+    words = readme_command("vllm-loop", command)
     subprocess.run([Path(sys.executable).with_name("vllm-loop"), *words], check=True)
-    assert_serves(*readme_command("vllm serve", words[-1]))
+    assert_serves(*readme_command("vllm serve", words[2]))

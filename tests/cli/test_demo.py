@@ -26,8 +26,8 @@ def vllm_loop(*args, **variables):
 def test_demo_loops_smollm_and_answers():
     result = vllm_loop("demo", "--prompt", "What is the capital of France?", "--max-tokens", "12")
     assert result.returncode == 0, result.stderr
-    assert "33 visits of 30 stored layers: 0-14, (15-17) x2, 18-29" in result.stdout
-    assert "...............+++............" in result.stdout
+    assert "33 visits of 30 stored layers: 0-1, 2-4, 2-4@0.25, 5-29" in result.stdout
+    assert "..+++........................." in result.stdout
     assert "Paris" in result.stdout
 
 

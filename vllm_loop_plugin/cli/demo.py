@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from vllm_loop_plugin.tools.plans.given import GivenPlan
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The best plan of the README's sweep of that model.
+_DEFAULT_PLAN = {"start": 2, "end": 5, "eval_count": 2, "scale": 0.25}
 _NARROWEST_COLUMN = 30
 
 
@@ -38,7 +40,8 @@ def demo(
 ) -> None:
     """Loop a model, show its plan of visits and stream an answer.
 
-    Without --plan, a model that has no loop runs a tenth of its layers twice, from the middle on.
+    Without --plan, SmolLM2 runs the best plan that `sweep` finds for it. Any other model that has
+    no loop runs a tenth of its layers twice, from the middle on.
     """
     given = given_plan(plan, model)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
@@ -91,7 +94,7 @@ def _start_engine(model: str, given: "GivenPlan | None") -> "LLM":
         if layers is None:
             raise ValueError(f"{model}'s config.json gives no num_hidden_layers. Check the name.")
         plan = {"start": layers // 2, "end": layers // 2 + max(layers // 10, 1), "eval_count": 2}
-        overrides["loop_settings"] = plan
+        overrides["loop_settings"] = _DEFAULT_PLAN if model == DEFAULT_MODEL else plan
     if "loop_settings" in overrides:
         print(f"with --model-impl {impl} --hf-overrides '{json.dumps(overrides)}'")
     if current_platform.is_cpu():
