@@ -430,6 +430,14 @@ def test_a_plan_stays_guarded_as_in_an_export(model, out, tmp_path):
         assert (report.visits, report.problems) == (4, [])
 
 
+def test_local_paths_and_access_tokens_are_dropped(model, out):
+    q.update_config(model, _name_or_path="/home/private", hf_token="private")
+    file = model / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"name_or_path": "/home/private"}))
+    tools.quantize(model, out, "--format", "nvfp4")
+    assert [n for n in ("config.json", file.name) if "private" in (out / n).read_text()] == []
+
+
 def test_a_wrong_plan(refused, tmp_path):
     refused("is not START:END", "--plan", "0-1")
     refused("end <= 2", "--plan", "0:3")

@@ -64,7 +64,8 @@ def test_the_map_the_verdict_and_the_commands(model, engine):
     plan = {"start": 2, "end": 4, "eval_count": 2, "scale": 0.5}
     overrides = {"a": 1, "architectures": ["LoopedForCausalLM"], "loop_settings": plan}
     assert json.loads(serve[-1]) == overrides
-    assert export[-2:] == ["--plan", "0:4,2:4@0.5,4:6"]
+    assert " ".join(export[4:12]) == "--plan 0:4,2:4@0.5,4:6 # serve it with the same"
+    assert export[12] == "--hf-overrides,"
     colours = {colour: n for n, colour in Image.open("map.png").convert("RGB").getcolors(1 << 16)}
     assert colours[0xFD, 0xAE, 0x61] > 2 * colours[0x21, 0x66, 0xAC] > 20_000  # three cells to one
 
@@ -94,7 +95,9 @@ def test_scores_are_reused_only_for_the_same_weights_text_and_flags(model, engin
         return len(engine.scored)
 
     assert [new_scores(f"--layers {layers}") for layers in ("4:", "4:", "3:")] == [4, 0, 3]
-    assert new_scores("--layers 4: --dtype float32") == 4
+    for dtype in ("float32", "float16"):
+        (tmp_path / "flags.yaml").write_text(f"dtype: {dtype}")
+        assert new_scores("--layers 4: --config flags.yaml") == 4
     os.utime(model / "model.safetensors", (1, 1))
     assert new_scores("--layers 4:") == 4
     (tmp_path / "text.txt").write_text("Twenty-two characters")
@@ -123,7 +126,10 @@ def test_a_damaged_journal_is_named(model, engine, tmp_path):
         ("--plot absent/map.png", "no folder"),
         ("--text absent.txt", "absent.txt cannot be read"),
         ("--text-columns a", "--text-columns"),
-        ("--max-tokens 4", "at least 8"),
+        ("--max-tokens 4", "Raise --max-tokens"),
+        ("--passes=2 1", "--passes is '2,1'"),
+        ("--hf-overrides {bad", "Set it to a JSON object"),
+        ("--model other", "a second model"),
         ("--scale 0.5", "unrecognized arguments: --scale"),
         ("--pipeline-parallel-size 2", "Use --tensor-parallel-size"),
         ("--enable-lora", "Merge the adapter"),

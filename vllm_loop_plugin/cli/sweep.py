@@ -18,7 +18,7 @@ from vllm_loop_plugin.cli.errors import fail
 
 _MAX_CHOICES = 8  # of passes, and of scales
 _MAX_SAMPLE = 1 << 20
-_NUMBERS = re.compile(r"[\d.,]+")
+_IN_A_LIST = re.compile(r"--(passes|scales)[ =][\d.,]+ [\d.,]+$")
 
 
 class SweepCommand(TyperCommand):
@@ -30,7 +30,7 @@ class SweepCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words: list[str] = []
         for word in args:
-            if words[-2:-1] in (["--passes"], ["--scales"]) and _NUMBERS.fullmatch(word):
+            if _IN_A_LIST.search(" ".join([*words[-2:], word])):
                 words[-1] += f",{word}"
             else:
                 words.append(word)
@@ -104,7 +104,7 @@ def sweep(
             from vllm_loop_plugin.tools.text.documents import read_documents
 
             columns = [name for name in text_columns.split(",") if name.strip()]
-            documents, unused = read_documents(text, columns, "--text-columns")
+            documents, unused = read_documents(text, columns, "--text-columns", prefers_pairs=True)
             if unused:
                 progress.say(f"Columns not used: {quoted_list(unused)}.")
             from vllm_loop_plugin.tools.sweep import pipeline

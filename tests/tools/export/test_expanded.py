@@ -236,3 +236,10 @@ def test_it_matches_the_served_plan(source, out):
     export(source, out, plan, expand=True)
     run = run_engine(source, REQUESTS, hf_overrides={"loop_settings": plan}, **CHUNKS_OF_64)
     assert_match(run.answers, in_transformers(type(model), out, REQUESTS))
+
+
+def test_a_source_that_names_only_the_looped_class_gets_its_own(source, out):
+    families.write_model("llama", source)
+    q.update_config(source, architectures=["LoopedForCausalLM"])
+    export(source, out, expand=True)
+    assert q.read_config(out)["architectures"] == ["LlamaForCausalLM"]

@@ -108,7 +108,7 @@ def test_a_self_merge(recipe, slices, read):
         (repeat(model="org/other"), "different models: org/tiny, org/other"),
         (repeat(model="org/tiny@v2"), "different models: org/tiny, org/tiny@v2"),
         (repeat() | {"base_model": "org/base"}, "org/base"),
-        (repeat() | {"tokenizer_source": "org/words"}, "org/words"),
+        (repeat() | {"tokenizer_source": "model:org/words"}, ", org/words"),
         (repeat() | {"tokenizer": {"tokens": {"<x>": {}}}}, "tokenizer.tokens"),
         ({"slices": [piece(0, 6, "org/tiny+org/lora")]}, "LoRA adapter org/lora"),
         (repeat() | {"merge_method": "slerp"}, "merge_method is 'slerp'"),

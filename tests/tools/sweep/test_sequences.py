@@ -1,12 +1,16 @@
 """Which tokens of a text a sweep scores, and with what before them."""
 
-import pytest
-from transformers import PreTrainedTokenizerFast
+import json
 
+import pytest
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from tests.support import SMOLLM
 from tests.support.sensenova_checkpoint import CHAT_TEMPLATE, byte_tokenizer
 from vllm_loop_plugin.tools.sweep import sequences
 from vllm_loop_plugin.tools.sweep.sequences import Window, in_batches, make_windows
 from vllm_loop_plugin.tools.text.chats import Chat
+from vllm_loop_plugin.tools.text.documents import read_documents
 
 
 def tokenizer_with(template=None):
@@ -45,6 +49,28 @@ def test_a_longer_text_is_cut_and_loses_no_token():
 def test_only_replies_are_scored(template):
     chats = [chat("Say one", "one"), chat("no reply"), chat("q", ""), chat("q", "two", "q", "end.")]
     assert [scored for _, scored in read(chats, template=template)] == ["one", "twoend."]
+
+
+@pytest.mark.hub
+def test_the_blank_line_before_a_reply_is_not_scored():
+    """This tokenizer has one token for it at the end of a text, and two before a word."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.chat_template = None
+    windows = make_windows([chat("Italy's capital?", "Rome")] * 8, tokenizer, 4096)
+    assert {tokenizer.decode([w.tokens[n] for n in w.scored]) for w in windows} == {"Rome"}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": chat("Q", "an example", "Q").messages, "completion": "the answer"},
+        {"instruction": "Q", "input": "", "output": "the answer", "text": "Q: Q. A: the answer"},
+    ],
+)
+def test_only_a_records_completion_is_scored(record, tmp_path):
+    (path := tmp_path / "task.jsonl").write_text(json.dumps(record))
+    documents, _ = read_documents(str(path), prefers_pairs=True)
+    assert [scored for _, scored in read(documents)] == ["the answer"]
 
 
 def test_a_template_brings_its_own_special_tokens():

@@ -47,6 +47,9 @@ class Expansion:
         with _trying():
             skeleton = Skeleton(stored)
             self.config = expanded_config(stored, plan.visits)
+            # The source's config may have named only the looped class.
+            if not self.config.get("architectures"):
+                self.config["architectures"] = [type(skeleton.model).__name__]
             prove_same_layers(skeleton, Skeleton(self.config), plan.visits)
             self.notes = [
                 f"The layers' kinds do not follow the family's usual pattern, so a tool that "

@@ -11,10 +11,11 @@ from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
 from vllm_loop_plugin.features import family_of
 from vllm_loop_plugin.loop.export_format import export_config
 from vllm_loop_plugin.loop.plan import Plan
+from vllm_loop_plugin.tools.export.card import model_card
 from vllm_loop_plugin.tools.export.expansion import Expansion
-from vllm_loop_plugin.tools.export.sharing import model_card, shareable
 from vllm_loop_plugin.tools.folders.companions import companion_files, left_behind
 from vllm_loop_plugin.tools.folders.output import Output, new_output
+from vllm_loop_plugin.tools.folders.private import shareable
 from vllm_loop_plugin.tools.folders.source import DESCRIPTIONS, Source
 from vllm_loop_plugin.tools.inspect.report import inspect_model
 from vllm_loop_plugin.tools.plans.given import GivenPlan
@@ -58,7 +59,7 @@ def export(
             _copy_files(source, output, _weights_and_index(source), 0, progress)
         for name, content in descriptions.items():
             output.write_json(name, shareable(content))
-        output.finish(shareable(config))
+        output.finish(config)
         card = model_card(source, plan, expand, flags, notes)
         (output.staging / "README.md").write_text(card, encoding="utf-8")
         if problem := _problem_in(output, flags):

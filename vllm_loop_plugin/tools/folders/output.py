@@ -16,6 +16,7 @@ from torch import Tensor
 
 from vllm_loop_plugin.checkpoint.headers import PLAIN_DTYPES
 from vllm_loop_plugin.checkpoint.reader import CONFIG, INDEX, SINGLE_FILE
+from vllm_loop_plugin.tools.folders.private import is_private, shareable
 
 SHARD_BYTES = 1 << 30
 # It lies inside the output folder, which may be a mount point.
@@ -49,6 +50,11 @@ class Output:
     def copy(self, file: Path, name: Path) -> None:
         (self.staging / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, self.staging / name)
+        if name.name == "tokenizer_config.json":
+            # Only its top level: further down, such keys may name special tokens.
+            stored = json.loads(file.read_bytes())
+            if (kept := {k: v for k, v in stored.items() if not is_private(k, v)}) != stored:
+                self.write_json(str(name), kept)
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -94,7 +100,7 @@ class Output:
         index = {"metadata": {"total_size": self.tensor_bytes}, "weight_map": files}
         if count:  # or else the weight files were copied, with their own index
             self.write_json(INDEX, index)
-        self.write_json(CONFIG, config)
+        self.write_json(CONFIG, shareable(config))
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         (self.staging / name).write_text(json.dumps(content, indent=2) + "\n")

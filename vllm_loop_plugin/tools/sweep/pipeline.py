@@ -1,10 +1,8 @@
 """Runs a sweep: each batch of the text under each plan that the journal lacks."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import PurePath
 
 from vllm.tokenizers import get_tokenizer
 
@@ -63,7 +61,7 @@ def sweep(
         scores = [blocks.score(r, journal.total(r), baseline, len(repeats)) for r in repeats]
     scores.sort(key=lambda score: score.perplexity)
     best = next((score for score in scores if score.is_better), scores[0]).repeat
-    commands = {"serve": settings.serve_command(best), "export": _export_command(settings, best)}
+    commands = {"serve": settings.serve_command(best), "export": settings.export_command(best)}
     sizes = settings.num_layers, blocks.num_tokens
     return Report(settings.model, *sizes, blocks.perplexity(baseline), scores, commands)
 
@@ -97,11 +95,3 @@ def _fill(
             for repeat in waiting:
                 journal.add(repeat, number, blocks.sums(first_token, engine.losses(repeat)))
                 advance()
-
-
-def _export_command(settings: EngineSettings, repeat: Repeat) -> str:
-    plan = repeat.short_form(settings.num_layers)
-    folder = f"{PurePath(settings.model).name or 'model'}-looped"
-    revision = ["--revision", settings.args.revision] if settings.args.revision else []
-    flags = ["--plan", plan, *revision, *["--trust-remote-code"] * settings.args.trust_remote_code]
-    return shlex.join(["vllm-loop", "export", settings.model, folder, *flags])

@@ -1,8 +1,8 @@
 """Turns documents into sequences of tokens, and marks the tokens that are scored."""
 
 import random
-from collections.abc import Iterator, Sequence
-from os.path import commonprefix
+from bisect import bisect_left, bisect_right
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vllm_loop_plugin.tools.text.chats import Chat, Document, render
@@ -34,8 +34,8 @@ def make_windows(
                 windows.append(Window(tokens[:room], kept))
             room -= len(tokens)
             if room <= 0 and sample_size:
-                return _enough(windows)
-    return _enough(windows)
+                return _enough(windows, "Raise --max-tokens, which counts prompts too")
+    return _enough(windows, "Give more: a thousand tell most plans apart")
 
 
 def _too_long() -> ValueError:
@@ -45,21 +45,22 @@ def _too_long() -> ValueError:
     )
 
 
-def _enough(windows: list[Window]) -> list[Window]:
+def _enough(windows: list[Window], remedy: str) -> list[Window]:
     if (count := sum(len(window.scored) for window in windows)) < MIN_SCORED:
         raise ValueError(
-            f"The text has {count} tokens to score, and at least {MIN_SCORED} are needed. Give "
-            "more: a thousand tell most plans apart."
+            f"The text has {count} tokens to score, and at least {MIN_SCORED} are needed. {remedy}."
         )
     return windows
 
 
 def _replies(chat: Chat) -> list[int]:
-    """The places of the assistant's messages that are not empty."""
+    """The places of the assistant's messages that are neither empty nor part of the prompt."""
     return [
         place
         for place, message in enumerate(chat.messages)
-        if message["role"] == "assistant" and (message["content"].strip() or len(message) > 2)
+        if place >= chat.examples
+        and message["role"] == "assistant"
+        and (message["content"].strip() or len(message) > 2)
     ]
 
 
@@ -75,7 +76,7 @@ def _windows_of(
         places = _replies(document) if has_replies else range(len(document.messages))
         text = render(document, tokenizer) if places else ""
         spans = [_span_of(place, document, text, tokenizer) for place in places]
-    spans = [(start, end) for start, end in spans if start < end]
+    spans = sorted((start, end) for start, end in spans if start < end)
     if not spans:
         return
     characters = _LONGEST_TOKEN * (sample_size or MAX_TOKENS)
@@ -83,18 +84,14 @@ def _windows_of(
         raise _too_long()
     has_template = isinstance(document, Chat) and bool(tokenizer.chat_template)
 
-    def encode(end: int) -> list[int]:
-        # JSON can encode a lone surrogate, which tokenizers reject.
-        part = text[: min(end, characters)].encode(errors="replace").decode()
-        return tokenizer.encode(part, add_special_tokens=not has_template, verbose=False)
-
-    tokens = encode(spans[-1][1])
-
-    def tokens_before(character: int) -> int:
-        is_last = character == spans[-1][1]
-        return len(tokens) if is_last else _in_common(encode(character), tokens)
-
-    scored = {place for span in spans for place in range(*map(tokens_before, span))}
+    # JSON can encode a lone surrogate, which tokenizers reject.
+    text = text[: min(spans[-1][1], characters)].encode(errors="replace").decode()
+    options = {"add_special_tokens": not has_template, "verbose": False}
+    if isinstance(document, str):
+        tokens = tokenizer.encode(text, **options)
+        scored: Container[int] = range(len(tokens))
+    else:
+        tokens, scored = _encode_spans(text, spans, tokenizer, options)
     # Each window starts with BOS if the first does: such models degrade without it.
     bos = [token for token in tokens[:1] if token == tokenizer.bos_token_id]
     step = length - len(bos)
@@ -107,6 +104,23 @@ def _windows_of(
             yield Window(bos + tokens[part.start : part.stop], places)
 
 
+def _encode_spans(
+    text: str, spans: list[tuple[int, int]], tokenizer: Any, options: dict[str, bool]
+) -> tuple[list[int], set[int]]:
+    """The text's tokens, and the places of those that have a character in one of the spans."""
+    if not getattr(tokenizer, "is_fast", False):
+        raise ValueError(
+            "This model's tokenizer does not say where its tokens lie in a text, so a completion "
+            "cannot be told from its prompt. Give plain text, or a fast tokenizer with --tokenizer."
+        )
+    encoded = tokenizer(text, return_offsets_mapping=True, **options)
+    starts, ends = zip(*spans, strict=True)
+    offsets = enumerate(encoded["offset_mapping"])
+    # More spans start before such a token's end than have ended by its start.
+    inside = {n for n, (a, b) in offsets if bisect_left(starts, b) > bisect_right(ends, a)}
+    return encoded["input_ids"], inside
+
+
 def _span_of(place: int, chat: Chat, text: str, tokenizer: Any) -> tuple[int, int]:
     """A message's characters in a chat's `text`: those that change if the message is blanked."""
     messages = list(chat.messages)
@@ -115,9 +129,9 @@ def _span_of(place: int, chat: Chat, text: str, tokenizer: Any) -> tuple[int, in
     return _in_common(text, other), len(text) - _in_common(text[::-1], other[::-1])
 
 
-def _in_common(one: Any, other: Any) -> int:
-    """How many characters or tokens the two have in common at their start."""
-    return len(commonprefix([one, other]))  # noqa: RUF071 (these are no paths)
+def _in_common(one: str, other: str) -> int:
+    """How many characters the two have in common at their start."""
+    return bisect_left(range(len(other)), True, key=lambda n: not one.startswith(other[: n + 1]))
 
 
 def in_batches(windows: list[Window], max_tokens: int, max_windows: int) -> list[list[Window]]:

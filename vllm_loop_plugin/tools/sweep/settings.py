@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from fnmatch import fnmatch
+from pathlib import PurePath
 from typing import Any, NoReturn
 
 import vllm
@@ -16,7 +17,7 @@ from vllm.transformers_utils.config import get_config
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_loop_plugin import __version__, register
-from vllm_loop_plugin.base.validation import refuse_flags
+from vllm_loop_plugin.base.validation import json_object, refuse_flags
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
 from vllm_loop_plugin.features import family_of
@@ -38,6 +39,8 @@ _NEEDED = {
 }
 # The serve command gives its own overrides, and no token is ever printed.
 _NOT_REPEATED = re.compile(r"--hf[-_](overrides|token)\b")
+# They change the model, but `export` takes it as it is stored.
+_NOT_EXPORTED = ("hf_overrides", "hf_config_path", "tokenizer", "quantization", "kv_cache_dtype")
 
 
 class _Parser(FlexibleArgumentParser):
@@ -54,10 +57,14 @@ class EngineSettings:
         if current_platform.is_cpu():  # there vLLM would claim nearly all of the memory
             parser.set_defaults(gpu_memory_utilization=0.05)
         given = parser.parse_args(self.flags)
+        # By value, since --config takes flags from a file.
+        self._changed = {k: repr(v) for k, v in vars(given).items() if v != parser.get_default(k)}
+        if "model" in self._changed:
+            raise ValueError("--model names a second model. Remove the flag.")
         given.model = model
         args = self.args = EngineArgs.from_cli_args(given)
         _refuse_unsupported(args)
-        self._own_overrides = dict(args.hf_overrides)
+        self._own_overrides = json_object("--hf-overrides", args.hf_overrides)
         self.checkpoint = Checkpoint(model, args.revision, args.download_dir)
         self.num_layers, self.has_plan = self._read_config()
         # A plan that repeats nothing: the start then checks that the model can be looped.
@@ -122,7 +129,7 @@ class EngineSettings:
                 (str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.exists()
             ]
         software = __version__, vllm.__version__, current_platform.get_device_name()
-        return [software, weights, self.model_config.hf_config.to_json_string(), self.flags]
+        return [software, weights, self.model_config.hf_config.to_json_string(), self._changed]
 
     def serve_command(self, repeat: Repeat) -> str:
         words, is_kept = ["vllm", "serve", self.model], True
@@ -135,6 +142,15 @@ class EngineSettings:
         if self.args.model_impl == "auto" and config.architecture in config.architectures:
             words += ["--model-impl", "vllm"]
         return shlex.join([*words, "--hf-overrides", json.dumps(self._overrides(repeat._asdict()))])
+
+    def export_command(self, repeat: Repeat) -> str:
+        args, folder = self.args, f"{PurePath(self.model).name or 'model'}-looped"
+        words = ["export", self.model, folder, "--plan", repeat.short_form(self.num_layers)]
+        words += ["--revision", args.revision] if args.revision else []
+        words += ["--trust-remote-code"] * args.trust_remote_code
+        flags = ", ".join(f"--{k.replace('_', '-')}" for k in _NOT_EXPORTED if k in self._changed)
+        note = f"  # serve it with the same {flags}, which an export does not store" * bool(flags)
+        return f"vllm-loop {shlex.join(words)}{note}"
 
 
 def _refuse_unsupported(args: EngineArgs) -> None:

@@ -15,6 +15,7 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # varies by te
 class Chat(NamedTuple):
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
+    examples: int = 0  # its first messages, up to the last reply that is part of the prompt
 
 
 Document = str | Chat
@@ -58,7 +59,7 @@ def render(document: Document, tokenizer: Any) -> str:
     """The text that the model reads: a chat goes through its template, if it has one."""
     if isinstance(document, str):
         return f"{document}\n\n"
-    messages, tools = document
+    messages, tools, _ = document
     if not tokenizer.chat_template:
         parts = [tools, *(message.get(key) for message in messages for key in MESSAGE_PARTS)]
         texts = (p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts if p)

@@ -29,12 +29,14 @@ _MAX_UNUSED_SHARE = 0.1
 
 
 def to_documents(
-    name: str, rows: Sequence[Row], named: Sequence[str], flag: str
+    name: str, rows: Sequence[Row], named: Sequence[str], flag: str, prefers_pairs: bool
 ) -> tuple[list[Document], list[str]]:
     """Returns the documents and the unused columns. `named` is the value of `flag`."""
     ask = f"Name the columns to use with {flag}, a question before its answer."
     records = [(place, _record(name, place, value)) for place, value in rows]
     columns = list(dict.fromkeys(column for _, record in records for column in record))
+    if prefers_pairs and not named:
+        records = [(place, _without_joined_text(record)) for place, record in records]
     chosen = [_key(column) for column in named] or _only_text(columns, [r for _, r in records])
     if absent := [column for column in chosen if column not in columns]:
         raise ValueError(f"{name} has no column {absent[0]!r}, only {quoted_list(columns)}. {ask}")
@@ -83,6 +85,15 @@ def _record(name: str, place: str, value: Any) -> Record:
     raise ValueError(
         f'{name}, {place}: {short_repr(value)} is not a record. Write {{"text": "..."}}.'
     )
+
+
+def _without_joined_text(record: Record) -> Record:
+    """Some data sets repeat each prompt and its completion in a third column, as one text."""
+    rest = {key: cell for key, cell in record.items() if key not in _TEXT}
+    text = "\n".join(_strings([record.get(key) for key in _TEXT]))
+    parts = (list(_strings([rest.get(key) for key in keys])) for keys in (_QUESTION, _ANSWER))
+    is_joined = all(cells and all(cell.strip() in text for cell in cells) for cells in parts)
+    return rest if is_joined else record
 
 
 def _only_text(columns: list[str], records: list[Record]) -> list[str]:
@@ -134,7 +145,11 @@ def _document(record: Record, keys: list[str]) -> Document:
     if is_prose and not any(map(is_chat, cells.values())):
         return "\n\n".join(map(str, cells.values()))
     messages: list[dict[str, Any]] = []
+    examples = 0
     for key, cell in cells.items():
+        if key == last:
+            replies = (n for n, each in enumerate(messages, 1) if each["role"] == "assistant")
+            examples = max(replies, default=0)
         is_answer = key == last and key not in _QUESTION
         role = "system" if key in _SYSTEM else "assistant" if is_answer else "user"
         if is_chat(cell):
@@ -145,7 +160,7 @@ def _document(record: Record, keys: list[str]) -> Document:
             messages[-1]["content"] += f"\n\n{cell}"
         else:
             messages.append({"role": role, "content": str(cell)})
-    return Chat(messages, tools if isinstance(tools, list) and tools else None)
+    return Chat(messages, tools if isinstance(tools, list) and tools else None, examples)
 
 
 def _parsed(key: str, cell: Any) -> Any:

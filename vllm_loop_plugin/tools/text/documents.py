@@ -22,13 +22,19 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[^:/]*){0,2}")
 
 
 def read_documents(
-    name: str, columns: Sequence[str] = (), flag: str = "--calibration-columns"
+    name: str,
+    columns: Sequence[str] = (),
+    flag: str = "--calibration-columns",
+    prefers_pairs: bool = False,
 ) -> tuple[list[Document], list[str]]:
-    """Returns the documents and the columns that were not used. `flag` gave the `columns`."""
+    """Returns the documents and the columns that were not used. `flag` gave the `columns`.
+
+    With `prefers_pairs`, a prompt and its completion go before a text that joins them.
+    """
     content = _read(name, is_table=bool(columns))
     if isinstance(content, str):
         return [content.strip()], []
-    return to_documents(name, content, columns, flag)
+    return to_documents(name, content, columns, flag, prefers_pairs)
 
 
 def _read(name: str, is_table: bool) -> str | list[Row]:

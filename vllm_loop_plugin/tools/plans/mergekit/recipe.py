@@ -71,7 +71,8 @@ def _only_model(recipe: Recipe) -> str:
         for each in module.slices or ():
             named += (*(source.model for source in each.sources), each.base_model)
     tokenizers = (recipe.tokenizer_source, recipe.tokenizer.source if recipe.tokenizer else None)
-    named += (recipe.base_model, *(name for name in tokenizers if name not in ("union", "base")))
+    sources = (name for name in tokenizers if name and name not in ("union", "base"))
+    named += (recipe.base_model, *(name.removeprefix("model:") for name in sources))
     models = list(dict.fromkeys(name.rstrip("/") for name in named if name))
     if len(models) > 1:
         raise ValueError(

@@ -1,33 +1,11 @@
-"""Prepares an export for other people: its model card, and configs that hold nothing private."""
+"""An export's model card."""
 
 import json
-import re
 import shlex
 from collections.abc import Sequence
-from typing import Any
 
 from vllm_loop_plugin.loop.plan import Plan
 from vllm_loop_plugin.tools.folders.source import Source
-
-_PATH_KEY = re.compile(r"(^|_)(path|dir|directory|folder|file|name)$")
-_LOCAL_PATH = re.compile(r"/|~|\.\.?/|[A-Za-z]:[\\/]")
-_SECRET_KEY = re.compile(r"^token$|(auth|access|hf|hub|api)_(token|key)$|password|secret")
-
-
-def shareable(content: Any) -> Any:
-    """Drops the local paths and the tokens that trainers and quantizers leave in a JSON file."""
-    if isinstance(content, list):
-        return list(map(shareable, content))
-    if isinstance(content, dict):
-        return {key: shareable(v) for key, v in content.items() if not _is_private(key, v)}
-    return content
-
-
-def _is_private(key: str, value: object) -> bool:
-    if not isinstance(value, str):
-        return False
-    is_path = key.endswith("name_or_path") or (_PATH_KEY.search(key) and _LOCAL_PATH.match(value))
-    return bool(is_path or _SECRET_KEY.search(key))
 
 
 def model_card(
