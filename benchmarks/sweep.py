@@ -76,8 +76,8 @@ def run(args: argparse.Namespace) -> None:
     seconds, baseline = watch.ended - watch.began, baseline * len(repeats) / len(compared)
     print(describe_machine() if HAS_GPU else f"{torch.get_num_threads()} CPU threads")
     print(f"{len(repeats)} plans, {len(window.tokens)} tokens, {args.dtype}")
-    print(f"Perplexities: {min(expected):.2f} to {max(expected):.2f}, {median:.4%} apart at the median")
-    print(f"At most {error:.4%} apart, for {worst} with {its_perplexity:.2f}")
+    print(f"Perplexities: {min(expected):.2f} to {max(expected):.2f}")
+    print(f"Apart: median {median:.4%}, most {error:.4%} ({worst}: {its_perplexity:.2f})")
     print(f"Sweep: {seconds:.1f} s, after a start of {watch.began - began:.1f} s")
     print(f"transformers: {baseline:.1f} s, from {len(compared)} plans: {baseline / seconds:.2f}x")
     # In 16 bits, rounding can tip a plan that nearly breaks the model, here as in a served one.
