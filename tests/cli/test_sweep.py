@@ -36,6 +36,7 @@ def engine(monkeypatch, tmp_path):
     monkeypatch.setattr(pipeline, "running_engine", lambda _: contextlib.nullcontext(engine))
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")  # or the command would quieten later tests
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_text("Twenty-one characters")
     return engine
