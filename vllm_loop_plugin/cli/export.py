@@ -1,18 +1,17 @@
 """`vllm-loop export`: a model with its plan, as a folder to share."""
 
-import contextlib
-import logging
 import os
 import shlex
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from vllm_loop_plugin.cli.errors import fail
+from vllm_loop_plugin.cli.errors import writing_to
+from vllm_loop_plugin.cli.no_engine import quietly_on_the_cpu
 from vllm_loop_plugin.cli.plan_option import PlanOption, given_plan
+from vllm_loop_plugin.tools.progress import Progress
 
 
 def export(
@@ -38,36 +37,22 @@ def export(
     The weights are stored once, and a tool that lacks the plugin refuses the folder.
     """
     given, out_dir = given_plan(plan, model, revision), Path(os.path.expanduser(out_dir))
-    # The CPU platform works in every build of vLLM, and leaves a GPU to those who use it.
-    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", USE_HUB_KERNELS="0")
+    os.environ["USE_HUB_KERNELS"] = "0"  # `--expand` tries layers in transformers' own PyTorch code
     # Hide these from transformers: its hybrid models would use them, but they need a GPU.
     for package in ("fla", "causal_conv1d", "mamba_ssm"):
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
-    try:
-        with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
-            logging.disable()  # The libraries' logs describe an engine that never starts.
-            stack.callback(logging.disable, logging.NOTSET)
-            from vllm_loop_plugin.tools.export import pipeline
-            from vllm_loop_plugin.tools.progress import Progress
+    with writing_to(out_dir), quietly_on_the_cpu(), Progress() as progress:
+        from vllm_loop_plugin.tools.export import pipeline
 
-            progress = Progress()
-            stack.callback(progress.stop)
-            # Turn SIGTERM into an exception, so that partial output is removed as after Ctrl-C.
-            handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, handler)
-            report = pipeline.export(
-                model,
-                out_dir,
-                given,
-                progress,
-                expand=expand,
-                revision=revision,
-                trust_remote_code=trust_remote_code,
-            )
-    except ValueError as error:
-        fail(error)
-    except OSError as error:
-        fail(f"{error}. Check the permissions and the free space for {out_dir}.")
+        report = pipeline.export(
+            model,
+            out_dir,
+            given,
+            progress,
+            expand=expand,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
     typer.echo(
         f"Plan:      {report.plan}\n"
         f"Size:      {report.written_bytes / 1e6:,.1f} MB\n"

@@ -1,10 +1,7 @@
 """`vllm-loop inspect`: what a model needs and what would stop it, before any weight is read."""
 
-import contextlib
 import json
-import logging
 import os
-import sys
 from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,6 +10,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from vllm_loop_plugin.cli.no_engine import quietly_on_the_cpu
 from vllm_loop_plugin.cli.plan_option import PlanOption, given_plan
 from vllm_loop_plugin.cli.plan_picture import LEGEND, plan_rows
 
@@ -60,12 +58,8 @@ def inspect(
         cause = "it has loop_settings, and --plan is given too. Remove one of them."
         raise typer.BadParameter(cause, param_hint="--hf-overrides")
     given = given_plan(plan, model, revision, status=2)
-    # The CPU platform works in every build of vLLM, and leaves a GPU to those who use it.
-    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
-        logging.disable()  # The libraries' logs describe an engine that never starts.
-        stack.callback(logging.disable, logging.NOTSET)
+    with quietly_on_the_cpu():
         from vllm_loop_plugin.tools.inspect.report import Report, inspect_model
 
         try:

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vllm_loop_plugin.cli.errors import fail
+
 if TYPE_CHECKING:
     from vllm_loop_plugin.tools.plans.given import GivenPlan
 
@@ -25,8 +27,7 @@ def given_plan(
     try:
         given = read_plan(plan)
     except ValueError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(status) from None
+        fail(error, status)
     used = f"{model}@{revision}" if revision else model
     if given.model not in (None, model, used):
         note = f"{plan} was written for {given.model}. Its plan is applied to {used}."

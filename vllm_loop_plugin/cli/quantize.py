@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vllm_loop_plugin.cli.errors import fail
+from vllm_loop_plugin.cli.errors import fail, writing_to
 from vllm_loop_plugin.cli.plan_option import PlanOption, given_plan
 
 if TYPE_CHECKING:
@@ -81,21 +80,11 @@ def quantize(
     from vllm_loop_plugin.tools.quantize import pipeline
 
     target = pipeline.target_format(format.value, DEFAULT_RANK if rank is None else rank)
-    progress = Progress()
     out_dir = Path(os.path.expanduser(out_dir))
-    # Turn SIGTERM into an exception, so that partial output is removed as it is after Ctrl-C.
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        try:
+        with writing_to(out_dir), Progress() as progress:
             documents = pipeline.calibration_documents(calibration, columns, progress)
             report = pipeline.quantize(model, out_dir, target, documents, progress, revision, given)
-        finally:
-            signal.signal(signal.SIGTERM, handler)
-            progress.stop()
-    except ValueError as error:
-        fail(error)
-    except OSError as error:
-        fail(f"{error}. Check the permissions and the free space for {out_dir}.")
     except torch.OutOfMemoryError:
         fail('The GPU is out of memory. Free it, or use the CPU: set CUDA_VISIBLE_DEVICES="".')
     typer.echo(_summary(report, out_dir))

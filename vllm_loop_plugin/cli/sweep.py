@@ -92,10 +92,8 @@ def sweep(
     span = _layers(layers)
     counts = _numbers("--passes", passes or ["2"], int, 2, MAX_VISITS)
     factors = _numbers("--scales", scales or ["1"], float, 0, MAX_SCALE)
-    progress = Progress()
     try:
-        with _printing_to_stderr(), contextlib.ExitStack() as stack:
-            stack.callback(progress.stop)
+        with _printing_to_stderr(), Progress() as progress:
             if plot:
                 from vllm_loop_plugin.tools.sweep.plot import check_plot_file, write_plot
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Self
 
 from rich import progress
 from rich.console import Console
@@ -35,6 +36,9 @@ class Progress:
 
         return log_step
 
-    def stop(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         if self._bars.live.is_started:
             self._bars.stop()

@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from vllm_loop_plugin.checkpoint.diagnose import DOWNLOAD_AGAIN
 from vllm_loop_plugin.checkpoint.reader import INDEX, PICKLE_INDEX
-from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
-from vllm_loop_plugin.features import family_of
 from vllm_loop_plugin.loop.export_format import export_config
 from vllm_loop_plugin.loop.plan import Plan
 from vllm_loop_plugin.tools.export.card import model_card
@@ -19,6 +16,7 @@ from vllm_loop_plugin.tools.folders.private import shareable
 from vllm_loop_plugin.tools.folders.source import DESCRIPTIONS, Source
 from vllm_loop_plugin.tools.inspect.report import inspect_model
 from vllm_loop_plugin.tools.plans.given import GivenPlan
+from vllm_loop_plugin.tools.plans.model_config import family_with_own_loop
 from vllm_loop_plugin.tools.progress import Progress
 
 _TEXT_ONLY, _TRUST = "--language-model-only", "--trust-remote-code"
@@ -74,9 +72,7 @@ def export(
 
 
 def _loop_settings(source: Source, given: GivenPlan | None) -> dict[str, Any]:
-    absent = dict.fromkeys(("model_type", "architectures"))
-    family = family_of(SimpleNamespace(**absent | source.config | {"loop_settings": {}}))
-    if family and not isinstance(family, OrdinaryDecoders):
+    if family := family_with_own_loop(source.config):
         raise ValueError(
             f"{source.name} cannot be exported: {family.title} has a loop of its own. Share its "
             f"checkpoint as it is, with the depth in {next(iter(family.settings))} in config.json."

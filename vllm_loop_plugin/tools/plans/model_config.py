@@ -7,17 +7,23 @@ from typing import Any
 from vllm_loop_plugin.base.validation import is_integer
 from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
 from vllm_loop_plugin.features import family_of
+from vllm_loop_plugin.loop.family import Family
 from vllm_loop_plugin.tools.folders.config import build_config
 
 _DECODER_KEYS = ("text_config", "llm_config", "language_config")
 _COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
+def family_with_own_loop(config: dict[str, Any]) -> Family | None:
+    """The family that would claim this config if it had a plan. None for an ordinary decoder."""
+    absent = dict.fromkeys(("model_type", "architectures"))
+    family = family_of(SimpleNamespace(**absent | config | {"loop_settings": {}}))
+    return None if isinstance(family, OrdinaryDecoders) else family
+
+
 def refuse_own_loop(config: dict[str, Any], loop_settings: object) -> None:
-    given = {"model_type": None, "architectures": None, **config, "loop_settings": loop_settings}
-    family = family_of(SimpleNamespace(**given))
-    if family and not isinstance(family, OrdinaryDecoders):
-        family.refuse_a_second_loop(SimpleNamespace(**given))
+    if family := family_with_own_loop(config):
+        family.refuse_a_second_loop(SimpleNamespace(loop_settings=loop_settings))
         raise ValueError(
             f"{family.title} has a loop of its own. Set loop_settings.eval_count instead."
         )

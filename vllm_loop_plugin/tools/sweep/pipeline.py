@@ -14,6 +14,7 @@ from vllm_loop_plugin.tools.sweep.sequences import Window, in_batches, make_wind
 from vllm_loop_plugin.tools.sweep.settings import WINDOW, EngineSettings
 from vllm_loop_plugin.tools.sweep.statistics import Blocks, Score
 from vllm_loop_plugin.tools.text.chats import Document
+from vllm_loop_plugin.tools.text.tokens import refuse_unknown_tokens
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,7 @@ def read_windows(
         revision=config.tokenizer_revision,
     )
     windows = make_windows(documents, tokenizer, settings.window, sample_size)
-    if (highest := max(max(window.tokens) for window in windows)) >= config.get_vocab_size():
-        raise ValueError(
-            f"The tokenizer gives token {highest}, but the model has only "
-            f"{config.get_vocab_size()}. Use the model's own tokenizer files."
-        )
+    refuse_unknown_tokens((t for window in windows for t in window.tokens), config.get_vocab_size())
     return windows
 
 

@@ -116,7 +116,7 @@ def _encode_spans(
     encoded = tokenizer(text, return_offsets_mapping=True, **options)
     starts, ends = zip(*spans, strict=True)
     offsets = enumerate(encoded["offset_mapping"])
-    # More spans start before such a token's end than have ended by its start.
+    # A token overlaps a span if more spans start before its end than end before its start.
     inside = {n for n, (a, b) in offsets if bisect_left(starts, b) > bisect_right(ends, a)}
     return encoded["input_ids"], inside
 

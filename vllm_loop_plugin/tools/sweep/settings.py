@@ -57,7 +57,7 @@ class EngineSettings:
         if current_platform.is_cpu():  # there vLLM would claim nearly all of the memory
             parser.set_defaults(gpu_memory_utilization=0.05)
         given = parser.parse_args(self.flags)
-        # By value, since --config takes flags from a file.
+        # The parsed values, and not the words: --config reads more flags from a file.
         self._changed = {k: repr(v) for k, v in vars(given).items() if v != parser.get_default(k)}
         if "model" in self._changed:
             raise ValueError("--model names a second model. Remove the flag.")

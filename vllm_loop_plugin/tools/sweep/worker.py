@@ -18,12 +18,13 @@ from vllm_loop_plugin.tools.sweep.replay import Replay, Step, scaled_layer
 from vllm_loop_plugin.tools.sweep.sequences import Window
 
 _LOGITS_AT_ONCE = 1 << 25  # bounds their memory
-# Kernels that add in any order can flip a choice of experts. Stale metadata would give about 1.
+# A relative error. Nondeterministic kernels can flip a router's choice of experts, so it is loose;
+# stale attention metadata would give about 1.
 _REPLAY_TOLERANCE = 0.2
 
 
 def prompt_of(window: Window) -> list[int]:
-    """The last token predicts nothing. But a recurrent layer takes a lone token for a decode."""
+    """All but the last token, and at least two: a Mamba layer treats one as a decode step."""
     return window.tokens[: max(len(window.tokens) - 1, 2)]
 
 

@@ -15,7 +15,7 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # varies by te
 class Chat(NamedTuple):
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
-    examples: int = 0  # its first messages, up to the last reply that is part of the prompt
+    examples: int = 0  # how many leading messages are few-shot examples in the prompt
 
 
 Document = str | Chat

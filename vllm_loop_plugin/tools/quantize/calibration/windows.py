@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFas
 from vllm_loop_plugin.base.validation import one_line
 from vllm_loop_plugin.checkpoint.reader import Checkpoint
 from vllm_loop_plugin.tools.text.chats import Document, render
+from vllm_loop_plugin.tools.text.tokens import refuse_unknown_tokens
 
 WINDOW, MIN_TOKENS, MAX_TOKENS = 512, 256, 65536
 _PIECE_CHARACTERS = 8192
@@ -71,11 +72,7 @@ def make_windows(documents: Sequence[Document], tokenizer: Any, config: PreTrain
             f"The calibration text has {len(tokens)} tokens, and at least {MIN_TOKENS} are "
             f"needed. Give more (up to {MAX_TOKENS} are used), or leave out --calibration."
         )
-    if max(tokens) >= config.vocab_size:
-        raise ValueError(
-            f"The tokenizer gives token {max(tokens)}, but the model has only "
-            f"{config.vocab_size}. Use the model's own tokenizer files."
-        )
+    refuse_unknown_tokens(tokens, config.vocab_size)
     # Start each window with BOS if the tokenizer adds it: such models degrade without it.
     bos = [t for t in tokenizer.encode("text")[:1] if t == tokenizer.bos_token_id]
     longest = min(WINDOW, config.max_position_embeddings) - len(bos)
