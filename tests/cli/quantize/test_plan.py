@@ -28,7 +28,9 @@ def test_a_plan_stays_guarded_as_in_an_export(model, out, tmp_path):
     export(model, tmp_path / "export", {"slices": [[0, 2], [0, 2]]})
     tools.quantize(tmp_path / "export", out, "--format", "nvfp4")
     tools.quantize(model, tmp_path / "given", "--format", "nvfp4", "--plan", "0:2,0:2")
-    for folder in (out, tmp_path / "given"):
+    q.update_config(model, loop_settings={"slices": [[0, 2], [0, 2]]})
+    tools.quantize(model, tmp_path / "by-hand", "--format", "nvfp4")
+    for folder in (out, tmp_path / "given", tmp_path / "by-hand"):
         config = q.read_config(folder)
         assert (config["model_type"], "quantization_config" in config) == ("vllm-loop-plugin", True)
         report = inspect_model(str(folder), {})

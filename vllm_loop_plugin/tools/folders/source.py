@@ -14,7 +14,7 @@ from torch import Tensor
 from vllm_loop_plugin.checkpoint.diagnose import read_json
 from vllm_loop_plugin.checkpoint.headers import read_header, read_pickle
 from vllm_loop_plugin.checkpoint.reader import CONFIG, INDEX, PICKLE_INDEX, SINGLE_FILE, Checkpoint
-from vllm_loop_plugin.loop.export_format import MODEL_TYPE, opened
+from vllm_loop_plugin.loop.export_format import opened
 from vllm_loop_plugin.tools.folders.companions import MTP_FILES, SMALL_FILES
 
 DESCRIPTIONS = (CONFIG, INDEX, PICKLE_INDEX)  # These describe the old weights, so none is copied.
@@ -30,7 +30,6 @@ class Source:
             raise ValueError(f"{model} has no {CONFIG}. Name a model in transformers' format.")
         path = self.checkpoint.path(CONFIG)
         stored = read_json(path, path.read_bytes().removeprefix(codecs.BOM_UTF8))
-        self.is_export = stored.get("model_type") == MODEL_TYPE
         self.config: dict[str, Any] = opened(stored)
         self.folder = path.parent
         self._download(SMALL_FILES)

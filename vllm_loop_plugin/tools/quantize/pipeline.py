@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from vllm_loop_plugin.families.ordinary import OrdinaryDecoders
 from vllm_loop_plugin.loop.export_format import export_config
 from vllm_loop_plugin.quantization.svdquant.format import HIGHEST_RANK
 from vllm_loop_plugin.tools.folders.companions import PROCESSORS, companion_files, left_behind
@@ -78,9 +79,8 @@ def quantize(
     with new_output(folder) as output:
         source = Source(model, revision)
         source.refuse_quantized()
-        if plan:  # from here on, the source is as `export` would have written it
+        if plan:  # from here on, the source is a looped model like any other
             source.config["loop_settings"] = plan.loop_settings(source.config)
-            source.is_export = True
         architecture = Architecture.of(source)
         _check_kinds_of_layer(architecture)
         _check_rank(target.rank, architecture.text.hidden_size)
@@ -221,6 +221,8 @@ def _write(
         output.add({name: source[name].clone(memory_format=torch.contiguous_format)})
     quantization_config = target.config(ignored, decoder.architecture)
     config = source.config | {"quantization_config": quantization_config}
-    output.finish(export_config(config, config["loop_settings"]) if source.is_export else config)
+    if isinstance(decoder.architecture.family, OrdinaryDecoders):  # other tools would drop its plan
+        config = export_config(config, config["loop_settings"])
+    output.finish(config)
     report.original_bytes, report.written_bytes = source.weight_bytes, output.tensor_bytes
     return report
